@@ -1,0 +1,151 @@
+"""What a release offers its users, as plain data, and the small models that its sample files belong to.
+
+Run this file with a release on the path to write that release's samples: python tests/released.py FOLDER
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import Residual, batch, images, sgd, train_step
+from torch import nn
+from torchvision.models.swin_transformer import ShiftedWindowAttention
+
+import prunekit as pk
+
+MODULES = ["prunekit", "prunekit.distill", "prunekit.memory", "prunekit.plots"]
+OTHER_NAMES = [
+    "prunekit.__main__:main",
+    "prunekit.integrations.huggingface:PruningCallback",
+    "prunekit.integrations.lightning:PruningCallback",
+    "prunekit.recipe.networks:build",
+]
+OPTIONS = {"keep": pk.Macs(0.3), "rounds": 3, "window": 2}
+
+
+def resolve(path):
+    module, _, name = path.partition(":")
+    found = importlib.import_module(module)
+    for step in name.split("."):
+        found = getattr(found, step)
+    return found
+
+
+def signature(function):
+    """Each parameter's name, kind and default."""
+    parameters = inspect.signature(function).parameters.values()
+    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
+
+
+def public_names():
+    """Every public function, class, method and property, by path."""
+    paths = [f"{module}:{name}" for module in MODULES for name in importlib.import_module(module).__all__]
+    for path in paths + OTHER_NAMES:
+        value = resolve(path)
+        if callable(value):
+            yield path, value
+        for base in value.__mro__ if inspect.isclass(value) else ():
+            for name, member in vars(base).items() if base.__module__.startswith("prunekit") else ():
+                public = not name.startswith("_") or name in ("__call__", "__enter__", "__exit__", "__sub__")
+                if public and (inspect.isfunction(member) or isinstance(member, property)):
+                    yield f"{path}.{name}", getattr(value, name)
+
+
+def signatures():
+    return {
+        path: None if isinstance(value, property) or path.endswith(("Error", "Warning")) else signature(value)
+        for path, value in public_names()
+    }
+
+
+def flags():
+    """By command and flag: how many values it takes, its default and its choices."""
+    parsers = []
+
+    def note(parser, *_):
+        parsers.append(parser)
+        raise SystemExit
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(SystemExit):
+        patch.setattr(argparse.ArgumentParser, "parse_args", note)
+        resolve("prunekit.__main__:main")([])
+    commands = {"": parsers[0], **parsers[0]._subparsers._group_actions[0].choices}
+    return {
+        f"{command} {flag}".strip(): [action.nargs, repr(action.default), sorted(action.choices or ())]
+        for command, parser in commands.items()
+        for action in parser._actions
+        for flag in action.option_strings or [action.dest]
+    }
+
+
+class Attending(nn.Module):
+    """Both kinds of block that pk.adapt swaps."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(3, 8), nn.Linear(8, 2)
+        self.window = ShiftedWindowAttention(8, [2, 2], [0, 0], 2)
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True)
+
+    def forward(self, x):
+        return self.head(self.encoder(self.window(self.embed(x.movedim(1, -1))).flatten(1, 2)))
+
+
+class PartlyLocked(Residual):
+    """The literal size locks `wide.0`."""
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(self.wide(x + self.back(self.inner(x))).view(-1, 108))
+
+
+def train(model, optimizer, pruner, steps):
+    for step in steps:
+        train_step(model, optimizer, step)
+        pruner.prune_every(4)
+
+
+def write_samples(folder):
+    def write_json(name, value):
+        lines = (f"{json.dumps(key)}: {json.dumps(entry)}" for key, entry in value.items())
+        (folder / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+    write_json("signatures.json", signatures())
+    write_json("flags.json", flags())
+    x = batch(99)[0]
+
+    torch.manual_seed(0)
+    model = PartlyLocked()
+    optimizer = sgd(model)
+    with pk.Pruner(model, optimizer, images(), **OPTIONS) as model.pruner:
+        train(model, optimizer, model.pruner, range(7))
+        states = {"model": model, "optimizer": optimizer, "pruner": model.pruner}
+        torch.save({name: owner.state_dict() for name, owner in states.items()}, folder / "mid-schedule.pt")
+        torch.save(model, folder / "model-with-pruner.pickle")
+        train(model, optimizer, model.pruner, range(7, 12))
+    torch.save(model.state_dict(), folder / "pruned.pt")
+    expected = {"pruned": model.eval()(x).tolist(), "history": [dataclasses.asdict(e) for e in model.pruner.history]}
+
+    adapted = pk.adapt(Attending())
+    pruner = pk.Pruner(adapted, None, x, keep=pk.Channels(0.5), rounds=1, score="l2", allocation="uniform")
+    pruner.prune()
+    torch.save(adapted, folder / "adapted.pickle")
+    write_json("expected.json", expected | {"adapted": adapted.eval()(x).tolist()})
+
+    targets = [pk.Macs(0.5), pk.Params(count=9), pk.Channels(0.5), pk.Latency(0.5), pk.TrainingMemory(0.5)]
+    records = [pruner.history, pruner.groups, pruner.summary(), pk.count(adapted, x), pk.Axis(2, [pk.At(0, 1)])]
+    records += [pk.memory.Census((pk.memory.Holding("cpu", "other", "x", 4, 1),), 0), pk.distill.Teacher(Residual())]
+    torch.save([*targets, *records], folder / "records.pickle")
+
+
+if __name__ == "__main__":
+    import released  # so that pickles name the classes by this module
+
+    released.write_samples(Path(sys.argv[1]))

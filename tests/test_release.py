@@ -1,0 +1,107 @@
+"""Programs written against a release keep working, and what it stored still opens. These tests stay for good.
+
+released.py wrote samples/release-1 from commit 1d4b293. test_cli.py opens that release's checkpoint and report.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import released
+import torch
+from released import OPTIONS, Attending, PartlyLocked, resolve, train
+from support import assert_same, backward, batch, images, locks, sgd
+
+import prunekit as pk
+
+SAMPLES = Path(__file__).parent / "samples" / "release-1"
+SIGNATURES, FLAGS, EXPECTED = (
+    json.loads((SAMPLES / f"{name}.json").read_text()) for name in ("signatures", "flags", "expected")
+)
+X = batch(99)[0]
+
+
+def unpickle(name):
+    """With weights_only, and each class looked up where the release kept it."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(SAMPLES / name)
+    found = {name: resolve(":".join(name.rsplit(".", 1))) for name in names}
+    # The restricted unpickler fills only the built-in containers.
+    found |= {"collections.defaultdict": lambda *_: {}, "prunekit.state.records.History": list}
+    allowed = [np.dtypes.Int64DType, np.dtypes.BoolDType, *((value, name) for name, value in found.items())]
+    with torch.serialization.safe_globals(allowed):
+        return torch.load(SAMPLES / name, weights_only=True)
+
+
+def assert_computes(model, name):
+    assert_same(model.eval()(X), torch.tensor(EXPECTED[name]), 1e-4)
+
+
+@pytest.mark.parametrize("path", SIGNATURES)
+def test_a_released_call_still_binds(path):
+    value, then = resolve(path), SIGNATURES[path]
+    if then is None:
+        assert isinstance(value, property) or issubclass(value, Exception)
+        return
+    now = released.signature(value)
+    positional = [parameter[:2] for parameter in then if "POSITIONAL" in parameter[1]]
+    assert [parameter[:2] for parameter in now[: len(positional)]] == positional
+    defaults = {name: default for name, _, default in now}
+    assert all(name in defaults and default in (None, defaults[name]) for name, _, default in then)
+    added = [parameter for parameter in now if parameter[0] not in [name for name, *_ in then]]
+    assert all(default is not None or kind.startswith("VAR") for _, kind, default in added)
+
+
+def test_released_flags_keep_their_meaning():
+    now = released.flags()
+    for flag, (count, default, choices) in FLAGS.items():
+        assert now[flag][:2] == [count, default] and set(choices) <= set(now[flag][2]), flag
+
+
+def test_a_pruned_state_dict_loads():
+    assert_computes(pk.load_state_dict(PartlyLocked(), SAMPLES / "pruned.pt", example=X), "pruned")
+
+
+def assert_finishes(pruner):
+    assert pruner.done and "view(-1, 108)" in locks(pruner)["wide.0"]
+    assert [event.step for event in pruner.history] == [event["step"] for event in EXPECTED["history"]]
+    assert pruner.history[0].removed == EXPECTED["history"][0]["removed"]
+
+
+def test_a_state_in_mid_schedule_with_a_locked_group_goes_on():
+    saved = torch.load(SAMPLES / "mid-schedule.pt", weights_only=True)
+    model = pk.load_state_dict(PartlyLocked(), saved["model"])
+    optimizer = sgd(model)
+    optimizer.load_state_dict(saved["optimizer"])
+    pruner = pk.Pruner(model, optimizer, images(), **OPTIONS)
+    pruner.load_state_dict(saved["pruner"])
+    assert pruner.scores().keys() == {"stem.0", "inner.0"}
+    train(model, optimizer, pruner, range(7, 12))
+    assert_finishes(pruner)
+
+
+def test_a_pickled_adapted_model_runs_and_shrinks_further():
+    model = unpickle("adapted.pickle")
+    assert isinstance(model, Attending)
+    assert_computes(model, "adapted")
+    pk.Pruner(model, None, X).remove("embed", [0])
+    assert model(X).shape == (4, 36, 2)
+
+
+def test_a_pickled_model_that_holds_its_pruner_goes_on():
+    model = unpickle("model-with-pruner.pickle")
+    with model.pruner as pruner:
+        for step in range(7, 12):
+            backward(model, step)
+            pruner.prune_every(4)
+    assert_finishes(pruner)
+    assert pruner.history[-1].macs == pk.count(model, X).macs
+
+
+def test_pickled_targets_and_records_open():
+    *targets, history, groups, summary, count, axis, census, teacher = unpickle("records.pickle")
+    assert targets == [pk.Macs(0.5), pk.Params(count=9), pk.Channels(0.5), pk.Latency(0.5), pk.TrainingMemory(0.5)]
+    assert isinstance(history[0], pk.PruneEvent) and history[0].macs == count.macs
+    assert isinstance(groups[0], pk.Group) and groups[0].name in summary._repr_html_()
+    assert axis == pk.Axis(2, [pk.At(0, 1)]) and census.bytes() == 4 and teacher(X).shape == (4, 5)
+    assert hasattr(resolve("prunekit.state.records:History"), "to_frame")
