@@ -22,7 +22,7 @@ def main():
     import torch.nn.functional as F
 
     import prunekit as pk
-    from prunekit.recipe.networks import build
+    from prunekit.cli.networks import build
 
     def live_bytes():
         storages = (x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))

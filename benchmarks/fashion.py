@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import prunekit as pk
-from prunekit.recipe import datasets, networks
-from prunekit.recipe.output import write_atomically
+from prunekit.cli import datasets, networks
+from prunekit.cli.output import write_atomically
 
 CACHE = Path(__file__).parent / ".cache"
 BATCH, TRAINING = 64, 50_000  # the other 10,000 training images are for validation

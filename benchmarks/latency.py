@@ -18,8 +18,8 @@ import torchvision
 from matplotlib import pyplot
 
 import prunekit as pk
-from prunekit.plots.style import BLUE, GREEN, ORANGE
-from prunekit.recipe.measuring import latencies_ms
+from prunekit.cli.measuring import latencies_ms
+from prunekit.reporting.plots.style import BLUE, GREEN, ORANGE
 
 NETWORKS = {"resnet18": (8, 112), "resnet50": (1, 224), "mobilenet_v3_large": (8, 160), "densenet121": (4, 128)}
 PEER = partial(accuracy.peers, importance="magnitude", is_global=False, rounds=1)

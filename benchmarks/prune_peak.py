@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import torchvision
 
 import prunekit as pk
-from prunekit.recipe.networks import build
+from prunekit.cli.networks import build
 
 
 def peak(make, x, share):

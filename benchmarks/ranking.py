@@ -17,7 +17,7 @@ import torch_pruning as tp
 from torch import nn
 
 import prunekit as pk
-from prunekit.plots.checks import spearman
+from prunekit.reporting.plots.checks import spearman
 
 PEER_CRITERIA = {
     "Taylor": tp.importance.GroupTaylorImportance,

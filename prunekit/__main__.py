@@ -11,9 +11,9 @@ KERNEL_CACHE_CAPACITY = 256
 def main(arguments: Sequence[str] | None = None) -> int:
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, str(KERNEL_CACHE_CAPACITY))
-    from .recipe import cli  # loads torch, which reads the limits once
+    from .cli.main import main as run  # loads torch, which reads the limits once
 
-    return cli.main(arguments)
+    return run(arguments)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,21 @@ import difflib
 import sys
 import warnings
 from collections.abc import Iterable
+from numbers import Integral
 from types import FrameType
+from typing import Any
 
 
 class PruneError(Exception):
     """prunekit cannot do what was asked. The message names the cause and the remedy."""
+
+
+class ExampleError(PruneError):
+    """The model does not run on the example."""
+
+
+class Misfit(ValueError):
+    """A module lacks a tensor or size that its rule names, or holds it in another shape."""
 
 
 class PruneWarning(UserWarning):
@@ -42,3 +52,9 @@ def brief(error: BaseException) -> str:
     """An exception on one line."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200]}"
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise PruneError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)

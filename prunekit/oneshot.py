@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .costs.target import Target
 from .errors import PruneError, brief
-from .planning.targets import Target
 from .pruner import Pruner
 
 

@@ -1,40 +1,45 @@
-"""The conductor: when to score, when to prune."""
+"""When each step of pruning runs."""
 
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .errors import PruneError, warn
-from .graph.analysis import analyse
+from .calibration.calibrator import Calibrator
+from .calibration.layout import warn_of_unrepaired
+from .costs.cost import CostContext
+from .costs.target import Target
+from .errors import PruneError, positive_integer, warn
 from .graph.example import Example, Forward
-from .graph.footprint import training_terms
-from .integrations.agreement import share_analysis, share_ranking
-from .integrations.compiling import require_scorable
-from .integrations.stack import Stack, follower_cores
-from .memory.gauges import Watch
-from .planning.targets import Latency, Target, TrainingMemory
-from .repair.refit import full_precision, prepare_refit
-from .repair.sites import warn_of_unrepaired
-from .rounds import Ranking, Removal, Stuck, choose, describe, discount, rank
-from .scoring.criteria import Evidence
-from .scoring.window import Window
+from .importance.criterion import ScoreInputs
+from .planning.ignoring import open_groups, read_ignored
+from .planning.reach import require_reachable
+from .planning.rounds import NoScoredGroups, Ranking, describe, discount, plan_round, rank
+from .planning.settings import Settings
+from .planning.submodel import SubModel
+from .records import Group, History, PruneEvent
+from .recovery.refit import refitting
+from .runtime.compiling import require_scorable
+from .runtime.gauges import LeakDetector
+from .runtime.ranks import Ranks
+from .runtime.wrappers import Wrappers
 from .state import saving
-from .state.inventory import Inventory, read_ignored
-from .state.progress import Progress
-from .state.records import Group, History, PruneEvent
-from .state.settings import Settings, positive_integer
+from .state.migration import PICKLE_VERSION, migrate
+from .state.phases import Phase, Progress
+from .state.summary import Summary, summarise
+from .surgery.apply import Located, apply, locate
+from .surgery.followers import unwrap_followers
+from .surgery.journal import transaction
 from .surgery.optimizers import gather_optimizers, state_cuts
-from .surgery.shrinking import find_cuts, shrink
-from .timing.timer import Timer
-from .views.summary import Summary, summarise
+from .surgery.plan import Plan
+from .utils.modules import full_precision
+from .verification.analysis import analyse
 
 _log = logging.getLogger("prunekit")
 
@@ -45,22 +50,52 @@ _NO_SCORES = (
     "If the model is compiled, pass the compiled one."
 )
 _NOTHING_TO_FIT = (
-    "repair=True fits from the inputs of backward passes, and no finite one was seen since the last prune. "
-    "Run some inside `with pruner.scoring():` first, or pass repair=False."
+    "repair=True fits from the model's inputs, and no finite ones were seen since the last prune. Run the model inside "
+    "`with pruner.scoring():` first (with backward passes, if it is compiled), or pass repair=False."
 )
+_ALONE = Ranks()  # for calls that the other ranks need not make
 
 
 class Pruner:
-    """Shrinks a model in place while it trains. docs/api.md describes the options.
+    """Shrinks a model in place while it trains.
 
-    with pk.Pruner(model, optimizer, example, keep=pk.Macs(0.5), rounds=4) as pruner:
-        for x, y in loader:
-            ...
-            optimizer.step()
-            pruner.prune_every(30)
+    Construction finds the groups of channels that must shrink together and proves each. It changes nothing. The
+    scope opens with `with pruner:` or the first `prune_every`, and hooks exist only inside it.
+
+    Args:
+        model: The module, with its `torch.compile` and `DistributedDataParallel` wrappers if it has any.
+        optimizer: One optimizer, a list of them, or None. Their state shrinks with the parameters.
+        example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords.
+        keep: How much to keep, such as `pk.Macs(0.5)`. Without it, pruning goes on until no unit is left to remove.
+        rounds: How many prunes reach `keep`; 2 by default. Each keeps the same share.
+        units: How many units each prune removes, instead of `rounds`. With neither this nor `keep`, it is 1.
+        score: "taylor", "molchanov2017", "molchanov2019", "l1", "l2", "bn_scale", "random", or a function from a
+            `Group` to one score for each of its units. The lowest scores go first.
+        allocation: "global" ranks all units by score for the cost that they save. "uniform" keeps the same share of
+            each group.
+        round_to: Groups that shrink land on a multiple of this many channels. The default depends on their width.
+        min_channels: The fewest channels that a group keeps, or a mapping from group names to that number.
+        ignore: Group names, or modules. A module protects what it returns and every group that starts inside it.
+        window: How many steps before each prune are scored. The others run with no hooks.
+        repair: Whether layers that read a removed unit are refitted: None lightly, True fully, False not at all.
+        followers: Copies of the model, such as an EMA, that shrink in step.
+        scaler: The loop's `GradScaler`, so that scores do not depend on its scale and skipped steps do not count.
+        forward: A function `forward(model, example)`, for a model that a plain call does not run.
+
+    Raises:
+        PruneError: If an option is invalid, or the model is unsupported or does not run on the example.
+
+    Example:
+        >>> with pk.Pruner(model, optimizer, x, keep=pk.Macs(0.5)) as pruner:
+        ...     for x, y in loader:
+        ...         optimizer.zero_grad()
+        ...         F.cross_entropy(model(x), y).backward()
+        ...         _ = optimizer.step(), pruner.prune_every(2)
+        >>> pruner.done
+        True
     """
 
-    _open = False
+    _progress = Progress(seed=0, window=0)  # for __del__, if construction fails
 
     def __init__(
         self,
@@ -84,282 +119,368 @@ class Pruner:
     ) -> None:
         if scaler is not None and not hasattr(scaler, "scale"):
             raise PruneError(f"scaler must be the loop's torch.amp.GradScaler, not {type(scaler).__name__}.")
-        self._settings = Settings(keep, rounds, units, score, allocation, round_to, min_channels, window, repair)
-        self._stack = Stack(model)
-        if self._stack.compiled and self._settings.statistic:
+        settings = Settings(keep, rounds, units, score, allocation, round_to, min_channels, window, repair)
+        self._wrappers = Wrappers(model)
+        model, ranks, example = self._wrappers.model, self._wrappers.ranks, Example(example, forward)
+        if self._wrappers.compiled and settings.statistic:
             require_scorable()
-        self._models = {"the model": self._stack.core, **follower_cores(self._stack.core, followers)}
-        self._optimizers = gather_optimizers(optimizer, self._stack.core)
-        ignored = read_ignored(self._stack.core, ignore)
-        modules = {entry.module for entry in ignored if entry.module is not None}
-        structure = analyse(self._stack.core, Example(example, forward), modules)
-        if isinstance(keep, TrainingMemory):
-            terms = training_terms(self._stack.core, Example(example, forward), structure, self._optimizers)
-            structure.terms["memory"] = terms
-        self._forward, self._timer = forward, None
-        if isinstance(keep, Latency):
-            self._timer = Timer(self._stack.core, Example(example, forward), structure, self._stack.ranks)
-        share_analysis(structure, self._stack.ranks)
-        self._inventory = Inventory(structure, self._settings, ignored, self._timer.step if self._timer else None)
-        if self._timer:
-            self._timer.start(self._inventory)
+        self._followers, self._optimizers = unwrap_followers(model, followers), gather_optimizers(optimizer, model)
+        ignored = read_ignored(model, ignore)
+        graph = analyse(model, example, {entry.module for entry in ignored if entry.module is not None}, ranks)
+        context = CostContext(model, example, graph, self._optimizers, ranks)
+        self._submodel = SubModel.whole(context, settings, open_groups(graph, ignored))
         if repair:
-            warn_of_unrepaired(self._stack.core, structure, set(self._inventory.limits))
-        self._progress = Progress(seed=self._stack.ranks.first(torch.initial_seed()))
-        self._closed = False
-        self._watch = Watch()
-        self._scoring_blocks = 0
-        self._window = Window(self._stack.core, structure, self._settings.statistic, repair, scaler, self._stack.ranks)
+            warn_of_unrepaired(model, graph, set(self._submodel.limits))
+        self._progress = Progress(ranks.first(torch.initial_seed()), settings.window)
+        self._calibrator = Calibrator(model, graph, settings.statistic, repair, scaler, ranks)
+        self._forward, self._leaks, self._scoring_blocks = forward, LeakDetector(), 0
 
     @property
     def groups(self) -> list[Group]:
-        return [self._inventory.view(number) for number in self._inventory.numbers.values()]
+        """Every group as it is now, the locked ones too."""
+        return [self._submodel.view(number) for number in self._submodel.graph.numbers.values()]
 
     @property
     def history(self) -> History:
+        """A list of the events so far. Its `to_frame()` gives their metrics as a pandas frame."""
         return History(self._progress.history)
 
     @property
     def done(self) -> bool:
         """Whether `keep` is met or, without it, no unit is left to remove."""
-        if self._progress.done is None:
-            self._progress.done = self._inventory.meets(self._settings.keep)
-        return self._progress.done
+        return self._submodel.done
 
     def summary(self) -> Summary:
-        """Each group's width, share of the MACs, members and lock, and the smallest reachable model."""
+        """Describe each group's width, share of the MACs, members and lock, and the smallest reachable model.
+
+        Returns:
+            A table as a string, which shows as HTML in a notebook.
+
+        Example:
+            >>> "smallest reachable" in pruner.summary()
+            True
+        """
         history = self._progress.history
-        return summarise(self._inventory, history[-1].skipped if history else {})
+        return summarise(self._submodel, history[-1].skipped if history else {})
 
     def prune_every(self, n: int) -> PruneEvent | None:
-        """Call once after each optimizer step. Prunes on calls n, 2n, ..."""
+        """Count one optimizer step, and prune on calls n, 2n and so on. Call it after each step.
+
+        A prune that has no finite scores yet waits for the next step. Once the pruner is `done`, this does nothing.
+
+        Args:
+            n: How many steps lie between two prunes.
+
+        Returns:
+            The event if this call pruned, otherwise None.
+
+        Raises:
+            PruneError: If the pruner is closed, the target cannot be reached, the optimizer's state cannot shrink,
+                or no backward pass is ever seen.
+
+        Example:
+            >>> F.cross_entropy(model(x), y).backward()
+            >>> _ = optimizer.step()
+            >>> if event := pruner.prune_every(30):
+            ...     print(event.macs)
+        """
         n = positive_integer("n", n)
-        if self._closed and not self.done:
+        if self._progress.phase is Phase.CLOSED and not self.done:
             raise PruneError("This pruner is closed. Call prune_every inside its `with` block, or enter that again.")
-        if not self._open and not self._closed:
-            self._begin()
+        if self._progress.phase is Phase.CREATED:
+            self.__enter__()
         if self.done:
             return None
-        progress = self._progress
-        progress.count_step(n)
         try:
-            self._window.settle(together=True)
-            event = self._prune_if_ready() if progress.overdue else None
-            self._place_hooks()
+            self._calibrator.end_step()
+            self._move_to(self._progress.stepped(n))
+            return self._prune_if_ready() if self._progress.phase is Phase.DUE else None
         except BaseException:
-            self._window.close()
+            self._calibrator.detach()
             raise
-        return event
 
     def prune(self) -> PruneEvent:
-        """The next round, now, from the scores gathered since the last one."""
+        """Do the next round now, from the scores gathered since the last one.
+
+        Returns:
+            What was removed, and the model's size afterwards.
+
+        Raises:
+            PruneError: If there are no scores, the target cannot be reached, or it is met and no round is left.
+                The model and its optimizers are then as they were.
+
+        Example:
+            >>> with pruner.scoring():
+            ...     F.cross_entropy(model(x), y).backward()
+            >>> pruner.prune().macs == pk.count(model, x).macs
+            True
+        """
         start = time.perf_counter()
-        self._window.settle(together=True)
-        return self._apply(*self._next_round(together=True), start, is_round=True)
+        self._calibrator.end_step()
+        return self._apply(*self._next_round(self._wrappers.ranks), start, is_round=True)
 
     def plan(self) -> PruneEvent:
-        """What `prune()` would do. Changes nothing."""
-        return self._describe(*self._next_round(together=False), together=False)[0]
+        """Say what `prune()` would do, and change nothing.
+
+        Returns:
+            The event that `prune()` would return.
+
+        Raises:
+            PruneError: Where `prune()` would.
+
+        Example:
+            >>> with pruner.scoring():
+            ...     F.cross_entropy(model(x), y).backward()
+            >>> pruner.plan() == pruner.prune()
+            True
+        """
+        plan, ranking = self._next_round(_ALONE)
+        return describe(self._submodel, plan, self._submodel.after(plan, _ALONE), ranking, self._progress.step)
 
     def remove(self, name: str, indices: Iterable[int]) -> PruneEvent:
-        """Remove units of one group, by present index."""
+        """Remove chosen units of one group. Locks, `ignore` and floors apply, but `round_to` does not.
+
+        Args:
+            name: The group's name, as in `groups`.
+            indices: The units to remove, counted among those that the group has now.
+
+        Returns:
+            What was removed, and the model's size afterwards.
+
+        Raises:
+            PruneError: If the group is unknown, locked or ignored, the indices are invalid, or too few would stay.
+
+        Example:
+            >>> pruner.remove("0", [1, 5]).removed
+            {'0': [1, 5]}
+        """
         start = time.perf_counter()
-        removal = self._inventory.chosen(name, indices)
-        if not self._stack.ranks.agree([name, *(chosen.tolist() for chosen in removal.values())]):
+        plan = self._submodel.plan(self._submodel.chosen(name, indices))
+        if not self._wrappers.ranks.agree(plan.removed):
             raise PruneError("The ranks ask to remove different units. Call remove with the same arguments on each.")
-        if self._settings.repair and self._window.means() is None:
+        if self._submodel.settings.repair and not self._calibrator.has_inputs():
             raise PruneError(_NOTHING_TO_FIT)
-        return self._apply(removal, Ranking({}, {}, {}), start, is_round=False)
+        self._touchable(plan)
+        return self._apply(plan, Ranking({}, {}, {}), start, is_round=False)
 
     def scores(self) -> dict[str, Tensor]:
-        """The scores of the groups that may shrink, before cost weighting. Skipped groups are left out."""
-        ranking = self._rank(to_plan=False)
-        dtype = torch.promote_types(next(self._stack.core.parameters()).dtype, torch.float32)
-        return {self._inventory.name(n): torch.tensor(scores, dtype=dtype) for n, scores in ranking.scores.items()}
+        """Give each unit's score, before cost weighting and repair's discount.
+
+        Returns:
+            One tensor for each group that may shrink and has scores, by name.
+
+        Raises:
+            PruneError: If the criterion needs backward passes, and none was seen since the last prune.
+
+        Example:
+            >>> with pruner.scoring():
+            ...     F.cross_entropy(model(x), y).backward()
+            >>> pruner.scores()["0"].shape
+            torch.Size([32])
+        """
+        ranking = self._warn_of_skipped(self._rank())
+        dtype = torch.promote_types(next(self._wrappers.model.parameters()).dtype, torch.float32)
+        return {self._submodel.name(n): torch.tensor(scores, dtype=dtype) for n, scores in ranking.scores.items()}
 
     @contextmanager
     def scoring(self) -> Iterator["Pruner"]:
-        """Score every backward pass inside."""
-        self._window.settle(together=False)
+        """Score every backward pass inside a `with` block, in train mode or in eval mode.
+
+        With `repair=True` and a score that needs no gradients, forward passes are enough.
+
+        Returns:
+            A context manager that gives this pruner.
+
+        Example:
+            >>> with pruner.scoring():
+            ...     F.cross_entropy(model(x), y).backward()
+        """
+        self._calibrator.flush()
         self._scoring_blocks += 1
-        self._progress.provisional = False
         try:
-            self._place_hooks()
+            self._move_to(self._progress.scored_by_hand())
             yield self
-            self._window.settle(together=True)
+            self._calibrator.end_step()
         finally:
             self._scoring_blocks -= 1
-            self._place_hooks()
+            self._move_to(self._progress.scored_by_hand())
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain numbers and strings, with the scores gathered so far."""
-        self._window.settle(together=False)
-        return saving.save(self._settings, self._inventory, self._progress, self._window, self._open)
+        """Save the settings, the position in the schedule and the scores gathered so far.
+
+        Returns:
+            Plain numbers and strings, for `torch.save` or JSON. Save the model and the optimizer beside it.
+
+        Example:
+            >>> checkpoint = [model.state_dict(), optimizer.state_dict(), pruner.state_dict()]
+        """
+        self._calibrator.flush()
+        return saving.save(self._submodel, self._progress, self._calibrator)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state, with its settings. The model may be resized before or after."""
-        loaded = saving.load(state, self._settings, self._inventory, self._window)
-        self._window.close()
-        self._settings, self._inventory, self._progress, self._window, was_open = loaded
-        self._open, self._closed = self._open or was_open, False
-        self._place_hooks()
+        """Go on from a saved state, with its settings. The model may be resized before or after.
+
+        Args:
+            state: What `state_dict()` returned.
+
+        Raises:
+            PruneError: If the state is damaged, from another model or from a newer prunekit. Nothing then changes.
+
+        Example:
+            >>> pk.Pruner(model, optimizer, x).load_state_dict(pruner.state_dict())
+        """
+        submodel, progress, calibrator = saving.load(state, self._submodel, self._calibrator)
+        self._calibrator.detach()
+        was_open = self._progress.phase.is_open
+        self._submodel, self._progress, self._calibrator = submodel, progress, calibrator
+        self._move_to(progress.opened(self.done) if was_open else progress)
 
     def close(self) -> None:
-        """Remove the hooks. Warns if `keep` was not reached."""
-        keep, was_open = self._settings.keep, self._open
-        self._end()
+        """End the scope and remove the hooks. It warns if `keep` was not reached.
+
+        Example:
+            >>> pruner.close()
+        """
+        keep, was_open = self._submodel.settings.keep, self._progress.phase.is_open
+        self._move_to(self._progress.closed())
         if was_open and keep and not self.done:
-            warn(self._inventory.shortfall(keep, self._progress.rounds))
+            share = self._submodel.size / self._submodel.dense[keep.measure]
+            warn(
+                f"The pruner closed before it reached its target, keep={keep}: {share:.1%} of the {keep.noun} remain "
+                f"after {self._progress.rounds} prunes. Train for more steps, prune more often, or use fewer rounds."
+            )
 
     def __repr__(self) -> str:
-        groups, prunes = len(self._inventory.limits), len(self._progress.history)
-        return f"<Pruner of {groups} open groups, keep={self._settings.keep}, after {prunes} prunes>"
+        groups, prunes = len(self._submodel.limits), len(self._progress.history)
+        return f"<Pruner of {groups} open groups, keep={self._submodel.settings.keep}, after {prunes} prunes>"
 
     def _repr_html_(self) -> str:
         return self.summary().html + (self.history._repr_html_() if self.history else "")
 
     def __enter__(self) -> "Pruner":
-        self._begin()
+        """Refuse now whatever would otherwise fail after hours of training."""
+        settings, progress = self._submodel.settings, self._progress
+        require_reachable(self._submodel)
+        list(state_cuts(self._optimizers, self._touchable()))
+        if settings.criterion.needs_layers and not settings.repair:
+            plan_round(self._submodel, self._ranking(_ALONE), progress.rounds + 1, None)
+        if self.done and not progress.history and progress.phase is Phase.CREATED:
+            warn(f"The model already meets keep={settings.keep}, so nothing will be pruned.")
+        self._move_to(self._progress.opened(self.done))
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type:
-            self._end()
-        else:
-            self.close()
+            self._move_to(self._progress.closed())
+        self.close()
 
     def __del__(self) -> None:
-        if self._open:
+        if self._progress.phase.is_open:
             self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A model may hold its pruner, and be copied with it. The copy's scope is not open."""
-        return vars(self) | {"_open": False, "_scoring_blocks": 0, "_forward": None}
+        fresh = {"_progress": self._progress.copied(), "_calibrator": self._calibrator.emptied()}
+        return vars(self) | fresh | {"_scoring_blocks": 0, "_forward": None, "_version": PICKLE_VERSION}
 
-    def _begin(self) -> None:
-        """Refuse now whatever would otherwise fail after hours of training."""
-        inventory, keep = self._inventory, self._settings.keep
-        inventory.require_reachable(keep)
-        self._stack.settle()
-        list(state_cuts(self._optimizers, find_cuts(self._models, inventory.touchable())))
-        if self._settings.score == "bn_scale" and not self._settings.repair:
-            choose(inventory, self._settings, self._rank(), self._progress.rounds + 1)
-        if self.done and not self._progress.history and not self._open and not self._closed:
-            warn(f"The model already meets keep={keep}, so nothing will be pruned.")
-        self._open, self._closed = True, False
-        self._place_hooks()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrate(state))
 
-    def _end(self) -> None:
-        self._open, self._closed = False, True
-        self._place_hooks()
-
-    def _place_hooks(self) -> None:
-        """Hooks are on inside `scoring()`, and in an open scope while the next prune is near or its time unknown."""
-        progress, explicit = self._progress, self._scoring_blocks > 0
-        active = explicit or (self._open and not self.done)
-        self._stack.expect_changes(self._inventory.touchable if active else None)
-        if explicit or (active and progress.within(self._settings.window)):
-            if progress.provisional and not explicit:
-                self._window.clear()
-                progress.provisional = False
-            by_step = progress.period is not None and not explicit
-            self._window.open(self._inventory.alive, set(self._inventory.limits), by_step, any_mode=explicit)
+    def _move_to(self, progress: Progress) -> None:
+        """Enter a phase. Hooks are on in the phases that score, and inside `scoring()`."""
+        by_hand, phase = self._scoring_blocks > 0, progress.phase
+        if self._progress.phase is Phase.EARLY and phase is Phase.SCORING and not by_hand:
+            self._calibrator.clear()
+        self._progress = progress
+        active = by_hand or (phase.is_open and phase is not Phase.DONE)
+        self._wrappers.expect_changes(
+            (lambda: {x: cuts for x, (_, cuts) in self._touchable().items()}) if active else None
+        )
+        if by_hand or phase.scores:
+            by_step = progress.period is not None and not by_hand
+            self._calibrator.attach(self._submodel.mask, set(self._submodel.limits), by_step, any_mode=by_hand)
         else:
-            progress.provisional |= self._open and progress.step == 1 and not progress.history
-            self._window.close()
+            self._calibrator.detach()
+
+    def _touchable(self, plan: Plan | None = None) -> Located:
+        """The tensors that a plan cuts, or that any may. Refuses a model that was resized elsewhere."""
+        self._wrappers.reshard()
+        return locate(plan or self._submodel.touchable(), {"the model": self._wrappers.model, **self._followers})
 
     def _prune_if_ready(self) -> PruneEvent | None:
-        start = time.perf_counter()
-        evidence = self._evidence()
-        if evidence is None:
-            if self._progress.overdue > 1 and not self._window.begin_tally().passes:
+        start, waited, ranks = time.perf_counter(), self._progress.waited, self._wrappers.ranks
+        if (inputs := self._score_inputs()) is None:
+            if waited > 1 and not self._calibrator.begin_gradients().passes:
                 raise PruneError(_NO_SCORES)
-            if self._progress.overdue == _PATIENCE:
-                warn(
-                    f"A prune has waited {_PATIENCE} steps for finite gradients. Check the loss and the learning rate."
-                )
+            if waited == _PATIENCE:
+                warn(f"A prune has waited {waited} steps for finite gradients. Check the loss and the learning rate.")
             return None  # the scope has only just opened, or every step overflowed
-        ranking = self._rank(evidence, together=True)
+        ranking = self._ranking(ranks, inputs)
         try:
-            removal = self._choose(ranking, together=True)
-        except Stuck as error:  # no reason to end the user's training; the next window may reach those groups
+            plan = plan_round(self._submodel, ranking, self._progress.rounds + 1, ranks)
+        except NoScoredGroups as error:  # no reason to end the user's training; the next window may reach those groups
             warn(str(error))
-            self._progress.overdue = 0
-            self._window.clear()
+            self._calibrator.clear()
+            self._move_to(self._progress.postponed())
             return None
-        return self._apply(removal, ranking, start, is_round=True)
+        return self._apply(plan, ranking, start, is_round=True)
 
-    def _evidence(self) -> Evidence | None:
-        inventory, window, progress = self._inventory, self._window, self._progress
-        means = window.means()
-        blind = window.tally.blind if window.tally else {}
-        if window.statistic and means is None:
+    def _score_inputs(self) -> ScoreInputs | None:
+        submodel, calibrator, means = self._submodel, self._calibrator, self._calibrator.means()
+        settings = submodel.settings
+        if means is None and (settings.criterion.statistic or (settings.repair and not calibrator.has_inputs())):
             return None
-        seed = (progress.seed, len(progress.history))
-        return Evidence(self._stack.core, inventory.structure, inventory.alive, means, blind, seed)
+        unscored = calibrator.gradients.unscored if calibrator.gradients else {}
+        seed = self._progress.seed, len(self._progress.history)
+        return ScoreInputs(self._wrappers.model, submodel.graph, submodel.mask, submodel.view, means, unscored, seed)
 
-    def _rank(self, evidence: Evidence | None = None, together: bool = False, to_plan: bool = True) -> Ranking:
-        evidence = evidence or self._evidence()
-        if evidence is None:
-            raise PruneError(_NOTHING_TO_FIT if self._settings.repair else _NO_SCORES)
-        self._stack.settle()
-        find_cuts(self._models, self._inventory.touchable())
-        ranking = rank(self._inventory, self._settings, evidence)
-        if to_plan and self._window.moments and self._settings.score == "taylor":
-            with full_precision(self._stack.core):
-                ranking = discount(self._inventory, ranking, self._window.moments)
-        if together:
-            ranking = share_ranking(ranking, self._stack.ranks)
+    def _rank(self, inputs: ScoreInputs | None = None) -> Ranking:
+        if (inputs := inputs or self._score_inputs()) is None:
+            raise PruneError(_NO_SCORES if self._submodel.settings.criterion.statistic else _NOTHING_TO_FIT)
+        self._touchable()
+        return rank(self._submodel, inputs)
+
+    def _ranking(self, ranks: Ranks, inputs: ScoreInputs | None = None) -> Ranking:
+        """The one to plan by."""
+        ranking, statistics = self._rank(inputs), self._calibrator.inputs
+        if statistics and self._submodel.settings.criterion.discounted:
+            with full_precision(self._wrappers.model):
+                ranking = discount(self._submodel, ranking, statistics.correlations())
+        return self._warn_of_skipped(ranking.shared(ranks))
+
+    def _warn_of_skipped(self, ranking: Ranking) -> Ranking:
         if ranking.skipped.keys() - self._progress.skipped:
             warn(f"Skipping groups that have no scores. {ranking.describe_skipped()}.")
-            self._progress.skipped.update(ranking.skipped)
+            self._progress = replace(self._progress, skipped=self._progress.skipped.union(ranking.skipped))
         return ranking
 
-    def _next_round(self, together: bool) -> tuple[Removal, Ranking]:
-        self._inventory.require_reachable(self._settings.keep)
+    def _next_round(self, ranks: Ranks) -> tuple[Plan, Ranking]:
+        require_reachable(self._submodel)
         if self.done:
             # A coarse unit may meet the target before the last round. The rounds that are left are empty.
-            if self._progress.rounds < (self._settings.rounds or 0):
-                return {}, Ranking({}, {}, {})
+            if self._progress.rounds < (self._submodel.settings.rounds or 0):
+                return self._submodel.plan({}), Ranking({}, {}, {})
             raise PruneError("The pruner is done. Check `pruner.done` first, or make a new one with a smaller `keep`.")
-        ranking = self._rank(together=together)
-        return self._choose(ranking, together), ranking
+        ranking = self._ranking(ranks)
+        return plan_round(self._submodel, ranking, self._progress.rounds + 1, ranks), ranking
 
-    def _choose(self, ranking: Ranking, together: bool) -> Removal:
-        timed = partial(self._timer.latency, self._inventory, careful=True, together=together) if self._timer else None
-        return choose(self._inventory, self._settings, ranking, self._progress.rounds + 1, timed)
-
-    def _describe(self, removal: Removal, ranking: Ranking, together: bool) -> tuple[PruneEvent, int]:
-        """The event, and the latency afterwards if that is measured."""
-        event = describe(self._inventory, removal, ranking, self._progress.step)
-        if not self._timer:
-            return event, 0
-        latency = self._timer.latency(self._inventory, list(event.widths.values()), careful=False, together=together)
-        return replace(event, latency_ms=latency / 1e6), latency
-
-    def _apply(self, removal: Removal, ranking: Ranking, start: float, is_round: bool) -> PruneEvent:
-        inventory = self._inventory
-        event, latency = self._describe(removal, ranking, together=True)
-        alive = inventory.without(removal)
-        resize = inventory.structure.resize(inventory.alive, alive)
-        self._window.close()
-        moments = self._window.moments if is_round or self._settings.repair else None
-        with self._stack.transaction() as journal, full_precision(self._stack.core):
-            cuts = find_cuts(self._models, resize.kept)
-            folds = prepare_refit(journal, self._models.values(), moments.correlations(), resize) if moments else []
-            shrink(journal, self._models, self._optimizers, resize, cuts)
-            for fold in folds:
-                fold()
+    def _apply(self, plan: Plan, ranking: Ranking, start: float, is_round: bool) -> PruneEvent:
+        model, after = self._wrappers.model, self._submodel.after(plan, self._wrappers.ranks)
+        event = describe(self._submodel, plan, after, ranking, self._progress.step)
+        self._calibrator.detach()
+        statistics = self._calibrator.inputs if is_round or after.settings.repair else None
+        with transaction(self._wrappers) as journal, full_precision(model):
+            with refitting(journal, [model, *self._followers.values()], statistics, plan):
+                apply(plan, model, journal, self._optimizers, self._followers)
             event = replace(event, seconds=time.perf_counter() - start)
-            journal.assign(inventory, "alive", alive)
-            journal.assign(self, "_progress", self._progress.after(event, is_round))
-            journal.assign(inventory, "latency", latency)
-            journal.assign(self._window, "tally", None)
-            journal.assign(self._window, "moments", None)
-        del folds, moments
-        event.memory.update(self._watch.read(self._stack.core))  # now that the removed slices are freed
+            journal.assign(self, "_submodel", after)
+            journal.assign(self, "_progress", self._progress.pruned(event, is_round, after.done))
+            journal.assign(self._calibrator, "gradients", None)
+            journal.assign(self._calibrator, "inputs", None)
+        del statistics
+        event.memory.update(self._leaks.read(model))  # now that the removed slices are freed
         units = sum(map(len, event.removed.values()))
         message = "step %d: removed %d units, leaving %d MACs and %d parameters"
         _log.info(message, event.step, units, event.macs, event.params, extra={"metrics": event.metrics()})
-        self._place_hooks()
+        self._move_to(self._progress)
         return event

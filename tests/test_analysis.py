@@ -12,7 +12,8 @@ from support import Residual, Wired, assert_same, backward, block, chain, conv, 
 from torch import nn
 
 import prunekit as pk
-from prunekit.graph import proof, sandbox
+from prunekit.graph import sandbox
+from prunekit.verification import proof
 
 
 def random_state():

@@ -16,9 +16,9 @@ from sklearn.datasets import load_digits
 from support import assert_same, torchrun
 
 import prunekit as pk
-from prunekit.recipe import checkpoints, datasets, models, networks, output
-from prunekit.recipe.cli import main
-from prunekit.recipe.config import parse_keep
+from prunekit.cli import checkpoints, datasets, models, networks, output
+from prunekit.cli.config import parse_keep
+from prunekit.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 SMALL = "--model resnet20 --width 0.25 --epochs 2 --prune-epochs 1 --finetune-epochs 1 --rounds 4 --device cpu"
@@ -106,7 +106,7 @@ print(os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPAC
 
 
 def test_killed_runs_resume_bit_identically(finished, tmp_path):
-    eager = "from prunekit.recipe import checkpoints as c, cli\n"
+    eager = "from prunekit.cli import checkpoints as c, main as cli\n"
     eager += "c.LEAST_SECONDS_APART = 0; c.MOST_SHARE_OF_TIME = 9; cli.main()"
     command = [sys.executable, "-c", eager, "run", *SMALL.split(), "--out", str(tmp_path), "--resume"]
     for step in (20, 52):  # in dense training and within a scoring window; the process mostly dies while it writes

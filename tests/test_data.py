@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import prunekit as pk
-from prunekit.recipe import datasets, folders
+from prunekit.cli import datasets, folders
 
 
 def picture(path, mode="RGB", size=(12, 9), colour=(200, 10, 10)):

@@ -11,7 +11,7 @@ from support import assert_same, backward, chain, images
 from torch import nn
 
 import prunekit as pk
-from prunekit.timing import stopwatch
+from prunekit.costs import stopwatch
 
 
 class Device:

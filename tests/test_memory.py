@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import prunekit as pk
-from prunekit.memory import census, gauges, peak
+from prunekit.memory import census, peak
+from prunekit.runtime import gauges
 
 
 def growth(plant):

@@ -16,7 +16,7 @@ from torch import nn
 
 import prunekit as pk
 from prunekit import plots
-from prunekit.recipe.page import page
+from prunekit.reporting.page import page
 
 matplotlib.use("Agg")
 REPORT = Path(__file__).parent / "samples" / "report-v1.json"

@@ -10,7 +10,7 @@ from support import Residual, Wired, assert_same, backward, chain, conv, images,
 from torch import nn
 
 import prunekit as pk
-from prunekit.repair import sites
+from prunekit.calibration import layout as layouts
 
 
 def observe(pruner, model, x):
@@ -109,11 +109,11 @@ def test_too_few_rows_do_little_harm():
 
 
 def test_wide_layers_are_fitted_in_blocks(monkeypatch):
-    monkeypatch.setattr(sites, "FULL_BLOCK", 8)
+    monkeypatch.setattr(layouts, "FULL_BLOCK", 8)
     model = nn.Sequential(nn.Linear(5, 23), nn.Linear(23, 3)).double()
     pruner = pk.Pruner(model, None, torch.randn(2, 5).double(), repair=True)
     observe(pruner, model, torch.randn(64, 5).double())
-    assert [sums.shape for sums in pruner._window.moments._sums.values()] == [(3, 9, 9)]
+    assert [sums.shape for sums in pruner._calibrator.inputs._sums.values()] == [(3, 9, 9)]
     assert remove_and_compare(model, torch.randn(4096, 5).double(), "0", [0, 3, 9, 22]) < 1e-3
 
 

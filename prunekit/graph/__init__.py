@@ -1,1 +1,1 @@
-"""From a model and an example to proven, plain-data groups. The only room that imports torch-pruning."""
+"""Trace a model, and group the channels that must shrink together."""

@@ -6,9 +6,10 @@ from collections import defaultdict
 import numpy as np
 from torch import Tensor
 
-from ..layers.layer import Layer, Track, spread
-from ..layers.rule import At
-from ..layers.sharded import is_sharded
+from ..rules.layer import Layer, LayerAxis, spread
+from ..rules.rule import At
+from ..runtime.sharded import is_sharded
+from .graph import RETURNED
 from .labels import FREE, Couplings, along, channel_dims, compact, constant
 from .operations import Operand, Operations
 from .recording import Call, Fixed, Output, Stored, Watched
@@ -21,31 +22,31 @@ class Flow:
     def __init__(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> None:
         self.couplings = Couplings()
         self.operations = Operations(self.couplings)
-        tracks = [track for layer in layers.values() for track in layer.tracks]
-        self.labels = {track: self.couplings.new(track.axis.size) for track in tracks}
+        axes = [axis for layer in layers.values() for axis in layer.axes]
+        self.labels = {axis: self.couplings.new(axis.spec.size) for axis in axes}
         self.free: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
         self.watched: dict[str, list[np.ndarray]] = defaultdict(list)
-        self.port_dims: dict[Track, int] = {}
+        self.port_dims: dict[LayerAxis, int] = {}
         first_keys: dict[int, str] = {}
         self.canonical = {key: first_keys.setdefault(id(tensor), key) for key, tensor in tensors.items()}
 
-        self._sealed: set[Track] = set()
-        self._owners: dict[str, list[Track]] = defaultdict(list)
+        self._sealed: set[LayerAxis] = set()
+        self._owners: dict[str, list[LayerAxis]] = defaultdict(list)
         sharers = defaultdict(list)
-        for track in tracks:
-            if track.axis.locked:
-                self.couplings.lock(self.labels[track], track.axis.locked)
-            for span in track.spans:
+        for axis in axes:
+            if axis.spec.locked:
+                self.couplings.lock(self.labels[axis], axis.spec.locked)
+            for span in axis.spans:
                 key = self.canonical[span.key]
-                sharers[key, span.dim].append((track, spread(self.labels[track], span.repeat, span.inner)))
-                if layers[track.layer].opaque or track.axis.sealed:
-                    self._owners[key].append(track)
+                sharers[key, span.dim].append((axis, spread(self.labels[axis], span.repeat, span.inner)))
+                if layers[axis.layer].opaque or axis.spec.sealed:
+                    self._owners[key].append(axis)
         # Axes that slice the same dimension of one tensor are one axis: tied weights, a block and its children.
         for (first, first_labels), *others in sharers.values():
             for _, labels in others:
                 self.couplings.join(first_labels, labels)
-            if others and any(track.axis.sealed for track in (first, *(track for track, _ in others))):
-                self._sealed.update([first, *(track for track, _ in others)])
+            if others and any(axis.spec.sealed for axis in (first, *(axis for axis, _ in others))):
+                self._sealed.update([first, *(axis for axis, _ in others)])
         self._declared = {place: labels for place, ((_, labels), *_) in sharers.items()}
         self._lock_aliases(tensors)
 
@@ -64,16 +65,16 @@ class Flow:
                 return [self.couplings.fixed(reason, len(step.shapes[0]), (x.labels for x in operands))]
             case Output():
                 for operand in operands:
-                    self.couplings.lock_output(operand.labels, "it is an output of the model")
+                    self.couplings.lock_output(operand.labels, RETURNED)
                 return []
             case Stored(key):
                 labels = self._stored(key, step.shapes[0])
                 self.operations.elementwise(step, [Operand(labels, step.shapes[0]), *operands], labels.ndim)
                 return [labels]
             case Call(layer, reads, writes):
-                for argument, (track, port) in zip(inputs, reads, strict=False):
+                for argument, (axis, port) in zip(inputs, reads, strict=False):
                     if argument:
-                        self._read(layer, argument, track, port)
+                        self._read(layer, argument, axis, port)
                 return [self._write(layer, shape, *port) for shape, port in zip(step.shapes, writes, strict=False)]
             case Watched(name):
                 self.watched[name] += [operand.labels for operand in operands]
@@ -84,10 +85,10 @@ class Flow:
 
     def _stored(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
         key = self.canonical.get(key, key)
-        for track in self._owners.get(key, ()):
-            if track not in self._sealed:
+        for axis in self._owners.get(key, ()):
+            if axis not in self._sealed:
                 reason = f"`{key}` is used outside its layer; call the layer, or describe the block with pk.register"
-                self.couplings.lock(self.labels[track], reason)
+                self.couplings.lock(self.labels[axis], reason)
         if key in self._owners or not 1 < math.prod(shape) <= LARGEST_FREE_TENSOR:
             return constant(FREE, len(shape))
         if (key, shape) not in self.free:
@@ -97,10 +98,10 @@ class Flow:
                     self.couplings.join(self.free[key, shape], along(self._declared[key, dim], dim, len(shape)))
         return -self.free[key, shape]
 
-    def _read(self, layer: Layer, operand: Operand, track: Track | None, port: At | None) -> None:
-        if track in self._sealed:
+    def _read(self, layer: Layer, operand: Operand, axis: LayerAxis | None, port: At | None) -> None:
+        if axis in self._sealed:
             return
-        if track is None or port is None:
+        if axis is None or port is None:
             reason = (
                 f"`{layer.name}` takes it in an argument that its rule leaves out; extend the rule with pk.register"
             )
@@ -108,37 +109,37 @@ class Flow:
             return
         dims = channel_dims(operand.labels)
         if port.dim is None:
-            fitting = [dim for dim, size in enumerate(operand.shape) if size == track.axis.size * port.repeat]
+            fitting = [dim for dim, size in enumerate(operand.shape) if size == axis.spec.size * port.repeat]
             best = max(fitting, key=lambda dim: (dim in dims, dim), default=len(operand.shape) - 1)
-            self.port_dims.setdefault(track, best - len(operand.shape))
-        own = self._port_labels(track, port, operand.shape)
-        if own is None or (dims and own.size > 1 and not dims & channel_dims(own)) or (dims and track.axis.size == 1):
+            self.port_dims.setdefault(axis, best - len(operand.shape))
+        own = self._port_labels(axis, port, operand.shape)
+        if own is None or (dims and own.size > 1 and not dims & channel_dims(own)) or (dims and axis.spec.size == 1):
             reason = f"`{layer.name}` works along another dimension than the channels; a rule for its block can say how"
             self.couplings.lock(operand.labels, reason)
-            self.couplings.lock(self.labels[track], reason)
+            self.couplings.lock(self.labels[axis], reason)
         else:
             self.couplings.join(operand.labels, own)
 
-    def _write(self, layer: Layer, shape: tuple[int, ...], track: Track | None, port: At | None) -> np.ndarray:
-        if track in self._sealed:
+    def _write(self, layer: Layer, shape: tuple[int, ...], axis: LayerAxis | None, port: At | None) -> np.ndarray:
+        if axis in self._sealed:
             return constant(FREE, len(shape))
-        labels = self._port_labels(track, port, shape) if track and port else None
+        labels = self._port_labels(axis, port, shape) if axis and port else None
         if labels is not None and labels.size > 1:
             return labels
         reason = f"it is tied to a result of `{layer.name}` that cannot shrink"
-        if track and labels is None:
+        if axis and labels is None:
             reason = f"`{layer.name}` returns another shape than its rule expects; correct that with pk.register"
-            self.couplings.lock(self.labels[track], reason)
+            self.couplings.lock(self.labels[axis], reason)
         return self.couplings.fixed(reason, len(shape))
 
-    def _port_labels(self, track: Track, port: At, shape: tuple[int, ...]) -> np.ndarray | None:
-        dim = self.port_dims.get(track, -1) if port.dim is None else port.dim
+    def _port_labels(self, axis: LayerAxis, port: At, shape: tuple[int, ...]) -> np.ndarray | None:
+        dim = self.port_dims.get(axis, -1) if port.dim is None else port.dim
         if not -len(shape) <= dim < len(shape):
             return None
-        inner, rest = divmod(shape[dim], port.repeat * track.axis.size)
+        inner, rest = divmod(shape[dim], port.repeat * axis.spec.size)
         if rest or not inner:
             return None
-        return compact(along(spread(self.labels[track], port.repeat, inner), dim, len(shape)))
+        return compact(along(spread(self.labels[axis], port.repeat, inner), dim, len(shape)))
 
     def _lock_aliases(self, tensors: dict[str, Tensor]) -> None:
         """Distinct tensors over the same memory would silently come apart."""
@@ -149,5 +150,5 @@ class Flow:
         for keys in map(sorted, addresses.values()):
             if len(keys) > 1:
                 reason = f"`{keys[0]}` and `{keys[1]}` share memory; tie them by assigning one Parameter to both"
-                for track in (track for key in keys for track in self._owners.get(key, ())):
-                    self.couplings.lock(self.labels[track], reason)
+                for axis in (axis for key in keys for axis in self._owners.get(key, ())):
+                    self.couplings.lock(self.labels[axis], reason)

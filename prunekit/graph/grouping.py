@@ -4,30 +4,33 @@ A unit is a class of coupled labels that some layer produces. Units that touch t
 often, and share a fate, form a group.
 """
 
+import itertools
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from torch import nn
 
 from ..errors import some
-from ..layers.layer import Layer, Span, Track
-from ..layers.rule import Axis
-from ..layers.storage import fetch, plain_name
+from ..rules.layer import Layer, LayerAxis, Span
+from ..rules.rule import Axis
+from ..utils.modules import plain_name
 from .flow import Flow
+from .graph import UNREAD, ChannelGroup, Graph
 from .labels import FREE, compact, is_channel
 from .recording import Usage
-from .structure import Coupled, Structure
 
 
-def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: Usage) -> tuple[Structure, np.ndarray]:
+def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: Usage) -> tuple[Graph, np.ndarray]:
     """The structure, and the unit of each label."""
     roots = flow.couplings.roots()
     producers = _producers(layers, usage)
     produced = np.zeros(len(roots), dtype=bool)
-    for track in producers:
-        produced[roots[flow.labels[track]]] = True
-    classes = {track: roots[labels] for track, labels in flow.labels.items()}
-    classes |= _free_tracks(model, flow, np.where(produced[roots], roots, FREE))
+    for axis in producers:
+        produced[roots[flow.labels[axis]]] = True
+    classes = {axis: roots[labels] for axis, labels in flow.labels.items()}
+    classes |= _free_axes(model, flow, np.where(produced[roots], roots, FREE))
 
     reasons: list[str | None] = [reason for _, reason in flow.couplings.locks]
     lock_of = np.full(len(roots), -1)
@@ -43,35 +46,34 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
         np.add.at(signature, members, draw)
 
     unit_of = np.full(len(roots), -1)
-    groups: list[Coupled] = []
-    for track in producers:
-        fresh = _in_order(classes[track][unit_of[classes[track]] < 0])
+    groups: list[ChannelGroup] = []
+    for axis in producers:
+        fresh = _in_order(classes[axis][unit_of[classes[axis]] < 0])
         for value in _in_order(signature[fresh]):
             members = fresh[signature[fresh] == value]
             start = groups[-1].units.stop if groups else 0
             unit_of[members] = np.arange(start, start + len(members))
-            groups.append(Coupled(track.layer, start, len(members), 1, True, reasons[lock_of[members[0]]], [], []))
+            groups.append(ChannelGroup(axis.layer, start, len(members), 1, True, reasons[lock_of[members[0]]], (), ()))
 
-    units = {track: unit_of[members] for track, members in classes.items() if (unit_of[members] >= 0).any()}
-    structure = Structure(layers, groups, units, flow.canonical, flow.port_dims, {})
+    units = {axis: unit_of[members] for axis, members in classes.items() if (unit_of[members] >= 0).any()}
+    graph = Graph(layers, groups, units, flow.canonical, flow.port_dims, {})
     unit_of = unit_of[roots]
 
     def groups_in(labels: np.ndarray) -> set[int]:
-        return set(np.unique(structure.group_of[unit_of[labels[is_channel(labels)]]]).tolist()) - {-1}
+        return set(np.unique(graph.group_of[unit_of[labels[is_channel(labels)]]]).tolist()) - {-1}
 
-    for track in dict.fromkeys([*producers, *units]):
-        for number in np.unique(structure.group_of[units[track]]):
-            if number >= 0:
-                groups[number].tracks.append(track)
+    axes: dict[int, list[LayerAxis]] = defaultdict(list)
+    suspects: dict[int, dict[str, None]] = defaultdict(dict)
+    for axis in dict.fromkeys([*producers, *units]):
+        for number in np.unique(graph.group_of[units[axis]]):
+            axes[number].append(axis)
     for labels, place in flow.couplings.rewirings:
         for number in groups_in(labels):
-            if place not in groups[number].suspects:
-                groups[number].suspects.append(place)
-    structure.watched = {name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()}
-    for group in groups:
-        _describe(group, units, usage)
-    _number_namesakes(groups, type(model).__name__)
-    return structure, unit_of
+            suspects[number][place] = None
+    names = _names([group.name for group in groups], type(model).__name__)
+    groups = [replace(g, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n])) for n, g in enumerate(groups)]
+    watched = {name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()}
+    return replace(graph, groups=tuple(_described(group, units, usage) for group in groups), watched=watched), unit_of
 
 
 def _in_order(values: np.ndarray) -> np.ndarray:
@@ -79,56 +81,50 @@ def _in_order(values: np.ndarray) -> np.ndarray:
     return values[np.sort(np.unique(values, return_index=True)[1])]
 
 
-def _producers(layers: dict[str, Layer], usage: Usage) -> list[Track]:
+def _producers(layers: dict[str, Layer], usage: Usage) -> list[LayerAxis]:
     """In the order in which they ran. A group is named after a layer rather than the block around it."""
     names = dict.fromkeys([*usage.calls, *layers])
-    tracks = [track for name in names for track in layers[name].tracks if track.axis.filters]
-    return sorted(tracks, key=lambda track: not layers[track.layer].opaque)
+    axes = [axis for name in names for axis in layers[name].axes if axis.spec.filters]
+    return sorted(axes, key=lambda axis: not layers[axis.layer].opaque)
 
 
-def _free_tracks(model: nn.Module, flow: Flow, roots: np.ndarray) -> dict[Track, np.ndarray]:
+def _free_axes(model: nn.Module, flow: Flow, roots: np.ndarray) -> dict[LayerAxis, np.ndarray]:
     """An axis for each free-standing parameter or buffer whose elements met channels."""
-    tracks = {}
+    axes = {}
     for (key, shape), labels in flow.free.items():
         met = compact(roots[labels])
         dims = [dim for dim, size in enumerate(met.shape) if size > 1]
         owner, _, name = key.rpartition(".")
         if len(dims) > 1:
             flow.couplings.lock(labels, f"`{key}` holds its channels along several dimensions; store them along one")
-        elif dims and name in fetch(model, owner)._non_persistent_buffers_set:
+        elif dims and name in model.get_submodule(owner)._non_persistent_buffers_set:
             flow.couplings.lock(
                 labels, f"a checkpoint would lack its buffer `{key}`; register that with persistent=True"
             )
         elif dims:
-            tracks[Track(key, Axis(shape[dims[0]]), (Span(key, dims[0], owner=owner),), {})] = met.ravel()
-    return tracks
+            axes[LayerAxis(key, Axis(shape[dims[0]]), (Span(key, dims[0], owner=owner),), {})] = met.ravel()
+    return axes
 
 
-def _describe(group: Coupled, units: dict[Track, np.ndarray], usage: Usage) -> None:
-    heads = [
-        track for track in group.tracks if track.axis.filters and not track.axis.outputs and track.spans_of("column")
-    ]
-    lead = (heads or group.tracks)[0]
-    an_index = lead.spans_of("column")[0].inner if heads else next((port.repeat for port in lead.axis.outputs), 1)
-    group.channels_per_unit = int((units[lead] == group.start).sum()) * an_index
-    group.exact = all(track.axis.exact for track in group.tracks)
-    if group.locked:
-        return
-    used = [track.axis for track in group.tracks if track.layer in usage.calls]
-    if not any(axis.filters for axis in used):
-        group.locked = "its layer did not run on the example; pass an example or a `forward` that runs it"
-    elif not any(axis.columns for axis in used):
-        group.locked = "no layer reads it, so it is taken for an output of the model"
-    elif group.width == 1 and group.suspects:
-        group.locked = f"its channels can only go all at once, because of {some(group.suspects, 2)}"
-    elif group.width == 1:
-        group.locked = "it has a single unit"
+def _described(group: ChannelGroup, units: dict[LayerAxis, np.ndarray], usage: Usage) -> ChannelGroup:
+    heads = [axis for axis in group.axes if axis.spec.filters and not axis.spec.outputs and axis.spans_of("column")]
+    lead = (heads or group.axes)[0]
+    an_index = lead.spans_of("column")[0].inner if heads else next((port.repeat for port in lead.spec.outputs), 1)
+    channels, exact = int((units[lead] == group.start).sum()) * an_index, all(axis.spec.exact for axis in group.axes)
+    return replace(group, channels_per_unit=channels, exact=exact, locked=group.locked or _lock(group, usage))
 
 
-def _number_namesakes(groups: list[Coupled], root_name: str) -> None:
-    totals = Counter(group.name for group in groups)
-    seen: dict[str, int] = defaultdict(int)
-    for group in groups:
-        layer = group.name
-        group.name = (plain_name(layer) or root_name) + (f"#{seen[layer]}" if totals[layer] > 1 else "")
-        seen[layer] += 1
+def _lock(group: ChannelGroup, usage: Usage) -> str | None:
+    used = [axis.spec for axis in group.axes if axis.layer in usage.calls]
+    if not any(spec.filters for spec in used):
+        return "its layer did not run on the example; pass an example or a `forward` that runs it"
+    if not any(spec.columns for spec in used):
+        return UNREAD
+    if group.width == 1 and group.suspects:
+        return f"its channels can only go all at once, because of {some(group.suspects, 2)}"
+    return "it has a single unit" if group.width == 1 else None
+
+
+def _names(layers: list[str], root_name: str) -> list[str]:
+    totals, seen = Counter(layers), defaultdict[str, Iterator[int]](itertools.count)
+    return [(plain_name(name) or root_name) + (f"#{next(seen[name])}" if totals[name] > 1 else "") for name in layers]

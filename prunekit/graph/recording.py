@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import PruneError, brief
-from ..layers.layer import Layer, Track
-from ..layers.rule import At
-from ..layers.storage import fetch, slots
-from ..nested import map_floats, map_tensors, tensors_in
+from ..rules.layer import Layer, LayerAxis
+from ..rules.rule import At
+from ..utils.modules import slots
+from ..utils.nested import map_floats, map_tensors, tensors_in
 from .example import Example
-from .sandbox import Steady, intercept, replace_plain_tensors
-from .survey import note_shapes
+from .profiling import note_shapes
+from .sandbox import Deterministic, intercept, replace_plain_tensors
 
-Port = tuple[Track | None, At | None]
+Port = tuple[LayerAxis | None, At | None]
 
 
 @dataclass(frozen=True)
@@ -98,18 +98,18 @@ class Recorder(TorchFunctionMode):
         self._calls: Counter[str] = Counter()
         self._hooked: Counter[str] = Counter()
         for name, layer in layers.items():
-            fetch(model, name).register_forward_pre_hook(lambda *_, name=name: self._hooked.update([name]))
-            intercept(fetch(model, name), partial(self._around_layer, layer))
+            model.get_submodule(name).register_forward_pre_hook(lambda *_, name=name: self._hooked.update([name]))
+            intercept(model.get_submodule(name), partial(self._around_layer, layer))
         for name in watched:
-            intercept(fetch(model, name), partial(self._around_watched, name))
+            intercept(model.get_submodule(name), partial(self._around_watched, name))
 
     def record(self, example: Example) -> Tensor:
         """Both modes in one graph, whose root is returned. The second pass also meets what the first left on `self`."""
-        with Steady(self.model) as steady:
-            budget = steady.left
+        with Deterministic(self.model) as deterministic:
+            budget = deterministic.left
             self._run(example, training=False)
             self.eval_end = torch.autograd._get_sequence_nr()
-            ends, steady.left = len(self._ends), budget
+            ends, deterministic.left = len(self._ends), budget
             try:
                 self._run(example, training=True)
             except PruneError:

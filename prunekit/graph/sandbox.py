@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -18,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..errors import PruneError
-from ..layers.sharded import is_sharded
-from ..layers.storage import join, slots
-from ..nested import floats_in, map_floats
+from ..runtime.sharded import is_sharded
+from ..utils.modules import join, slots
+from ..utils.nested import floats_in, map_floats
 
 MOST_OPERATIONS = 500_000
 
@@ -39,8 +38,8 @@ _BOOKKEEPING = {*vars(nn.Module()), "_flat_weights"}
 def sandbox(model: nn.Module, fused: bool = False) -> Iterator[None]:
     """Inside, the model holds stand-ins for its tensors, and anything may be done to it. `fused` keeps kernels."""
     with ExitStack() as stack:
-        stack.callback(_restore, *_snapshot(model))
-        stack.enter_context(_kept_random_state(model))
+        stack.callback(snapshot(model))
+        stack.enter_context(kept_random_state(model))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -86,7 +85,7 @@ def intercept(module: nn.Module, around: Callable[..., Any]) -> None:
     vars(module)["forward"] = lambda *args, **kwargs: around(forward, args, kwargs)
 
 
-class Steady(TorchDispatchMode):
+class Deterministic(TorchDispatchMode):
     """No randomness, no writes to the real weights, a bound on the work, and one float type if asked."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
@@ -122,10 +121,11 @@ class Steady(TorchDispatchMode):
         return placeholder or target.untyped_storage().data_ptr() in self.shared
 
 
-def _snapshot(model: nn.Module) -> tuple[list[Any], list[Any]]:
+def snapshot(model: nn.Module) -> Callable[[], None]:
+    """A function that puts back each module's attributes, and which tensors it holds."""
     attributes = [(module, dict(vars(module))) for module in model.modules()]
     values = (value for _, saved in attributes for value in saved.values())
-    return attributes, [(value, value.copy() if value else ()) for value in values if type(value) in _CONTAINERS]
+    return partial(_restore, attributes, [(x, x.copy() if x else ()) for x in values if type(x) in _CONTAINERS])
 
 
 def _restore(attributes: list[Any], containers: list[Any]) -> None:
@@ -139,15 +139,11 @@ def _restore(attributes: list[Any], containers: list[Any]) -> None:
 
 
 @contextmanager
-def _kept_random_state(model: nn.Module) -> Iterator[None]:
+def kept_random_state(model: nn.Module) -> Iterator[None]:
     devices = {parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"}
-    with ExitStack() as stack:
+    with torch.random.fork_rng(devices, device_type=next((d.type for d in devices), "cpu")), ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in devices:
-            backend = torch.get_device_module(device)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
         yield
 
 
@@ -157,7 +153,9 @@ def _plain_kernels(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        stack.enter_context(mock.patch.object(CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
+        if "apply" not in vars(CheckpointFunction):  # reentrant checkpointing would hide its block from the trace
+            stack.callback(delattr, CheckpointFunction, "apply")
+            CheckpointFunction.apply = lambda run, _, *args: run(*args)
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             for backend in (torch.backends.cudnn, torch.backends.mkldnn):
                 stack.callback(setattr, backend, "enabled", backend.enabled)

@@ -1,1 +1,1 @@
-"""The training stacks that wrap a model."""
+"""Lightning, Hugging Face's Trainer and ONNX."""

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..extras import require
-from ..nested import map_tensors
+from ..errors import positive_integer
 from ..pruner import Pruner
-from ..state.settings import positive_integer
 from ..surgery.loading import resize_on_load
+from ..utils.extras import require
+from ..utils.nested import map_tensors
 
 _Callback: Any = require("transformers", "huggingface").TrainerCallback
 _KEY = "prunekit"

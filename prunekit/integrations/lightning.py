@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-from ..extras import require
-from ..nested import map_tensors
+from ..errors import positive_integer
 from ..pruner import Pruner
-from ..state.settings import positive_integer
 from ..surgery.loading import resize_on_load
+from ..utils.extras import require
+from ..utils.nested import map_tensors
 
 # Lightning comes under two names, and a Trainer takes only callbacks of its own.
 _PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules] or [

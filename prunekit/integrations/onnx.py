@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import PruneError, brief
-from ..extras import require
-from ..nested import tensors_in
+from ..utils.extras import require
+from ..utils.nested import tensors_in
 
 
 def require_packages() -> None:

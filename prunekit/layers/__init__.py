@@ -1,5 +1,1 @@
-"""One file a layer family: its channel axes and the size attributes that follow them."""
-
-from . import attention, conv, huggingface, linear, norm, recurrent, timm, torchvision
-
-__all__ = ["attention", "conv", "huggingface", "linear", "norm", "recurrent", "timm", "torchvision"]
+"""Equals of stock blocks that can lose heads. Pickled models name these classes, so they stay here."""

@@ -1,6 +1,6 @@
 """See which tensors are alive, and how much a piece of code needs at its peak."""
 
-from .counting import Census, Holding, census
-from .gauges import peak
+from ..reporting.census import Census, Holding, census
+from ..reporting.peak import peak
 
 __all__ = ["Census", "Holding", "census", "peak"]

@@ -1,1 +1,1 @@
-"""Targets, costs, the schedule and the selection: pure functions of numbers."""
+"""From settings and scores to a plan. Nothing here changes the model."""

@@ -1,12 +1,13 @@
 """Which units go."""
 
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .costs import Cost, Ledger
+from ..costs.cost import Cost, RunningCost
+from ..importance.criterion import Move, Priority, score_for_cost
 
 NARROWING = 2
 
@@ -27,37 +28,9 @@ class Limits(NamedTuple):
         return min(width, -(-self.floor // self.multiple) * self.multiple if self.strict else self.floor)
 
 
-def natural_multiple(channels: int, step: int | None) -> int:
-    """A power of two that leaves a group several widths to choose from. `step` is the device's, if it was measured."""
-    most = min(step, max(channels // 4, 8), channels // 2) if step else min(channels // 16, 16)
-    return 1 << max(most, 1).bit_length() - 1
-
-
-class Move(NamedTuple):
-    """A group's next step."""
-
-    group: int
-    width: int
-    units: int
-    score: float
-    saving: float
-
-
-# The lowest goes first. A move's priority may only rise as other groups shrink.
-Priority = Callable[[Move], float]
-
-
-def score_for_cost(move: Move) -> float:
-    return move.score / move.saving
-
-
 def wary_of_narrowing(dense_widths: Sequence[int]) -> Priority:
     """Repair promises more than it keeps as a group runs out of channels, so a narrow one's units count for more."""
     return lambda move: score_for_cost(move) * (dense_widths[move.group] / move.width) ** NARROWING
-
-
-def score_less_penalty(penalties: Mapping[int, float]) -> Priority:
-    return lambda move: move.score / move.units - penalties[move.group]
 
 
 def largest_share(dense_widths: Sequence[int]) -> Priority:
@@ -79,7 +52,7 @@ def select(
     most_units: float,
 ) -> dict[int, np.ndarray]:
     """The present indices to remove from each group: until the cost meets the goal or enough units are taken."""
-    ledger = Ledger(cost, widths)
+    running = RunningCost(cost, widths)
     order = {group: np.argsort(values, kind="stable") for group, values in scores.items()}
     # Dividing a negative score by its saving would favour the smallest saving.
     lowest = min([0.0, *(float(values.min()) for values in scores.values())])
@@ -89,18 +62,18 @@ def select(
     def next_move(group: int) -> Move | None:
         width = widths[group] - taken[group]
         units = limits[group].step(width)
-        saving = ledger.saving(group, units)
+        saving = running.saving(group, units)
         score = sum(ranked[group][taken[group] : taken[group] + units])
         return Move(group, width, units, score, saving) if saving > 0 else None
 
     queue = [(priority(move), group) for group in scores if (move := next_move(group))]
     heapq.heapify(queue)
     total = 0
-    while queue and round(ledger.total) > goal and total < most_units:
+    while queue and round(running.total) > goal and total < most_units:
         queued, group = heapq.heappop(queue)
         move = next_move(group)
         if move and priority(move) <= queued:  # otherwise its neighbours have shrunk since, and it queues again
-            ledger.shrink(group, move.units)
+            running.shrink(group, move.units)
             taken[group] += move.units
             total += move.units
             move = next_move(group)

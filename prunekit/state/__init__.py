@@ -1,1 +1,1 @@
-"""What a pruner knows between prunes: its settings, its groups as they stand, and its events."""
+"""A pruner's phases, its summary and its saved form."""

@@ -1,72 +1,67 @@
 """The pruner's state as plain data.
 
 Groups are stored by name and units by original index, so a state fits the dense model and the pruned one alike.
+The keys are those of format version 1, whatever the fields are called now.
 """
 
 import copy
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from ..calibration.calibrator import Calibrator
 from ..errors import PruneError, brief, some, warn
-from ..scoring.window import Window
-from .inventory import Inventory
-from .progress import Progress
-from .records import PruneEvent
-from .settings import Settings
+from ..planning.settings import Settings
+from ..planning.submodel import SubModel
+from ..records import PruneEvent
+from .phases import Phase, Progress
 
 FORMAT, VERSION = "prunekit.Pruner", 1
-_TIMING = ("step", "latency", "least_latency")
+_TIMING = {"step": "alignment", "latency": "measured", "least_latency": "least_measured"}
+_COUNTERS = {"seed": "seed", "step": "step", "period": "period", "overdue": "waited", "rounds": "rounds"}
 _OTHER_MODEL = "This state is from another model"
 _REMEDY = "Load it into a pruner for the model that it was saved with, dense or as it was then."
 
 
-class Loaded(NamedTuple):
-    settings: Settings
-    inventory: Inventory
-    progress: Progress
-    window: Window
-    was_open: bool
-
-
-def save(settings: Settings, inventory: Inventory, progress: Progress, window: Window, is_open: bool) -> dict[str, Any]:
+def save(submodel: SubModel, progress: Progress, calibrator: Calibrator) -> dict[str, Any]:
     groups = {
         name: {
-            "dense_width": inventory.dense_widths[number],
-            "original_indices": inventory.view(number).original_indices,
-            "open": number in inventory.limits,
+            "dense_width": submodel.dense_widths[number],
+            "original_indices": submodel.view(number).original_indices,
+            "open": number in submodel.limits,
         }
-        for name, number in inventory.numbers.items()
+        for name, number in submodel.graph.numbers.items()
     }
     gathered = None
-    if tally := window.tally:
-        sums = tally.sums.cpu().numpy()
+    if gradients := calibrator.gradients:
+        sums = gradients.sums.cpu().numpy()
         gathered = {
-            "sums": {inventory.name(number): sums[:, inventory.units(number)].tolist() for number in inventory.limits},
+            "sums": {submodel.name(number): sums[:, submodel.units(number)].tolist() for number in submodel.limits},
             "counts": sums[:, -1].tolist(),
-            "passes": tally.passes,
-            "blind": {inventory.name(number): why for number, why in tally.blind.items() if number >= 0},
-            "moments": window.moments and window.moments.plain(),
+            "passes": gradients.passes,
+            "blind": {submodel.name(number): why for number, why in gradients.unscored.items() if number >= 0},
+            "moments": calibrator.inputs and calibrator.inputs.plain(),
         }
-    position = {name: value for name, value in asdict(progress).items() if name != "done"}
+    position = {key: getattr(progress, name) for key, name in _COUNTERS.items()}
+    position |= {"provisional": progress.phase is Phase.EARLY, "skipped": sorted(progress.skipped)}
     return {
         "format": FORMAT,
         "version": VERSION,
-        "settings": copy.deepcopy(settings.plain()),
+        "settings": copy.deepcopy(submodel.settings.plain()),
         "groups": groups,
-        "dense": dict(inventory.dense),
-        "timing": {name: getattr(inventory, name) for name in _TIMING},
-        "params": inventory.cost("params").at(inventory.widths()),
-        "progress": position | {"skipped": sorted(progress.skipped)},
+        "dense": dict(submodel.dense),
+        "timing": {key: getattr(submodel, name) for key, name in _TIMING.items()},
+        "params": submodel.costs["params"].at(submodel.widths()),
+        "progress": position | {"history": [asdict(event) for event in progress.history]},
         "gathered": gathered,
-        "open": is_open,
+        "open": progress.phase.is_open,
     }
 
 
-def load(state: Any, settings: Settings, inventory: Inventory, window: Window) -> Loaded:
+def load(state: Any, present: SubModel, calibrator: Calibrator) -> tuple[SubModel, Progress, Calibrator]:
     """New parts for a pruner. The present ones are left as they are."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise PruneError("This is not a pruner's state. Pass what pruner.state_dict() returned.")
@@ -76,65 +71,69 @@ def load(state: Any, settings: Settings, inventory: Inventory, window: Window) -
             "Upgrade prunekit."
         )
     try:
-        saved = settings.adopt(state["settings"])
-        if saved.keep and saved.keep.measure not in inventory.dense:
+        saved = present.settings.adopt(state["settings"])
+        if saved.measure not in present.costs:
             raise PruneError(
                 f"The saved pruner had keep={saved.keep}, which is measured at construction. Pass it again."
             )
-        inventory = _inventory(state, saved, inventory)
+        submodel = _submodel(state, saved, present)
         position = copy.deepcopy(state["progress"])
-        history = [PruneEvent(**event) for event in position["history"]]
-        progress = Progress(**position | {"history": history, "skipped": set(position["skipped"])})
-        window = Window(window.model, window.structure, saved.statistic, saved.repair, window.scaler, window.ranks)
+        position["history"] = [PruneEvent(**event) for event in position["history"]]
+        progress = read_progress(position, state["open"], submodel)
+        calibrator = calibrator.emptied(statistic=saved.statistic, repair=saved.repair)
         if state["gathered"]:
-            _fill(window, inventory, state["gathered"])
-        loaded = Loaded(saved, inventory, progress, window, bool(state["open"]))
+            _fill(calibrator, submodel, state["gathered"])
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise PruneError(f"The pruner's state is damaged ({brief(error)}). Load an earlier checkpoint.") from error
-    changed = [name for name, value in vars(settings).items() if value != getattr(saved, name)]
-    if settings.keep and changed:
+    changed = [name for name, value in vars(present.settings).items() if value != getattr(saved, name)]
+    if present.settings.keep and changed:
         warn(f"Going on with the saved settings: {some((f'{name}={getattr(saved, name)!r}' for name in changed), 8)}.")
-    return loaded
+    return submodel, progress, calibrator
 
 
-def _inventory(state: Mapping[str, Any], settings: Settings, present: Inventory) -> Inventory:
-    groups = state["groups"]
-    if list(groups) != list(present.numbers):
-        names = sorted(groups.keys() ^ present.numbers.keys()) or ["their order"]
+def read_progress(position: Mapping[str, Any], is_open: bool, submodel: SubModel) -> Progress:
+    fields = {name: position[key] for key, name in _COUNTERS.items()}
+    fields |= {"skipped": frozenset(position["skipped"]), "history": tuple(position["history"])}
+    phase = Phase.EARLY if is_open and position["provisional"] else Phase.CREATED
+    progress = Progress(window=submodel.settings.window, phase=phase, **fields)
+    return progress.opened(submodel.done) if is_open else progress
+
+
+def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel) -> SubModel:
+    graph, groups = present.graph, state["groups"]
+    if list(groups) != list(graph.numbers):
+        names = sorted(groups.keys() ^ graph.numbers.keys()) or ["their order"]
         raise PruneError(f"{_OTHER_MODEL}: the groups differ in {some(names)}. {_REMEDY}")
-    inventory = copy.copy(present)
-    inventory.alive, inventory.origins = present.structure.whole(), present.origins.copy()
-    inventory.dense_widths = [group["dense_width"] for group in groups.values()]
-    for traced, (name, group) in zip(present.structure.groups, groups.items(), strict=True):
+    mask, origins = graph.whole(), present.origins.copy()
+    for traced, (name, group) in zip(graph.groups, groups.items(), strict=True):
         kept = group["original_indices"]
         if traced.width == len(kept):
-            inventory.origins[traced.units] = kept
+            origins[traced.units] = kept
         elif traced.width == group["dense_width"]:
-            inventory.origins[traced.units] = np.arange(traced.width)
-            inventory.alive[traced.units] = np.isin(np.arange(traced.width), kept)
+            origins[traced.units] = np.arange(traced.width)
+            mask[traced.units] = np.isin(np.arange(traced.width), kept)
         else:
             raise PruneError(
                 f"{_OTHER_MODEL}: there `{name}` went from {group['dense_width']} units to {len(kept)}, "
                 f"and here it has {traced.width}. {_REMEDY}"
             )
-    params = inventory.cost("params").at(inventory.widths())
+    params = present.costs["params"].at(present.widths(mask))
     if params != state["params"]:
         raise PruneError(f"{_OTHER_MODEL}, with {state['params']:,} parameters where this has {params:,}. {_REMEDY}")
-    for name in _TIMING:
-        setattr(inventory, name, state["timing"][name])
-    inventory.set_open(settings, (number for number, group in enumerate(groups.values()) if group["open"]))
-    inventory.dense = inventory.dense | state["dense"]
-    return inventory
+    numbers = [number for number, group in enumerate(groups.values()) if group["open"]]
+    costs = {measure: cost.for_groups(numbers) for measure, cost in present.costs.items()}
+    widths, dense = [group["dense_width"] for group in groups.values()], {**present.dense, **state["dense"]}
+    timing = {name: state["timing"][key] for key, name in _TIMING.items()}
+    return SubModel(graph, settings, numbers, costs, mask, origins, widths, dense, **timing)
 
 
-def _fill(window: Window, inventory: Inventory, gathered: Mapping[str, Any]) -> None:
-    tally = window.begin_tally()
-    sums = np.zeros(tally.sums.shape)
+def _fill(calibrator: Calibrator, submodel: SubModel, gathered: Mapping[str, Any]) -> None:
+    gradients, numbers = calibrator.begin_gradients(), submodel.graph.numbers
+    sums = np.zeros(gradients.sums.shape)
     for name, values in gathered["sums"].items():
-        sums[:, inventory.units(inventory.numbers[name])] = values
+        sums[:, submodel.units(numbers[name])] = values
     sums[:, -1] = gathered["counts"]
-    tally.sums = torch.from_numpy(sums).to(tally.sums)
-    tally.passes = gathered["passes"]
-    tally.blind = {inventory.numbers[name]: why for name, why in gathered["blind"].items()}
-    if gathered["moments"] and (moments := window.begin_moments(inventory.alive, set(inventory.limits))):
-        moments.adopt(gathered["moments"])
+    gradients.sums, gradients.passes = torch.from_numpy(sums).to(gradients.sums), gathered["passes"]
+    gradients.unscored = {numbers[name]: why for name, why in gathered["blind"].items()}
+    if gathered["moments"] and (inputs := calibrator.begin_inputs(submodel.mask, set(submodel.limits))):
+        inputs.adopt(gathered["moments"])

@@ -1,1 +1,1 @@
-"""Shrink tensors, size attributes and optimizer state in place, all or nothing."""
+"""The one place that slices tensors and resets sizes, all or nothing."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import PruneError, brief
-from ..extras import require
+from ..utils.extras import require
 
 
 def read_weights(path: str | os.PathLike) -> Any:

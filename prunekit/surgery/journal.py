@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,21 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..layers.sharded import gathered, is_sharded
+from ..runtime.sharded import gathered, is_sharded
+from ..runtime.wrappers import Wrappers
+from .plan import Cut
 
-Kept = dict[int, np.ndarray]  # dimension -> mask of the entries that stay
-Store = Callable[[Tensor, Tensor], Any]
+Cuts = Mapping[int, Cut]  # of one tensor, by dimension
 
 _ABSENT = object()
 
 
 @contextmanager
-def transaction(store_sharded: Store) -> Iterator["Journal"]:
-    """An exception undoes every change. Ctrl-C waits for the end."""
-    journal = Journal(store_sharded)
+def transaction(wrappers: Wrappers) -> Iterator["Journal"]:
+    """An exception undoes every change, and Ctrl-C waits for the end. Either way the wrappers fit afterwards."""
+    wrappers.reshard()
+    journal = Journal(wrappers)
     with _interrupts_deferred(), torch.inference_mode(False), torch.no_grad():
         try:
+            journal.on_undo(wrappers.rebuild)
             yield journal
+            wrappers.rebuild()
         except BaseException:
             journal.undo()
             raise
@@ -35,16 +39,20 @@ def transaction(store_sharded: Store) -> Iterator["Journal"]:
 
 
 class Journal:
-    """Each change is noted before it is made, and its undo checks whether it was."""
+    """Each change is noted before it is made, and its undo checks whether it was.
 
-    def __init__(self, store_sharded: Store) -> None:
-        self._store_sharded = store_sharded
+    One without wrappers is for stand-in weights, which are thrown away, so it notes nothing.
+    """
+
+    def __init__(self, wrappers: Wrappers | None = None) -> None:
+        self._wrappers = wrappers
         self._undo: list[Callable[[], Any]] = []
-        self._indices: dict[tuple[int, torch.device], tuple[np.ndarray, Tensor, Tensor]] = {}
+        self._indices: dict[tuple[int, torch.device], tuple[list[int], Tensor, Tensor]] = {}
         self._orders: dict[Any, tuple[int, ...]] = {}
 
     def on_undo(self, action: Callable[[], Any]) -> None:
-        self._undo.append(action)
+        if self._wrappers:
+            self._undo.append(action)
 
     def undo(self) -> None:
         while self._undo:
@@ -55,13 +63,13 @@ class Journal:
         self._undo.clear()
         self._indices.clear()
 
-    def cut(self, tensor: Tensor, kept: Kept) -> None:
+    def cut(self, tensor: Tensor, cuts: Cuts) -> None:
         """Shrink a tensor, keeping its identity and layout. Only the removed slices are held for undo."""
         values = gathered(tensor)
         order, removed = self._order(values), []
-        for dim, mask in kept.items():
-            stay, go = self.indices(mask, values.device)
-            removed.append((dim, stay, go, _select(values, order, dim, go)))
+        for dim, cut in cuts.items():
+            stay, go = self.indices(cut, values.device)
+            removed += [(dim, stay, go, _select(values, order, dim, go))] if self._wrappers else []
             values = _select(values, order, dim, stay)
         self.on_undo(partial(self._regrow, tensor, tensor.shape, order, removed))
         self._store(tensor, values)
@@ -76,25 +84,27 @@ class Journal:
     def add(self, tensor: Tensor, change: Callable[[], Tensor]) -> None:
         """No copy is kept, so the undo subtracts, and is exact only to rounding. Do this last."""
 
-        def apply(sign: int) -> None:
+        def add(sign: int) -> None:
             if is_sharded(tensor):
-                self._store_sharded(tensor, gathered(tensor).add(change(), alpha=sign).to(tensor.dtype))
+                self._store(tensor, gathered(tensor).add(change(), alpha=sign).to(tensor.dtype))
             else:
                 tensor.add_(change(), alpha=sign)
 
-        apply(1)
-        self.on_undo(partial(apply, -1))
+        add(1)
+        self.on_undo(partial(add, -1))
 
     def assign(self, owner: Any, name: str, value: Any) -> None:
         old = getattr(owner, name, _ABSENT)
         self.on_undo(partial(vars(owner).pop, name, None) if old is _ABSENT else partial(setattr, owner, name, old))
         setattr(owner, name, value)
 
-    def indices(self, mask: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
-        key = id(mask), device
+    def indices(self, cut: Cut, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Those that stay, and those that go."""
+        key = id(cut.keep), device
         if key not in self._indices:
-            stay, go = (torch.from_numpy(np.flatnonzero(part)).to(device) for part in (mask, ~mask))
-            self._indices[key] = mask, stay, go
+            stay = np.array(cut.keep, dtype=np.int64)
+            go = np.delete(np.arange(cut.length), stay)
+            self._indices[key] = cut.keep, torch.from_numpy(stay).to(device), torch.from_numpy(go).to(device)
         return self._indices[key][1:]
 
     def _order(self, tensor: Tensor) -> tuple[int, ...]:
@@ -105,8 +115,8 @@ class Journal:
         return self._orders[key]
 
     def _store(self, tensor: Tensor, values: Tensor) -> None:
-        if is_sharded(tensor):
-            self._store_sharded(tensor, values)
+        if self._wrappers and is_sharded(tensor):
+            self._wrappers.store_sharded(tensor, values)
         else:
             tensor.set_(values)  # type: ignore[call-overload]
 

@@ -12,13 +12,15 @@ from torch.utils.hooks import RemovableHandle
 
 from ..errors import PruneError, brief, some
 from ..graph.example import Example
-from ..graph.survey import survey, survey_example
-from ..integrations.stack import Stack
+from ..graph.profiling import profile, profile_example
 from ..layers.adapting import adaptations, prunable_equal
-from ..layers.layer import Layer, Track, layers_of
-from ..layers.storage import fetch, plain_name
+from ..rules.layer import Layer, LayerAxis, layers_of
+from ..runtime.wrappers import Wrappers
+from ..utils.modules import get_attribute, plain_name
+from .apply import apply, rederive
 from .files import read_weights
-from .shrinking import resizing, set_sizes
+from .journal import transaction
+from .plan import Cut, Plan
 
 _M = TypeVar("_M", bound=nn.Module)
 _SAME_MODEL = "Build the model as it was before pruning."
@@ -30,11 +32,9 @@ def load_state_dict(model: _M, state: Mapping[str, Any] | str | os.PathLike, *, 
     `state` is a state dict, or the path of one. With `example`, also check that the model runs and
     that its outputs keep their shapes. After an error the model is as it was.
     """
-    with resized(model, read_weights(state) if isinstance(state, str | os.PathLike) else state, example) as (
-        core,
-        values,
-    ):
-        core.load_state_dict(values, strict=False)
+    state = read_weights(state) if isinstance(state, str | os.PathLike) else state
+    with resized(model, state, example) as (unwrapped, values):
+        unwrapped.load_state_dict(values, strict=False)
     return model
 
 
@@ -54,30 +54,32 @@ def _resize_hook(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: An
 @contextmanager
 def resized(model: nn.Module, state: Mapping[str, Any], example: Any) -> Iterator[tuple[nn.Module, Mapping[str, Any]]]:
     """The unwrapped model at the state's shapes, and the state under its keys. An error undoes the resize."""
-    stack = Stack(model)
-    core = stack.core
-    if stack.sharded:
+    wrappers = Wrappers(model)
+    model = wrappers.model
+    if wrappers.sharded:
         raise PruneError("This model is sharded. Load the full state dict first, and call fully_shard afterwards.")
-    own = core.state_dict(keep_vars=True)
+    own = model.state_dict(keep_vars=True)
     values = _match_keys(own, state)
     shapes = _Shapes(own, values)
-    layers = layers_of(core)
-    sizes = shapes.axis_sizes(core, layers, trust_free_tensors=example is not None)
-    dense = None if example is None else survey_example(core, layers, Example(example))[0].outputs
+    layers = layers_of(model)
+    sizes = shapes.axis_sizes(model, layers, trust_free_tensors=example is not None)
+    dense = None if example is None else profile_example(model, layers, Example(example))[0].outputs
 
-    with stack.transaction() as journal, resizing(journal, core.modules()):
-        if any(prunable_equal(fetch(core, track.layer)) for track in sizes):
-            for change in adaptations(core):
+    with transaction(wrappers) as journal:
+        if any(prunable_equal(model.get_submodule(axis.layer)) for axis in sizes):
+            for change in adaptations(model):
                 journal.assign(*change)
-        for tensor, key in shapes.changed.items():
+        for tensor in shapes.changed:
             if tensor.is_leaf and tensor.grad is not None:
                 journal.assign(tensor, "grad", None)
+        apply(shapes.plan(model, sizes), model, journal)
+        for tensor, key in shapes.changed.items():
             journal.replace(tensor, values[key])
-        set_sizes(journal, core, {k: v for track, size in sizes.items() for k, v in track.attributes_at(size).items()})
         if dense is not None:
-            _check_outputs(core, example, dense, shapes)
+            _check_outputs(model, example, dense, shapes)
         values._metadata = own._metadata  # type: ignore[attr-defined]
-        yield core, values
+        yield model, values
+        rederive(model.modules())
 
 
 def _match_keys(own: Mapping[str, Any], state: Any) -> "OrderedDict[str, Any]":
@@ -125,22 +127,33 @@ class _Shapes:
                 raise self.mismatch(key, f"it is tied to `{first}`, of shape {self.after[first]}")
         self.changed = {tensor: key for tensor, key in self.keys.items() if self.after[key] != self.before[key]}
 
+    def plan(self, model: nn.Module, sizes: Mapping[LayerAxis, int]) -> Plan:
+        """Which entries stay does not matter, since the values are replaced."""
+        cuts = [
+            Cut(key, dim, old, list(range(new)))
+            for key, tensor in (*model.named_parameters(), *model.named_buffers())
+            if tensor in self.changed
+            for dim, (old, new) in enumerate(zip(tensor.shape, self.after[self.changed[tensor]], strict=True))
+            if new != old
+        ]
+        return Plan({}, cuts, {k: v for axis, size in sizes.items() for k, v in axis.attributes_at(size).items()})
+
     def describe(self, key: str) -> str:
         return f"`{key}` has shape {self.after[key]} in the state dict and {self.before[key]} in the model"
 
     def mismatch(self, key: str, why: str) -> PruneError:
         return PruneError(f"{self.describe(key)}: {why}. {_SAME_MODEL}")
 
-    def axis_sizes(self, model: nn.Module, layers: dict[str, Layer], trust_free_tensors: bool) -> dict[Track, int]:
+    def axis_sizes(self, model: nn.Module, layers: dict[str, Layer], trust_free_tensors: bool) -> dict[LayerAxis, int]:
         """The new length of each axis that shrinks."""
-        sizes: dict[Track, int] = {}
+        sizes: dict[LayerAxis, int] = {}
         channel_dims: dict[str, set[int]] = {}
         latest: dict[int, int] = {}
-        for track in (track for layer in layers.values() for track in layer.tracks):
-            spans = [(key, span) for span in track.spans if (key := self.keys.get(fetch(model, span.key)))]
+        for axis in (axis for layer in layers.values() for axis in layer.axes):
+            spans = [(key, span) for span in axis.spans if (key := self.keys.get(get_attribute(model, span.key)))]
             lengths = {key: Fraction(self.after[key][s.dim], s.repeat * s.inner) for key, s in spans}
             # A norm with no tensors keeps a width only to warn with. It follows the layer before it.
-            size = min(lengths.values(), default=latest.get(track.axis.size, track.axis.size))
+            size = min(lengths.values(), default=latest.get(axis.spec.size, axis.spec.size))
             for key, span in spans:
                 channel_dims.setdefault(key, set()).add(span.dim)
                 if lengths[key] != size:
@@ -148,12 +161,12 @@ class _Shapes:
                     raise self.mismatch(shortest, f"that does not fit the same layer, where {self.describe(key)}")
                 if lengths[key].denominator != 1:
                     raise self.mismatch(key, f"dimension {span.dim} must be a multiple of {span.repeat * span.inner}")
-            if track.axis.outputs:
-                latest[track.axis.size] = int(size)
-            if size != track.axis.size and (spans or not track.axis.locked):
-                sizes[track] = int(size)
+            if axis.spec.outputs:
+                latest[axis.spec.size] = int(size)
+            if size != axis.spec.size and (spans or not axis.spec.locked):
+                sizes[axis] = int(size)
 
-        shares = {Fraction(size, track.axis.size) for track, size in sizes.items()}
+        shares = {Fraction(size, axis.spec.size) for axis, size in sizes.items()}
         for key in self.changed.values():
             for dim, (new, old) in enumerate(zip(self.after[key], self.before[key], strict=True)):
                 if key in channel_dims and new != old and dim not in channel_dims[key]:
@@ -172,12 +185,12 @@ def _check_outputs(model: nn.Module, example: Any, dense: list[tuple[int, ...]],
     layers = layers_of(model)
     reached: list[str] = []
     try:
-        outputs = survey(model, layers, Example(example), reached).outputs
+        outputs = profile(model, layers, Example(example), reached).outputs
         fault = None if outputs == dense else f"its outputs go from shapes {some(dense)} to {some(outputs)}"
     except Exception as error:
         fault = f"it fails on the example with {brief(error)}"
     if fault:
-        keys = (span.key for name in reversed(reached) for track in layers[name].tracks for span in track.spans)
+        keys = (span.key for name in reversed(reached) for axis in layers[name].axes for span in axis.spans)
         suspect = next((key for key in keys if key in shapes.changed.values()), None)
         hint = f" Nearest to that, {shapes.describe(suspect)}." if suspect else ""
         raise PruneError(f"With these shapes {fault}.{hint} {_SAME_MODEL}")

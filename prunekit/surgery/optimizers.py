@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from ..errors import PruneError
-from .journal import Journal, Kept
+from .journal import Cuts, Journal
 
 # Adafactor keeps a mean over columns and one over rows, each with size 1 in the averaged dimension.
 _FACTORED = {"row_var", "col_var"}
@@ -43,8 +43,8 @@ def gather_optimizers(given: Any, model: nn.Module) -> list[Optimizer]:
 
 
 def state_cuts(
-    optimizers: Iterable[Optimizer], cuts: Mapping[Tensor, tuple[str, Kept]]
-) -> Iterator[tuple[Tensor, Kept]]:
+    optimizers: Iterable[Optimizer], cuts: Mapping[Tensor, tuple[str, Cuts]]
+) -> Iterator[tuple[Tensor, Cuts]]:
     """The state tensors to cut along with these parameters. Refuses state that it cannot interpret."""
     for optimizer in optimizers:
         if isinstance(optimizer, LBFGS) or not any(parameter in cuts for parameter in _parameters(optimizer)):
@@ -64,7 +64,7 @@ def state_cuts(
                     if isinstance(leaf, Tensor) and leaf.shape == parameter.shape:
                         yield leaf, kept
                     elif isinstance(leaf, Tensor) and name in _FACTORED and leaf.dim() == parameter.dim():
-                        yield leaf, {dim: mask for dim, mask in kept.items() if leaf.shape[dim] == len(mask)}
+                        yield leaf, {dim: cut for dim, cut in kept.items() if leaf.shape[dim] == cut.length}
                     elif not _is_scalar(leaf):
                         what = f"shape {tuple(leaf.shape)}" if hasattr(leaf, "shape") else f"type {type(leaf).__name__}"
                         raise PruneError(

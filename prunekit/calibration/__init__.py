@@ -1,0 +1,1 @@
+"""Scoped hooks and running statistics, from backward passes or from forward passes alone."""

@@ -1,0 +1,165 @@
+"""The layers that can be refitted, and how their inputs and weights are laid out for it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import some, warn
+from ..graph.graph import Consumer, ConsumerInput, Graph
+from ..utils.modules import get_attribute, join
+
+# A channel is fitted from the others in its block, which keeps memory and time linear in the width.
+LIGHT_BLOCK, FULL_BLOCK = 64, 1152  # features
+LIGHT_POSITIONS, FULL_POSITIONS = 16, 64  # the most that are sampled from one example
+MOST_TAPS = 27
+LIGHT_SHARE = 0.1  # of the layer's own forward MACs
+_STOCK_CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+@dataclass(frozen=True, eq=False)
+class InputLayout:
+    """One consumer at its present size. A feature is an input channel or, if `spread`, one tap of it."""
+
+    layer: str
+    reading: ConsumerInput
+    dim: int  # of the weight, along the inputs
+    run: int  # entries of that dimension that are positions of one flattened channel
+    units: np.ndarray  # of each channel in one conv group
+    taps: int
+    spread: bool
+    blocks: int  # in one conv group
+    share: float  # of the positions that is sampled
+    most: int  # positions
+    bias: str | None
+    norm: str | None  # the BatchNorm that takes its output
+    patch: nn.Module | None  # the conv whose windows are sampled
+
+    @property
+    def copies(self) -> int:
+        return self.reading.port.repeat
+
+    @property
+    def span(self) -> int:
+        """Features a channel."""
+        return self.taps if self.spread else 1
+
+    @property
+    def size(self) -> int:
+        """Features a block."""
+        return math.ceil(len(self.units) / self.blocks) * self.span
+
+    def by_feature(self, by_channel: np.ndarray, padding: float) -> np.ndarray:
+        """As [blocks, size]."""
+        padded = np.full(self.blocks * self.size, padding, dtype=by_channel.dtype)
+        padded[: len(by_channel) * self.span] = np.repeat(by_channel, self.span)
+        return padded.reshape(self.blocks, self.size)
+
+    def rows(self, x: Tensor, step: int) -> Tensor:
+        """[rows, conv groups, features]. All examples give the same positions, so batches can be split any way."""
+        if self.run > 1:
+            x = x.reshape(-1, 1, x.shape[-1]) if self.spread else x.reshape(-1, len(self.units), self.run).mT
+        elif self.patch is not None:
+            return self._patches(x, step)
+        else:
+            x = x.movedim(self.reading.port.dim or 0, -1)
+            if x.dim() > 2 and x.dim() == self.reading.dims and self.reading.example_dim:
+                channels = (self.reading.port.dim or 0) % x.dim()
+                x = x.movedim(self.reading.example_dim - (self.reading.example_dim > channels), 0)
+            x = x.reshape(len(x) if x.dim() > 1 else 1, -1, x.shape[-1])
+        return x[:, self._positions(x.shape[1], step)].reshape(-1, self.copies, x.shape[-1] // self.copies)
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """A view as [outputs, inputs, taps...]."""
+        weight = weight.movedim(self.dim, 1)
+        return weight.unflatten(1, (-1, self.run)) if self.run > 1 else weight
+
+    def _positions(self, count: int, step: int) -> slice:
+        stride = math.ceil(max(count / self.most, min(1 / self.share, count)))
+        while math.gcd(stride, count) > 1 and stride < count:  # or every sample would lie in the same columns
+            stride += 1
+        return slice(step * 7919 % stride, None, stride)
+
+    def _patches(self, x: Tensor, step: int) -> Tensor:
+        conv: Any = self.patch
+        axes = len(conv.kernel_size)
+        x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), [pad for pad in reversed(conv.padding) for _ in range(2)])
+        for axis, (size, stride, gap) in enumerate(zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)):
+            x = x.unfold(2 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
+        grid = x.shape[2 : 2 + axes]
+        chosen = torch.arange(grid.numel(), device=x.device)[self._positions(grid.numel(), step)]
+        places: list[Any] = [chosen // math.prod(grid[axis + 1 :]) % grid[axis] for axis in range(axes)]
+        picked = x.movedim(1, 1 + axes)[(slice(None), *places)]
+        return picked.reshape(-1, self.copies, len(self.units) * self.taps)
+
+
+def refittable(model: nn.Module, graph: Graph) -> list[Consumer]:
+    """Those that are linear in their input, with a plain weight of their own."""
+    uses = Counter(graph.canonical.values())
+    found = []
+    for consumer in graph.consumers:
+        module, key = model.get_submodule(consumer.layer.name), join(consumer.layer.name, "weight")
+        # Hugging Face's Conv1D is a Linear with its weight transposed.
+        linear = isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or type(module).__name__ == "Conv1D"
+        if linear and len(consumer.readings) == 1 and uses[key] == 1:
+            columns = [(span.key, span.repeat, span.inner) for span in consumer.readings[0].axis.spans_of("column")]
+            found += [consumer] if columns == [(key, 1, 1)] else []
+    return found
+
+
+def warn_of_unrepaired(model: nn.Module, graph: Graph, groups: set[int]) -> None:
+    fitted, names = {consumer.layer for consumer in refittable(model, graph)}, []
+    for consumer in graph.consumers:
+        read = graph.group_of[np.concatenate([graph.units[axis] for axis in consumer.axes])]
+        if consumer.layer not in fitted and np.isin(read, list(groups)).any():
+            names.append(consumer.layer.name)
+    if names:
+        warn(
+            f"Repair refits Linear and conv layers with a plain weight of their own. These are only cut: {some(names)}."
+        )
+
+
+def find_layouts(model: nn.Module, graph: Graph, mask: np.ndarray, groups: set[int], full: bool) -> list[InputLayout]:
+    """A light repair leaves frozen layers as they are."""
+    layouts, is_open = [], np.isin(graph.group_of, list(groups))
+    single = np.array([group.channels_per_unit == 1 for group in graph.groups] + [False])[graph.group_of]
+    for consumer in refittable(model, graph):
+        name, reading = consumer.layer.name, consumer.readings[0]
+        module, dim = get_attribute(model, name), reading.axis.spans_of("column")[0].dim
+        traced, units = graph.units[reading.axis], graph.present(reading.axis, mask)
+        if not is_open[units].any() or not (full or module.weight.requires_grad):
+            continue
+        run = _run(traced) if module.weight.dim() == 2 and single[traced].all() else 1
+        taps = run * math.prod(module.weight.shape[2:])
+        windows = (
+            type(module) in _STOCK_CONVS and module.padding_mode == "zeros" and not isinstance(module.padding, str)
+        )
+        spread = full and 1 < taps <= MOST_TAPS and (run > 1 or windows)
+        channels = len(units) // run
+        blocks = math.ceil(channels / ((FULL_BLOCK if full else LIGHT_BLOCK) // (taps if spread else 1)))
+        # Not from the weight's shape: a state may be loaded before the model is resized.
+        made = graph.layouts[join(name, "weight")].get(1 - dim)
+        outputs = module.weight.shape[1 - dim] if made is None else int(mask[made].sum())
+        work = outputs * taps / reading.port.repeat / math.prod(getattr(module, "stride", ()))
+        share, most = (1, FULL_POSITIONS) if full else (LIGHT_SHARE * work * blocks / channels, LIGHT_POSITIONS)
+        # Under a transposed conv a constant input is not a constant output.
+        even = not getattr(module, "transposed", False)
+        key = join(name, "bias")
+        bias = key if even and graph.canonical.get(key) == key and (full or module.bias.requires_grad) else None
+        norm = graph.norm_after.get(name) if even else None
+        patch = module if spread and run == 1 else None
+        layouts.append(
+            InputLayout(name, reading, dim, run, units[::run], taps, spread, blocks, share, most, bias, norm, patch)
+        )
+    return layouts
+
+
+def _run(units: np.ndarray) -> int:
+    """How many inputs in a row each unit has, if that is the same for all."""
+    run = len(units) // len(np.unique(units))
+    return run if len(units) % run == 0 and (units.reshape(-1, run) == units[::run, None]).all() else 1

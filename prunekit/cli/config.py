@@ -1,0 +1,159 @@
+"""The settings of a run, and how they are read from the command line."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..costs.macs import Macs
+from ..costs.params import Params
+from ..costs.target import TARGETS, Target
+from ..errors import PruneError
+from ..importance.criterion import CRITERIA
+from ..planning.settings import DEFAULT_ROUNDS
+from . import datasets, networks
+
+_TARGETS = TARGETS | {"parameters": Params}
+_SUFFIXES = {"": 1, "%": 0.01, "k": 1e3, "m": 1e6, "g": 1e9}
+# Where a run writes, and whether it goes on, have no bearing on its result.
+_INCIDENTAL = ("out", "resume", "overwrite", "device", "onnx")
+
+
+@dataclass
+class Config:
+    model: str
+    data: str
+    keep: Target
+    data_dir: Path | None
+    width: float
+    pretrained: bool
+    weights: Path | None
+    size: int | None
+    validation: bool
+    epochs: float
+    prune_epochs: float
+    finetune_epochs: float
+    batch_size: int
+    optimizer: str
+    lr: float
+    finetune_lr: float
+    weight_decay: float
+    distill: bool
+    rounds: int
+    score: str
+    allocation: str
+    round_to: int | None
+    min_channels: int
+    repair: bool | None
+    seed: int
+    device: str | None
+    out: Path | None
+    overwrite: bool
+    resume: bool
+    onnx: bool
+
+    @classmethod
+    def from_arguments(cls, given: dict[str, Any]) -> "Config":
+        """Fill in the defaults that depend on other settings."""
+
+        def default(name: str, value: Any) -> None:
+            given[name] = value if given[name] is None else given[name]
+
+        default("pretrained", "." in given["model"] and not given["weights"])  # a timm tag names its weights
+        if given["pretrained"] and given["weights"]:
+            raise PruneError("Pass either --pretrained or --weights, not both.")
+        if given["resume"] and (given["overwrite"] or not given["out"]):
+            raise PruneError("--resume goes on with the run in a folder, so pass --out DIR and leave out --overwrite.")
+        scale = 4 if given["data"] == "digits" else 1
+        default("epochs", 0 if given["weights"] else scale * (2 if given["pretrained"] else 6))
+        default("prune_epochs", scale)
+        default("finetune_epochs", scale * 3)
+        default("lr", 1e-3 if given["optimizer"] == "adamw" else 0.02 if given["pretrained"] else 0.1)
+        default("finetune_lr", given["lr"] * 0.3)
+        return cls(**given)
+
+    def plain(self) -> dict[str, Any]:
+        settings = {name: value for name, value in vars(self).items() if name not in _INCIDENTAL}
+        return {name: str(value) if isinstance(value, Path | Target) else value for name, value in settings.items()}
+
+
+def parse_keep(text: str) -> Target:
+    """`macs=0.5`, `MACs=50%` or `params=2M`. A bare share means MACs."""
+    match = re.fullmatch(r"(?:([a-z]+)[=:])?(\d*\.?\d+(?:e[+-]?\d+)?)([%kmg]?)", text.lower().replace(" ", ""))
+    if not match or (match[1] or "macs") not in _TARGETS:
+        raise argparse.ArgumentTypeError(
+            f"cannot read {text!r}. Write macs=0.5, params=50%, channels=0.7 or params=2M."
+        )
+    name, suffix = match[1] or "macs", match[3]
+    value = float(match[2]) * _SUFFIXES[suffix]
+    if _TARGETS[name].per_batch and (value > 1 or suffix not in "%"):
+        raise argparse.ArgumentTypeError(f"cannot keep {text!r}. Write a share of the {name}, as in {name}=50%.")
+    if not suffix and 1 < value <= 100:
+        raise argparse.ArgumentTypeError(f"{text!r} is ambiguous. Write {name}={value:g}% or {name}={value / 100:g}.")
+    if value == 0 or (value > 1 and (suffix == "%" or not match[1])) or not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"cannot keep {text!r}. Write a share up to 100%, as in {name}=50%.")
+    return _TARGETS[name](value) if value <= 1 else _TARGETS[name](count=value)
+
+
+def at_least(least: float, kind: type = float, strictly: bool = False) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value < 2**63 or (strictly and value == least):
+            noun = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {'above' if strictly else 'of at least'} {least}")
+        return value
+
+    return parse
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    positive, count = at_least(0, strictly=True), at_least(1, int)
+    add = parser.add_argument_group("model").add_argument
+    add("--model", default="resnet20", help=f"{', '.join(networks.NAMES)}, or a torchvision or timm name (resnet20)")
+    add("--width", type=positive, default=1.0, help="width multiplier of the small-image models (1)")
+    add("--pretrained", action=argparse.BooleanOptionalAction, help="start from published weights (for a timm tag)")
+    add("--weights", type=_path, metavar="FILE", help="start from a state dict, from torch.save or safetensors")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--data", default="digits", help=f"{', '.join(datasets.NAMES)}, or a folder of class folders (digits)")
+    add("--data-dir", type=_path, metavar="DIR", help="where the files of a named set are (download them)")
+    add("--size", type=count, help="resize images to this many pixels a side")
+    add("--validation", action="store_true", help="evaluate on a tenth of the training data, to tune settings")
+
+    add = parser.add_argument_group("pruning").add_argument
+    add("--keep", type=parse_keep, default=Macs(0.5), help="macs=0.5, params=50%%, latency=0.6 or params=2M (macs=0.5)")
+    add("--rounds", type=count, default=DEFAULT_ROUNDS, help="prunes that reach --keep (%(default)s)")
+    add("--score", choices=list(CRITERIA), default="taylor", help="(taylor)")
+    add("--allocation", choices=["global", "uniform"], default="global", help="(global)")
+    add("--round-to", type=count, help="make widths a multiple of this (by each group's width)")
+    add("--min-channels", type=count, default=1, help="the narrowest width (1)")
+    add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (lightly)")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--epochs", type=at_least(0), help="before pruning (6; 2 if pretrained; 0 with --weights; all x4 for digits)")
+    add("--prune-epochs", type=positive, help="while pruning (1)")
+    add("--finetune-epochs", type=at_least(0), help="after pruning (3)")
+    add("--batch-size", type=at_least(2, int), default=64, help="(64)")
+    add("--optimizer", choices=["sgd", "adamw"], default="sgd", help="(sgd)")
+    add("--lr", type=positive, help="peak rate before pruning (0.1; 0.02 if pretrained; 0.001 for adamw)")
+    add("--finetune-lr", type=positive, help="peak rate while and after pruning (0.3 x --lr)")
+    add("--weight-decay", type=at_least(0), default=5e-4, help="(0.0005)")
+    add("--distill", action="store_true", help="while and after pruning, also learn from the dense model")
+    add("--seed", type=at_least(0, int), default=0, help="(0)")
+    add("--device", help="such as cpu or cuda:1 (the accelerator, if there is one)")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--out", type=_path, metavar="DIR", help="for the weights and report.json (a new folder under runs/)")
+    add("--overwrite", action="store_true", help="replace an earlier run in DIR")
+    add("--resume", action="store_true", help="go on with the run in DIR; repeat its other settings")
+    add("--onnx", action="store_true", help="also write model.onnx, checked in ONNX Runtime")

@@ -1,0 +1,79 @@
+"""`prunekit inspect`: what can be pruned in a model, and why the rest cannot."""
+
+import argparse
+import os
+import pkgutil
+import re
+import sys
+
+import torch
+from torch import nn
+
+from ..errors import ExampleError, PruneError, brief
+from ..layers.adapting import adapt
+from ..pruner import Pruner
+from . import models
+from .config import at_least
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a name that `prunekit run` knows, or package.module:factory")
+    add("--input-shape", "--shape", nargs="+", metavar="N", help="such as 1,3,224,224 or 3x224x224")
+    add("--tokens", action="store_true", help="the input holds token numbers, not floats")
+    add("--classes", type=at_least(1, int), default=10, help="for a model by name (10)")
+    add("--adapt", action="store_true", help="apply pk.adapt first")
+
+
+def inspect(model: str, input_shape: list[str] | None, tokens: bool, classes: int, adapt_first: bool) -> None:
+    shape = _parse_shape(input_shape) if input_shape else None
+    if ":" in model:
+        if shape is None:
+            raise PruneError("A model of your own needs --input-shape, such as --input-shape 1,3,224,224.")
+        network = _call_factory(model)
+    else:
+        classifier = models.build(model, shape[-3] if shape and len(shape) > 2 else 3, classes)
+        network, size = classifier.model, classifier.size or 32
+        shape = shape or [classifier.channels, size, size]
+    if adapt_first:
+        adapt(network)
+    parameter = next(network.parameters(), torch.zeros(()))
+    failures = []
+    for full in (shape, [1, *shape]):  # people give a shape with its batch size or without
+        example = torch.ones(full, dtype=torch.long).to(parameter.device) if tokens else torch.randn(full).to(parameter)
+        try:
+            summary = Pruner(network, None, example).summary()
+        except PruneError as error:
+            failures.append(error)
+        else:
+            print(f"{model} on an input of shape {tuple(full)}\n\n{summary}")
+            return
+    if isinstance(failures[0], ExampleError) and (cause := failures[0].__cause__):
+        raise PruneError(
+            f"{model} does not run on shape {tuple(shape)} ({brief(cause)}). Check --input-shape and --tokens."
+        )
+    raise failures[0]
+
+
+def _parse_shape(words: list[str]) -> list[int]:
+    parts = re.split(r"[\sx,]+", " ".join(words).lower().strip("()[], "))
+    if not all(part.isdecimal() and int(part) for part in parts):
+        raise PruneError(f"Cannot read the shape {' '.join(words)!r}. Write positive sizes, such as 1,3,224,224.")
+    return [int(part) for part in parts]
+
+
+def _call_factory(name: str) -> nn.Module:
+    sys.path.insert(0, os.getcwd())  # as under `python -m`
+    try:
+        found = pkgutil.resolve_name(name)
+        model = found if isinstance(found, nn.Module) else found()
+    except Exception as error:
+        raise PruneError(
+            f"Cannot build {name}: {brief(error)}. Name a module that imports from here, and a function or class "
+            "in it that takes no arguments, as in models.detector:build."
+        ) from error
+    finally:
+        sys.path.remove(os.getcwd())
+    if not isinstance(model, nn.Module):
+        raise PruneError(f"{name} returned {type(model).__name__}. It must return a torch.nn.Module.")
+    return model

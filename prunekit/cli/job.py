@@ -1,0 +1,143 @@
+"""The model, optimizer and pruner of a run, and its training loop."""
+
+import copy
+import json
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from ..errors import PruneError, PruneWarning, warn
+from ..graph.profiling import count
+from ..inspection import Inspection
+from ..pruner import Pruner
+from ..recovery.distillation import Teacher, kl_loss
+from .batches import derived_seed
+from .config import Config
+from .findings import inspect_dense
+from .launch import Process
+from .measuring import accuracy, heads, latencies_ms
+from .schedule import Schedule
+from .setup import prepare
+
+AUXILIARY_WEIGHT = 0.3
+
+
+class Job:
+    def __init__(self, config: Config, process: Process) -> None:
+        self.config, self.process = config, process
+        self.step = 0
+        self.losses: list[tuple[int, float]] = []  # by step, from when pruning began
+        self.teacher: Teacher | None = None
+        self.model, self.batches = prepare(config, process.device)
+        if self.batches.batch_size < 2 * process.ranks:
+            raise PruneError(
+                f"A batch of {self.batches.batch_size} is too small for {process.ranks} processes. Use fewer."
+            )
+        self.schedule = Schedule.of(config, self.batches.steps_an_epoch)
+        self.dense_model = copy.deepcopy(self.model).cpu()
+        self.wrapped = process.wrap(self.model)
+        self.optimizer: torch.optim.Optimizer
+        parameters, decay = self.model.parameters(), config.weight_decay
+        if config.optimizer == "sgd":
+            self.optimizer = torch.optim.SGD(parameters, config.lr, momentum=0.9, nesterov=True, weight_decay=decay)
+        else:
+            self.optimizer = torch.optim.AdamW(parameters, config.lr, weight_decay=decay)
+        names = ("keep", "rounds", "score", "allocation", "round_to", "min_channels", "repair")
+        self._options = {name: getattr(config, name) for name in names}
+        examples = self.batches.batch_size if config.keep.per_batch else 2  # as the report times it
+        self.pruner = Pruner(self.wrapped, self.optimizer, self.batches.example(examples), **self._options)
+        self.pruner.__enter__()  # refuses an unreachable target before any training
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PruneWarning)
+            self.pruner.close()
+
+    def train(self, after_step: Callable[[], None]) -> None:
+        training, *later = self.schedule.phases
+        self.optimizer.param_groups[0].update(lr=1.0, initial_lr=1.0)  # the schedule gives whole rates
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self.schedule.rate, self.step - 1)
+        self._phase(*training, after_step)
+        if self.step == self.schedule.dense:
+            self.dense_model.load_state_dict(self.model.state_dict())
+        self.teacher = Teacher(self.dense_model, self.process.device) if self.config.distill else None
+        with self.pruner:
+            for phase in later:
+                self._phase(*phase, after_step)
+
+    def _phase(self, name: str, steps: range, after_step: Callable[[], None]) -> None:
+        self.wrapped.train()
+        left = range(max(steps.start, self.step), steps.stop)
+        hidden = not left or self.process.rank > 0
+        bar = tqdm(
+            left, f"{name:11}", len(steps), initial=len(steps) - len(left), unit="step", disable=hidden, mininterval=1
+        )
+        for step in bar:
+            loss = self._step(step)
+            if step >= self.schedule.dense:
+                self.pruner.prune_every(self.schedule.period)
+            if step % 20 == 0 or step == steps[-1]:
+                if not math.isfinite(loss.item()):
+                    raise PruneError(f"The loss is {loss.item()} at step {step}. Lower --lr or --finetune-lr.")
+                if step >= self.schedule.dense:
+                    self.losses.append((step + 1 - self.schedule.dense, loss.item()))
+                size = f", {self.pruner.history[-1].macs:,} MACs" if self.pruner.history else ""
+                bar.set_postfix_str(f"loss {loss.item():.3f}{size}", refresh=False)
+            self.step = step + 1
+            after_step()
+
+    def _step(self, step: int) -> Tensor:
+        rank, ranks, _ = self.process
+        torch.manual_seed(derived_seed(self.config.seed, step, rank))
+        x, y = self.batches.training_batch(step, rank, ranks)
+        self.optimizer.zero_grad()
+        logits = heads(self.wrapped(x))
+        loss, *auxiliary = (F.cross_entropy(head, y) for head in logits)
+        if self.teacher:
+            loss = (loss + kl_loss(logits[0], heads(self.teacher(x))[0])) / 2
+        (loss + AUXILIARY_WEIGHT * sum(auxiliary)).backward()
+        self.optimizer.step()
+        self.scheduler.step()
+        return loss.detach()
+
+    def report(self) -> dict[str, Any]:
+        batches = self.batches
+        models = {"dense": self.dense_model.to(batches.device), "pruned": self.model}
+        latencies = latencies_ms(list(models.values()), batches.example(batches.batch_size))
+        sizes = {
+            name: {
+                "accuracy": accuracy(model, batches),
+                **count(model, batches.example(1))._asdict(),
+                "latency_ms": latency,
+            }
+            for (name, model), latency in zip(models.items(), latencies, strict=True)
+        }
+        mean, deviation = batches.statistics
+        run = Inspection(self.pruner).run()
+        return sizes | {
+            "settings": self.config.plain() | {"device": str(batches.device), "batch_size": batches.batch_size},
+            "input": {"shape": list(batches.example(1).shape[1:]), "mean": mean, "std": deviation},
+            "data": {
+                "classes": batches.data.classes,
+                "train": len(batches.data.train),
+                "held_out": len(batches.data.held_out),
+            },
+            "groups": run["groups"],
+            "history": run["history"],
+            "metrics": {"training loss": self.losses},
+            "inspection": self._inspection(),
+            "torch": str(torch.__version__),
+        }
+
+    def _inspection(self) -> dict[str, Any]:
+        try:
+            found = inspect_dense(self.dense_model, self.batches, self._options)
+            json.dumps(found, allow_nan=False)
+        except (PruneError, ValueError) as error:  # no reason to lose a finished run
+            warn(f"The report will lack the dense model's ranking: {error}")
+            return {}
+        return found

@@ -1,0 +1,79 @@
+"""Classifiers by name: our own, torchvision's and timm's."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import PruneError, brief, closest
+from ..utils.extras import require
+from . import networks
+
+Statistics = tuple[list[float], list[float]]  # the mean and deviation of each colour
+_IMAGENET: Statistics = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+
+
+@dataclass
+class Classifier:
+    model: nn.Module
+    channels: int
+    size: int | None = None  # the image size that it was designed for
+    statistics: Statistics | None = None  # what its pretrained weights expect
+
+
+def build(name: str, channels: int, classes: int, width: float = 1.0, pretrained: bool = False) -> Classifier:
+    """`torchvision/` or `timm/` before a name says whose it is. Otherwise the first that knows it builds it."""
+    if name in networks.NAMES:
+        if pretrained:
+            raise PruneError(
+                f"The small-image {name} has no pretrained weights. Pass --weights FILE, or a name such as "
+                "torchvision/vgg16 or timm/resnet18.a1_in1k."
+            )
+        model = networks.build(name, channels, classes, width)
+        return Classifier(model.to(memory_format=torch.channels_last), channels)
+    library, _, short = name.rpartition("/")
+    torchvision = require("torchvision.models")
+    known = torchvision.list_models(torchvision)
+    if library in ("", "torchvision") and short in known:
+        make = _from_torchvision
+    elif library in ("", "timm") and require("timm").is_model(short):
+        make = _from_timm
+    else:
+        raise PruneError(
+            f"Unknown model {name!r}. {closest(short, [*networks.NAMES, *known, *require('timm').list_models()])}"
+        )
+    if width != 1:
+        raise PruneError(f"--width applies to {', '.join(networks.NAMES)} only. Leave it out for {name}.")
+    try:
+        return make(short, classes, pretrained)
+    except Exception as error:
+        remedy = "Check the name and the connection, or pass --weights FILE" if pretrained else "Check the name"
+        raise PruneError(f"Cannot build {name}: {brief(error)}. {remedy}.") from error
+
+
+def _from_torchvision(name: str, classes: int, pretrained: bool) -> Classifier:
+    models = require("torchvision.models")
+    weights = models.get_model_weights(name).DEFAULT
+    transform = weights.transforms()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # GoogLeNet and Inception announce a new initialisation
+        source = models.get_model(name, weights=weights) if pretrained else None
+        options: dict[str, Any] = {"transform_input": True} if getattr(source, "transform_input", False) else {}
+        model = models.get_model(name, num_classes=classes, **options)
+    if source:  # all but the classifier, which has another number of classes
+        own = model.state_dict()
+        own.update({k: value for k, value in source.state_dict().items() if k in own and own[k].shape == value.shape})
+        model.load_state_dict(own)
+    statistics = (list(transform.mean), list(transform.std)) if pretrained else _IMAGENET
+    return Classifier(model, 3, transform.crop_size[0], statistics)
+
+
+def _from_timm(name: str, classes: int, pretrained: bool) -> Classifier:
+    model = require("timm").create_model(name, pretrained=pretrained, num_classes=classes)
+    config = model.pretrained_cfg
+    channels, size, _ = config.get("input_size", (3, 224, 224))
+    return Classifier(
+        model, channels, size, (list(config.get("mean", _IMAGENET[0])), list(config.get("std", _IMAGENET[1])))
+    )

@@ -1,0 +1,93 @@
+"""A run's folder."""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+from torch import Tensor, nn
+
+from ..errors import PruneError
+from ..inspection import REPORT_VERSION
+from ..reporting.page import page
+from ..utils.extras import require
+from .config import Config
+
+WEIGHTS, DENSE, REPORT, ONNX, CHECKPOINT = "model.safetensors", "dense.pt", "report.json", "model.onnx", "checkpoint.pt"
+PAGE, LOCK = "report.html", ".lock"
+
+
+def choose_folder(config: Config) -> Path:
+    """Checked, but not yet made: bad settings leave nothing behind."""
+    if config.out is None:
+        stem = re.sub(r"[^\w.-]+", "-", f"{config.model}-{Path(config.data).name}")
+        return next(path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists())
+    nearest = next(path for path in (config.out, *config.out.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise PruneError(f"Cannot write to --out {config.out}: {nearest} is not a writable folder. Choose another.")
+    require_free(config.out, config)
+    return config.out
+
+
+def require_free(folder: Path, config: Config) -> None:
+    taken = [name for name in (REPORT, CHECKPOINT, WEIGHTS, DENSE, ONNX, PAGE) if (folder / name).exists()]
+    resumable = bool(taken) and taken[0] in (REPORT, CHECKPOINT)
+    if taken and not config.overwrite and not (config.resume and resumable):
+        options = "--resume or --overwrite" if resumable else "--overwrite"
+        raise PruneError(f"{folder} already holds a run ({taken[0]}). Choose another --out, or pass {options}.")
+
+
+def abandon_earlier_run(folder: Path) -> None:
+    """Its weights stay until new ones replace them, since this run may have started from them."""
+    for name in (REPORT, CHECKPOINT, ONNX, PAGE):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
+    """A reader finds the old file or the new one, whenever the process dies."""
+    partial = path.with_name(f".{path.name}.partial")
+    write(partial)
+    with open(partial, "rb+") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def host_copy(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    state.update(
+        {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in state.items()}
+    )
+    return state
+
+
+def write_results(folder: Path, model: nn.Module, dense: dict[str, Tensor], report: dict[str, Any]) -> None:
+    """The report goes last, so that it never describes other weights than those beside it."""
+    report = {"version": REPORT_VERSION, **report}
+    text = json.dumps(report, indent=1, allow_nan=False)
+    write_atomically(folder / DENSE, lambda path: torch.save(dense, path))
+    write_atomically(folder / WEIGHTS, lambda path: require("safetensors.torch").save_file(host_copy(model), path))
+    write_atomically(folder / PAGE, lambda path: path.write_text(page(report), "utf-8", "backslashreplace"))
+    write_atomically(folder / REPORT, lambda path: path.write_text(text + "\n", encoding="utf-8"))
+    (folder / CHECKPOINT).unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The system frees the lock if this one is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise PruneError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(PermissionError):  # Windows deletes it on release
+                (folder / LOCK).unlink(missing_ok=True)

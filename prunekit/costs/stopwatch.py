@@ -1,0 +1,112 @@
+"""Time a model at any widths, without cutting it."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import PruneError, brief
+from ..graph.example import Example
+from ..graph.graph import Graph
+from ..graph.sandbox import intercept, sandbox, snapshot
+from ..surgery.apply import apply
+from ..surgery.plan import Cut, Plan
+from ..utils.modules import slots
+
+LEAST_TURNS, LEAST_SECONDS = 5, 0.15
+
+Setup = Callable[[], None]  # gives the model the stand-ins of one set of widths
+
+
+class Stopwatch:
+    """Runs the example in eval mode on stand-in weights. Time does not depend on their values."""
+
+    def __init__(self, model: nn.Module, example: Example, graph: Graph) -> None:
+        self._model, self._example, self._graph = model, example, graph
+        self._devices = {parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"}
+
+    def share(self, widths: Sequence[int], reference: Sequence[int], effort: int = 1) -> float:
+        """The two take turns, and the median of their ratios counts, so a busy moment slows both or is outvoted."""
+        with self._borrowed():
+            times = self._turns([self._at(widths), self._at(reference)], effort)
+        return statistics.median(ours / theirs for ours, theirs in times)
+
+    def seconds(self, widths: Sequence[int]) -> float:
+        with self._borrowed():
+            return statistics.median(taken for (taken,) in self._turns([self._at(widths)], 2))
+
+    def by_layer(self, widths: Sequence[int]) -> dict[str, float]:
+        """Seconds from each layer's start to the next one's, so that activations count with the layer before them."""
+        marks: list[tuple[str, float]] = []
+
+        def mark(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+            marks.append((name, self._now()))
+            return forward(*args, **kwargs)
+
+        passes: list[dict[str, float]] = []
+        with self._borrowed():
+            for name in self._graph.layers:
+                intercept(self._model.get_submodule(name), partial(mark, name))
+            setup = self._at(widths)
+            for _ in range(LEAST_TURNS):
+                marks.clear()
+                self._time(setup)
+                ends = [moment for _, moment in marks[1:]] + [self._now()]
+                passes.append(defaultdict(float))
+                for (name, start), end in zip(marks, ends, strict=True):
+                    passes[-1][name] += end - start
+        return {name: min(times.get(name, least) for times in passes) for name, least in passes[0].items()}
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        try:
+            with sandbox(self._model, fused=True):
+                self._model.eval()
+                yield
+        except Exception as error:
+            raise PruneError(
+                f"pk.Latency cannot time the model on the example: {brief(error)}. Keep the example on the model's "
+                "device, and leave room there for two more copies of the weights; or use pk.Macs."
+            ) from error
+
+    def _at(self, widths: Sequence[int]) -> Setup:
+        """Entries are repeated where a width exceeds the present one, as the dense reference's do after a prune."""
+        graph, cuts, sizes = self._graph, [], dict[str, Any]()
+        with sandbox(self._model, fused=True):
+            for key, table, name in slots(self._model):
+                for dim, units in graph.layouts.get(key, {}).items():
+                    length, wanted = table[name].shape[dim], round(graph.extent(units).at(widths))
+                    cuts.append(Cut(key, dim, length, [index % length for index in range(wanted)]))
+                if graph.canonical.get(key, key) not in graph.layouts:
+                    table[name] = table[name].clone()  # the model may write to it
+            for axis, units in graph.units.items():
+                sizes |= axis.attributes_at(round(graph.extent(units).at(widths)))
+            apply(Plan({}, cuts, sizes), self._model)
+            return snapshot(self._model)
+
+    def _turns(self, models: list[Setup], effort: int) -> list[list[float]]:
+        for setup in models * 2:  # kernels are chosen and memory is claimed
+            self._time(setup)
+        times: list[list[float]] = []
+        end = time.perf_counter() + LEAST_SECONDS * effort
+        while len(times) < LEAST_TURNS * effort or time.perf_counter() < end:
+            times.append([self._time(setup) for setup in models])
+        return times
+
+    def _time(self, setup: Setup) -> float:
+        setup()
+        arguments = self._example.copied()
+        start = self._now()
+        self._example.call(self._model, arguments)
+        return self._now() - start
+
+    def _now(self) -> float:
+        for device in self._devices:
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()

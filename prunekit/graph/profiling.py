@@ -1,0 +1,154 @@
+"""One plain forward pass: its multiply-accumulates, what they are proportional to, and the shapes that layers saw."""
+
+import math
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..errors import ExampleError, PruneError, brief
+from ..rules.layer import Layer, LayerAxis, layers_of
+from ..rules.rule import At
+from ..utils.modules import stored_tensors
+from ..utils.nested import tensors_in
+from .example import Example, Forward
+from .sandbox import Deterministic, intercept, sandbox
+
+
+class Count(NamedTuple):
+    macs: int
+    params: int
+
+
+def count(model: nn.Module, example: Any, *, forward: Forward | None = None) -> Count:
+    """Multiply-accumulates an example in eval mode (convolutions and matrix products), and parameters."""
+    found, batch = profile_example(model, layers_of(model), Example(example, forward))
+    return Count(round(found.macs.total() / batch.size), sum(p.numel() for p in model.parameters()))
+
+
+@dataclass
+class Profile:
+    # Keyed by the weight or the axis that the work is proportional to; None for the rest.
+    macs: Counter[str | LayerAxis | None] = field(default_factory=Counter)
+    # The first shape that each layer met at each port, in the order of the calls.
+    shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
+    outputs: list[tuple[int, ...]] = field(default_factory=list)
+    # For each call of a layer: the BatchNorm that took its result unchanged, or None.
+    norms: dict[str, list[str | None]] = field(default_factory=lambda: defaultdict(list))
+
+
+def note_shapes(shapes: dict[tuple[str, At], tuple[int, ...]], layer: Layer, args: tuple, kwargs: Any) -> None:
+    layer.map_inputs(lambda x, _, port: port and shapes.setdefault((layer.name, port), tuple(x.shape)), args, kwargs)
+
+
+def profile_example(model: nn.Module, layers: dict[str, Layer], example: Example) -> tuple[Profile, Example]:
+    """Profile the user's own example, and work out how many examples it holds."""
+    try:
+        found = profile(model, layers, example)
+    except PruneError:
+        raise
+    except Exception as error:
+        raise ExampleError(
+            f"The model does not run on the example: {brief(error)}. Pass a batch as the model takes it, on its "
+            "device: a tensor, a tuple of arguments or a mapping of keywords. Or pass forward(model, example)."
+        ) from error
+    size, batch_dim = _batch(model, example.value, found)
+    return found, replace(example, size=max(size, 1), batch_dim=batch_dim)
+
+
+def profile(model: nn.Module, layers: dict[str, Layer], example: Example, reached: list[str] | None = None) -> Profile:
+    """`reached` gathers the layers as they are called, and so tells how far a failing pass came."""
+    found = Profile()
+    reached = [] if reached is None else reached
+    with sandbox(model):
+        counter = _MacCounter(model, layers, found.macs)
+        made_by = WeakIdKeyDictionary()
+
+        def around(layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+            note_shapes(found.shapes, layer, args, kwargs)
+            reached.append(layer.name)
+            if (
+                isinstance(model.get_submodule(layer.name), nn.modules.batchnorm._BatchNorm)
+                and args
+                and args[0] in made_by
+            ):
+                source, call, version = made_by[args[0]]
+                found.norms[source][call] = layer.name if args[0]._version == version else None
+            counter.running.append(layer)
+            try:
+                result = forward(*args, **kwargs)
+            finally:
+                counter.running.pop()
+            if isinstance(result, Tensor) and not result.is_inference():
+                made_by.setdefault(result, (layer.name, len(found.norms[layer.name]), result._version))
+                found.norms[layer.name].append(None)
+            return result
+
+        for name, layer in layers.items():
+            intercept(model.get_submodule(name), partial(around, layer))
+        with Deterministic(model), counter:
+            found.outputs = [tuple(tensor.shape) for tensor in tensors_in(example.run(model, training=False))]
+    return found
+
+
+def _batch(model: nn.Module, value: Any, found: Profile) -> tuple[int, int]:
+    """The batch size and its dimension: the first, unless the layers that read the input say otherwise."""
+    argument = value[0] if type(value) is tuple and value else value
+    if isinstance(argument, PackedSequence):
+        return int(argument.batch_sizes[0]), 0
+    first = next((tensor for tensor in tensors_in(value) if tensor.dim()), None)
+    if first is None:
+        return 1, 0
+    for position, ((name, _), shape) in enumerate(found.shapes.items()):
+        module = model.get_submodule(name)
+        if position == 0 and isinstance(module, nn.modules.conv._ConvNd):
+            if len(shape) == len(module.kernel_size) + 1:
+                return 1, 0
+            if len(shape) > first.dim():
+                return shape[0], 0
+        if getattr(module, "batch_first", True) is False and len(shape) == 3 and shape[:2] == first.shape[:2]:
+            return shape[1], 1
+    return (1 if first.dim() == 1 and first.is_floating_point() else len(first)), 0
+
+
+class _MacCounter(TorchDispatchMode):
+    def __init__(self, model: nn.Module, layers: dict[str, Layer], macs: Counter[str | LayerAxis | None]) -> None:
+        super().__init__()
+        self.macs = macs
+        self.running: list[Layer] = []
+        tensors = stored_tensors(model)
+        keys = {span.key for layer in layers.values() for axis in layer.axes for span in axis.spans}
+        weights = [(key, tensors[key]) for key in keys if tensors[key].dim() > 1 and any(tensors[key].stride())]
+        self.weights = sorted((weight.data_ptr(), weight.data_ptr() + weight.nbytes, key) for key, weight in weights)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        packet = getattr(func, "overloadpacket", None)
+        if func.__name__.startswith("_scaled_dot_product"):
+            query, key, value = (tensor.shape for tensor in args[:3])
+            self.macs[self._source(())] += math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+        elif packet in flop_registry:
+            self.macs[self._source(args)] += flop_registry[packet](*args, **(kwargs or {}), out_val=result) // 2
+        return result
+
+    def _source(self, operands: tuple) -> str | LayerAxis | None:
+        for operand in operands:
+            if isinstance(operand, Tensor) and not operand.is_sparse:
+                found = bisect_right(self.weights, (operand.data_ptr(), math.inf)) - 1
+                if found >= 0 and operand.data_ptr() < self.weights[found][1] and self.running:
+                    return self.weights[found][2]
+        for layer in reversed(self.running):
+            for axis in layer.axes:
+                if axis.spec.columns and not axis.spec.inputs:
+                    return axis  # attention, which is proportional to the heads
+            if layer.opaque:  # a weight that was cast or renormalised on the way
+                return next((span.key for axis in layer.axes for span in axis.spans), None)
+        return None

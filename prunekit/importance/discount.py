@@ -1,0 +1,54 @@
+"""Each unit's score once repair is counted.
+
+Take a consumer's inputs from the best unit to the worst, and factor their correlation as L L^T. Column i of L is what
+input i adds to those before it, and L[j, i]^2 is the share of input j that only it can supply. Repair restores the
+rest, so i gets the sum of score[j] * L[j, i]^2. Of two twins the first then gets both scores, and the second 0.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..calibration.inputs import Correlation, to_host
+from ..calibration.layout import InputLayout
+from ..graph.graph import Graph
+
+PASSES = 2  # the second takes the units in the order that the first found
+
+
+def discounted(scores: np.ndarray, graph: Graph, correlations: Mapping[InputLayout, Correlation]) -> np.ndarray:
+    """`scores` has an entry for every unit, and infinity for those that cannot go."""
+    can_go = np.isfinite(scores)
+    each = np.where(can_go, scores, 0) / np.maximum(graph.consumer_counts, 1)
+    largest = each.max() or 1  # the factors may be float32
+    unrepaired, places = graph.consumer_counts.copy(), {}
+    for layout in correlations:
+        units = layout.by_feature(layout.units % len(scores), len(scores) - 1)
+        counts = np.bincount(layout.units % len(scores))
+        unrepaired[np.flatnonzero(counts)] -= 1
+        features = layout.span * np.append(counts, 1).take(units, mode="clip").clip(1)
+        places[layout] = units, each[units] / largest / features
+    result = scores
+    for _ in range(PASSES):
+        suppliers, supplied = [np.zeros(0, dtype=int)], []
+        for layout, (units, weights) in places.items():
+            order = np.argsort(-result[units], axis=1, kind="stable")
+            suppliers.append(np.take_along_axis(units, order, 1).ravel())
+            supplied.append(_supplied(correlations[layout], order, np.take_along_axis(weights, order, 1)))
+        found = np.bincount(np.concatenate(suppliers), to_host(supplied), len(scores))
+        result = np.where(can_go, found * largest + each * unrepaired, np.inf)
+    return result
+
+
+def _supplied(correlation: Correlation, order: np.ndarray, weights: np.ndarray) -> Tensor:
+    """By block and place in the order; the mean over the conv groups."""
+    matrix = correlation.matrix.unflatten(0, (-1, len(order)))
+    index = torch.from_numpy(order).to(matrix.device)
+    shape = matrix.shape
+    matrix = matrix.gather(2, index[:, :, None].expand(shape)).gather(3, index[:, None].expand(shape))
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    scores = torch.from_numpy(weights).to(matrix.dtype).to(matrix.device)[:, None]
+    supplied = torch.where(failed[..., None, None] > 0, scores, scores @ factor.square_())
+    return supplied.mean(0)

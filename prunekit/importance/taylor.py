@@ -1,0 +1,37 @@
+"""First-order estimates of the change in loss, from input x gradient."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..calibration.gradients import Statistic
+from ..costs.cost import Cost, RunningCost
+from ..graph.graph import Graph
+from .criterion import Priority, ScoreInputs, criterion
+
+# Molchanov et al. (2017) subtract this much for each million FLOPs that a filter costs its own layer.
+FLOPS_PENALTY = 1e-3
+
+
+@criterion("taylor", statistic=Statistic(torch.square), discounted=True)
+@criterion("molchanov2019", statistic=Statistic(torch.square, per_example=False))
+def _gradient_means(inputs: ScoreInputs, number: int) -> np.ndarray | str:
+    assert inputs.means is not None
+    group = inputs.graph.groups[number]
+    means = inputs.means[group.units][inputs.mask[group.units]]
+    if number in inputs.unscored or not means.any():
+        why = inputs.unscored.get(number, "the loss does not depend on it")
+        return f"no gradient reached it: {why}. Use score='l2' for such groups, or pass them in `ignore`"
+    return means
+
+
+def _score_less_penalty(graph: Graph, widths: Sequence[int]) -> Priority:
+    macs = [RunningCost(Cost(terms), widths).saving(number, 1) for number, terms in enumerate(graph.own_macs)]
+    return lambda move: move.score / move.units - FLOPS_PENALTY * 2 * macs[move.group] / 1e6
+
+
+@criterion("molchanov2017", statistic=Statistic(torch.abs), priority=_score_less_penalty)
+def _normalised_means(inputs: ScoreInputs, number: int) -> np.ndarray | str:
+    means = _gradient_means(inputs, number)
+    return means if isinstance(means, str) else means / np.linalg.norm(means)

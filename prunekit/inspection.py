@@ -1,0 +1,176 @@
+"""What a live pruner sees, as the plain records that plots draw and reports store.
+
+No other module reads a pruner's private parts.
+"""
+
+import base64
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .errors import PruneError, brief
+from .graph.example import Example
+from .graph.sandbox import Deterministic, intercept, sandbox
+from .pruner import Pruner
+from .rules.layer import LayerAxis
+from .surgery.apply import trial
+from .utils.modules import get_attribute
+
+REPORT_VERSION = 1
+
+Measure = Callable[[nn.Module], Any]
+
+
+class Inspection:
+    """Nothing here changes the model or the pruner."""
+
+    def __init__(self, pruner: Pruner) -> None:
+        self._pruner, self._submodel, self._model = pruner, pruner._submodel, pruner._wrappers.model
+        self._graph = self._submodel.graph
+
+    def run(self) -> dict[str, Any]:
+        widths = self._submodel.dense_widths
+        return {
+            "dense": dict(self._submodel.dense),
+            "groups": [asdict(g) | {"dense_width": w} for g, w in zip(self._pruner.groups, widths, strict=True)],
+            "history": [asdict(event) for event in self._pruner.history],
+        }
+
+    def ranking(self) -> dict[str, Any]:
+        """By group: each present unit's score, and the present indices that the next prune takes."""
+        scores = self._scores()
+        removed = {} if self._pruner.done else self._pruner.plan().removed
+        origins = {group.name: group.original_indices for group in self._pruner.groups}
+        return {
+            name: {
+                "scores": values.tolist(),
+                "next": np.flatnonzero(np.isin(origins[name], removed.get(name, []))).tolist(),
+            }
+            for name, values in scores.items()
+        }
+
+    def convs(self) -> dict[str, LayerAxis]:
+        """The groups that a conv starts, and its output axis."""
+        found = {}
+        for number in self._submodel.limits:
+            axes = (axis for axis in self._graph.groups[number].axes if axis.spans_of("filter"))
+            if axis := next(
+                (t for t in axes if isinstance(self._model.get_submodule(t.layer), nn.modules.conv._ConvNd)), None
+            ):
+                found[self._submodel.name(number)] = axis
+        return found
+
+    def kernels(self, names: Iterable[str], most: int) -> dict[str, Any]:
+        self._require_whole_weights()
+        pictures = {}
+        for name, (axis, indices, ranks) in self._in_rank_order(names, most).items():
+            span = axis.spans_of("filter")[0]
+            filters = get_attribute(self._model, span.key).detach().movedim(span.dim, 0)[indices].float().cpu()
+            pictures[name] = _picture(torch.stack([_face(weights) for weights in filters]), ranks)
+        return pictures
+
+    def feature_maps(self, names: Iterable[str], example: Any, most: int, side: int) -> dict[str, Any]:
+        self._require_whole_weights()
+        pictures: dict[str, Any] = {}
+
+        def note(name: str, indices: list[int], ranks: list[int], forward: Any, args: tuple, kwargs: Any) -> Tensor:
+            output = forward(*args, **kwargs)
+            unbatched = output.dim() == len(get_attribute(self._model, chosen[name][0].layer).kernel_size) + 1
+            maps = _flat((output if unbatched else output[0])[indices].float().cpu())
+            maps = F.adaptive_avg_pool2d(maps, (min(maps.shape[1], side), min(maps.shape[2], side)))
+            pictures[name] = _picture(maps - maps.mean((1, 2), keepdim=True), ranks)
+            return output
+
+        chosen = self._in_rank_order(names, most)
+        with sandbox(self._model), Deterministic(self._model):
+            for name, (axis, indices, ranks) in chosen.items():
+                intercept(self._model.get_submodule(axis.layer), partial(note, name, indices, ranks))
+            try:
+                Example(example, self._pruner._forward).run(self._model, training=False)
+            except Exception as error:
+                raise PruneError(f"The model does not run on the example: {brief(error)}. Pass a batch.") from error
+        return pictures
+
+    def loss_changes(self, loss: Measure, most: int) -> list[dict[str, Any]]:
+        """For up to `most` units, evenly spread over the ranking: the change in loss when each alone is removed."""
+        scores = self._scores()
+        units = [(float(score), name, i) for name in self._shrinkable(scores) for i, score in enumerate(scores[name])]
+        units.sort()
+        base = self._measured(loss, {})
+        return [
+            {"group": name, "score": score, "change": self._measured(loss, {name: [index]}) - base}
+            for score, name, index in (units[position] for position in _spread(len(units), most))
+        ]
+
+    def sensitivity(self, metric: Measure, shares: Sequence[float]) -> dict[str, Any]:
+        """The metric once one group alone has lost each share of its units, the lowest scores first."""
+        scores, values = self._scores(), {}
+        for name in self._shrinkable(scores):
+            order = np.argsort(scores[name], kind="stable")
+            counts = (min(math.ceil(share * len(order)), len(order) - self._least(name)) for share in shares)
+            values[name] = [self._measured(metric, {name: order[:count]}) for count in counts]
+        return {"shares": list(shares), "base": self._measured(metric, {}), "values": values}
+
+    def _scores(self) -> dict[str, np.ndarray]:
+        return {name: scores.numpy() for name, scores in self._pruner.scores().items()}
+
+    def _least(self, name: str) -> int:
+        return self._graph.groups[self._graph.numbers[name]].least
+
+    def _shrinkable(self, scores: Mapping[str, np.ndarray]) -> list[str]:
+        return [name for name, values in scores.items() if len(values) > self._least(name)]
+
+    def _in_rank_order(self, names: Iterable[str], most: int) -> dict[str, tuple[LayerAxis, list[int], list[int]]]:
+        """For some units of each group, from the best to the worst: the conv's first channel of each, and its rank."""
+        scores, convs, chosen = self._scores(), self.convs(), {}
+        for name in (name for name in names if name in scores):
+            ranks = _spread(len(scores[name]), most)
+            units = self._submodel.units(self._graph.numbers[name])[np.argsort(-scores[name], kind="stable")]
+            present = self._graph.present(convs[name], self._submodel.mask).tolist()
+            chosen[name] = convs[name], [present.index(unit) for unit in units[ranks]], [rank + 1 for rank in ranks]
+        return chosen
+
+    def _measured(self, measure: Measure, removal: Mapping[str, Any]) -> float:
+        self._require_whole_weights()
+        with trial(self._submodel.plan({self._graph.numbers[name]: removal[name] for name in removal}), self._model):
+            result = measure(self._model)
+        try:
+            return float(result)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise PruneError(f"The function must return one number ({brief(error)}). Return a mean.") from error
+
+    def _require_whole_weights(self) -> None:
+        if self._pruner._wrappers.sharded:
+            raise PruneError("This plot needs whole weights. Load the model in one process, without fully_shard.")
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+
+
+def _face(weights: Tensor) -> Tensor:
+    """A filter's strongest input channel, or all of a pointwise filter's weights in a square."""
+    if weights[0].numel() > 1:
+        return _flat(weights)[weights.flatten(1).norm(dim=1).argmax()]
+    side = min(math.ceil(math.sqrt(len(weights))), 12)
+    return F.pad(weights.flatten(), (0, side * side - len(weights))).view(side, side)
+
+
+def _flat(maps: Tensor) -> Tensor:
+    """As [count, height, width]: a sequence is one row, and a volume shows its middle slice."""
+    return maps[:, None] if maps.dim() == 2 else maps[:, maps.shape[1] // 2] if maps.dim() == 4 else maps
+
+
+def _picture(tiles: Tensor, ranks: list[int]) -> dict[str, Any]:
+    """On one scale, so that a faint unit looks faint; as signed bytes, so that a report stays small."""
+    tiles = tiles.nan_to_num(0, 0, 0)
+    top = float(np.quantile(tiles.abs().numpy(), 0.99)) or float(tiles.abs().max()) or 1  # outliers would pale the rest
+    levels = (127 * tiles / top).clamp(-127, 127).round().to(torch.int8)
+    return {"ranks": ranks, "shape": list(tiles.shape), "int8": base64.b64encode(levels.numpy().tobytes()).decode()}

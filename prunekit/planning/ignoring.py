@@ -1,0 +1,51 @@
+"""Which groups the `ignore` option means."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..errors import PruneError
+from ..graph.graph import Graph
+from ..utils.modules import plain_name
+
+
+class Ignored(NamedTuple):
+    """An entry of `ignore`. A name may fit both a group and a module; then it means the group."""
+
+    name: str | None
+    module: str | None
+
+
+def read_ignored(model: nn.Module, ignore: Any) -> list[Ignored]:
+    single = isinstance(ignore, str | nn.Module) or not isinstance(ignore, Iterable)
+    paths: dict[Any, str] = {module: path for path, module in model.named_modules()}
+    paths |= {plain_name(path): path for path in paths.values()}
+    entries = []
+    for item in [] if ignore is None else [ignore] if single else ignore:
+        if not isinstance(item, str | nn.Module):
+            raise PruneError(f"ignore takes modules and group names, not {type(item).__name__}.")
+        if isinstance(item, nn.Module) and item not in paths:
+            raise PruneError(f"ignore lists a {type(item).__name__} that is not part of this model. Pass one that is.")
+        entries.append(Ignored(item if isinstance(item, str) else None, paths.get(item)))
+    return entries
+
+
+def open_groups(graph: Graph, ignored: Iterable[Ignored]) -> list[int]:
+    """The numbers of those that are neither locked nor ignored."""
+    whole = {number for entry in ignored for number in _meant_by(graph, *entry)}
+    return [number for number, group in enumerate(graph.groups) if not group.locked and number not in whole]
+
+
+def _meant_by(graph: Graph, name: str | None, path: str | None) -> set[int]:
+    """The named group; or the groups that a module returns, or that start inside it."""
+    if path is None or name in graph.numbers:
+        return {graph.number(name or "", "ignore")}
+    found = set(graph.watched.get(path, ()))
+    for number, group in enumerate(graph.groups):
+        layers = (axis.layer for axis in group.axes if axis.spec.filters)
+        if any(not path or layer == path or layer.startswith(f"{path}.") for layer in layers):
+            found.add(number)
+    if not found:
+        raise PruneError(f"ignore lists `{path}`, which neither starts nor returns a group. Leave it out.")
+    return found

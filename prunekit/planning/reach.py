@@ -1,0 +1,33 @@
+"""Refuse a target that cannot be reached, and say what holds it up."""
+
+from ..costs.cost import MeasuredCost, RunningCost
+from ..errors import PruneError, some
+from ..graph.graph import RETURNED, UNREAD
+from .submodel import SubModel
+
+
+def require_reachable(submodel: SubModel) -> None:
+    keep, cost, widths = submodel.settings.keep, submodel.cost, submodel.least_widths()
+    dense = submodel.dense[submodel.settings.measure]
+    least = submodel.least_measured if isinstance(cost, MeasuredCost) else cost.at(widths)
+    if (dense and least <= keep.budget(dense)) if keep else widths != submodel.dense_widths:
+        return
+    problem = "Nothing can be pruned"
+    if keep and submodel.limits:
+        problem = (
+            f"keep={keep} asks for {keep.budget(dense):,} {keep.noun}, but the least that can be reached is "
+            f"{least:,} ({least / max(dense, 1):.1%} of {dense:,})"
+        )
+    if not widths:
+        raise PruneError(f"{problem}: the model has no layer that prunekit knows. Describe yours with pk.register.")
+    # The groups that cost most come first. Outputs go last, since nobody wants them narrower.
+    running, outputs = (
+        RunningCost(cost, widths),
+        [group.locked in (RETURNED, UNREAD) for group in submodel.graph.groups],
+    )
+    order = sorted(range(len(widths)), key=lambda n: (outputs[n], -running.saving(n, widths[n] - 1)))
+    holders = some((f"`{submodel.name(n)}`: {submodel.held_by(n)}" for n in order), 4, "; ")
+    raise PruneError(
+        f"{problem}. What holds it up: {holders}. "
+        "Keep more, lower min_channels or round_to, ignore less, or mend a lock; summary() lists them all."
+    )

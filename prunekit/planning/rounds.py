@@ -1,0 +1,117 @@
+"""One round, up to the cut: from statistics to a ranking, a plan and its event."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..calibration.inputs import Correlation
+from ..calibration.layout import InputLayout
+from ..costs.cost import MeasuredCost
+from ..errors import PruneError, some
+from ..importance.criterion import Priority, ScoreInputs, score_for_cost
+from ..importance.discount import discounted
+from ..records import PruneEvent
+from ..runtime.ranks import Ranks
+from ..surgery.plan import Plan
+from .search import search
+from .selection import largest_share, round_goal, select, wary_of_narrowing
+from .submodel import Removal, SubModel
+
+
+class NoScoredGroups(PruneError):
+    """Only groups without scores could still shrink."""
+
+
+class Ranking(NamedTuple):
+    scores: dict[int, np.ndarray]
+    skipped: dict[str, str]
+    discounted: dict[int, np.ndarray]  # the scores less what repair restores, which is what planning goes by
+
+    def describe_skipped(self) -> str:
+        return some((f"`{name}`: {why}" for name, why in self.skipped.items()), 3, "; ")
+
+    def shared(self, ranks: Ranks) -> "Ranking":
+        """The first rank's, so that all make one plan."""
+        if ranks.count == 1:
+            return self
+        both = [[(n, values.tolist()) for n, values in part.items()] for part in (self.scores, self.discounted)]
+        scores, discounted = ({n: np.array(values) for n, values in part} for part in ranks.first(both))
+        return Ranking(scores, ranks.first(self.skipped), discounted)
+
+
+def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
+    ranking, widths, score = Ranking({}, {}, {}), submodel.widths(), submodel.settings.criterion.score
+    for number, limits in submodel.limits.items():
+        scores = score(inputs, number)
+        if isinstance(scores, str):
+            if limits.step(widths[number]):  # a group at its floor needs none, and under BatchNorm has none
+                ranking.skipped[submodel.name(number)] = scores
+        elif np.isfinite(scores).all():
+            ranking.scores[number] = ranking.discounted[number] = scores
+        else:
+            raise PruneError(f"The scores of `{submodel.name(number)}` are not finite. Check its weights, or `score`.")
+    return ranking
+
+
+def discount(submodel: SubModel, ranking: Ranking, correlations: Mapping[InputLayout, Correlation]) -> Ranking:
+    scores = np.full(len(submodel.mask), np.inf)
+    for number, values in ranking.scores.items():
+        scores[submodel.units(number)] = values
+    scores = discounted(scores, submodel.graph, correlations)
+    return ranking._replace(discounted={number: scores[submodel.units(number)] for number in ranking.scores})
+
+
+def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: Ranks | None) -> Plan:
+    """Without `ranks`, a measured cost is only estimated."""
+    settings, cost, size, widths = submodel.settings, submodel.cost, submodel.size, submodel.widths()
+    dense, priority = submodel.dense[settings.measure], _priority(submodel)
+    goal: float = settings.keep.budget(dense) if settings.keep else 0
+    if settings.rounds:
+        goal = round_goal(dense, int(goal), round_number, settings.rounds)
+
+    def down_to(fitted: float) -> Removal:
+        return select(ranking.discounted, widths, submodel.limits, cost, priority, fitted, settings.units or math.inf)
+
+    def measured(ranks: Ranks, fitted: float) -> tuple[Removal, float]:
+        removal = down_to(fitted)
+        return removal, submodel.measure(submodel.widths(submodel.without(removal)), ranks, careful=True)
+
+    if not isinstance(cost, MeasuredCost):
+        removal = down_to(goal)
+    elif ranks and round_number >= (settings.rounds or math.inf):
+        removal = search(partial(measured, ranks), cost.at(widths), size, goal)
+    else:
+        removal = down_to(math.floor(cost.at(widths) * goal / size))
+    if not removal and size > goal:
+        raise NoScoredGroups(f"No group that has scores can lose a unit. Skipped: {ranking.describe_skipped()}.")
+    return submodel.plan(removal)
+
+
+def describe(before: SubModel, plan: Plan, after: SubModel, ranking: Ranking, step: int) -> PruneEvent:
+    widths, keep = after.widths(), after.settings.keep
+    removal = {before.graph.numbers[name]: indices for name, indices in plan.removed.items()}
+    return PruneEvent(
+        step=step,
+        removed={before.name(n): before.origins[before.units(n)[picks]].tolist() for n, picks in removal.items()},
+        scores={before.name(n): ranking.scores[n][removal[n]].tolist() for n in removal if n in ranking.scores},
+        widths=dict(zip(after.graph.numbers, widths, strict=True)),
+        macs=after.costs["macs"].at(widths),
+        params=after.costs["params"].at(widths),
+        bytes=after.costs["bytes"].at(widths),
+        seconds=0.0,
+        skipped=ranking.skipped,
+        **(keep._event_fields(after.size) if keep else {}),
+    )
+
+
+def _priority(submodel: SubModel) -> Priority:
+    settings, criterion = submodel.settings, submodel.settings.criterion
+    if settings.allocation == "uniform":
+        return largest_share(submodel.dense_widths)
+    if criterion.priority:
+        return criterion.priority(submodel.graph, submodel.widths())
+    counts_on_repair = criterion.discounted and settings.repair is not False
+    return wary_of_narrowing(submodel.dense_widths) if counts_on_repair else score_for_cost

@@ -1,0 +1,84 @@
+"""The pruner's options, checked."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..calibration.gradients import Statistic
+from ..costs.channels import Channels
+from ..costs.target import TARGETS, Target
+from ..errors import PruneError, closest, positive_integer
+from ..importance.criterion import CRITERIA, Criterion
+from ..importance.custom import ask
+
+DEFAULT_ROUNDS = 2
+
+
+@dataclass
+class Settings:
+    keep: Target | None
+    rounds: int | None
+    units: int | None
+    score: str | Callable[..., Any]
+    allocation: str
+    round_to: int | None
+    min_channels: int | Mapping[str, int]
+    window: int
+    repair: bool | None
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and not isinstance(self.keep, Target):
+            raise PruneError(
+                f"keep={self.keep!r} does not say what to measure. Pass pk.Macs(0.5), pk.Params or pk.Channels."
+            )
+        for name in ("rounds", "units", "round_to", "window"):
+            if getattr(self, name) is not None or name == "window":
+                setattr(self, name, positive_integer(name, getattr(self, name)))
+        if isinstance(self.min_channels, Mapping):
+            floors = self.min_channels.items()
+            self.min_channels = {name: positive_integer(f"min_channels[{name!r}]", floor) for name, floor in floors}
+        else:
+            self.min_channels = positive_integer("min_channels", self.min_channels)
+        if not callable(self.score) and self.score not in list(CRITERIA):
+            raise PruneError(
+                f"Unknown score {self.score!r}. {closest(str(self.score), CRITERIA)} A callable works too."
+            )
+        if self.allocation not in ("global", "uniform"):
+            raise PruneError(f"Unknown allocation {self.allocation!r}. Choose 'global' or 'uniform'.")
+        if self.repair is not None and not isinstance(self.repair, bool):
+            raise PruneError(f"repair must be True (full), False (none) or None (light), not {self.repair!r}.")
+
+        if self.keep is None and self.rounds is not None:
+            raise PruneError("rounds counts the prunes that reach `keep`. Pass keep=pk.Macs(0.5) too, or leave it out.")
+        if self.keep is None:
+            self.units = self.units or 1
+        self.rounds = None if self.units else self.rounds or DEFAULT_ROUNDS
+        self.round_to = self.round_to or (1 if self.units else None)
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion(partial(ask, self.score)) if callable(self.score) else CRITERIA[self.score]
+
+    @property
+    def statistic(self) -> Statistic | None:
+        """What the hooks sum up. A full repair needs one too, to tell which backward passes were finite."""
+        return self.criterion.statistic or (Statistic(torch.square) if self.repair else None)
+
+    @property
+    def measure(self) -> str:
+        return (self.keep or Channels).measure
+
+    def plain(self) -> dict[str, Any]:
+        """As numbers and strings."""
+        keep = self.keep and {"measure": self.keep.measure, **asdict(self.keep)}
+        return vars(self) | {"keep": keep, "score": None if callable(self.score) else self.score}
+
+    def adopt(self, plain: Mapping[str, Any]) -> "Settings":
+        """The saved settings. A callable cannot be saved, so this one's stands in."""
+        if plain["score"] is None and not callable(self.score):
+            raise PruneError("The saved pruner scored with a callable. Pass it again as `score`.")
+        keep = plain["keep"] and TARGETS[plain["keep"]["measure"]](plain["keep"]["share"], count=plain["keep"]["count"])
+        return Settings(**{**plain, "keep": keep, "score": plain["score"] or self.score})

@@ -1,0 +1,155 @@
+"""The part of the dense model that is left: its widths, their limits and their costs."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..costs.channels import Channels
+from ..costs.cost import Cost, CostContext, MeasuredCost, natural_multiple
+from ..costs.macs import Macs
+from ..costs.params import Params, stored_bytes, tensor_terms
+from ..errors import PruneError
+from ..graph.graph import Graph
+from ..records import Group
+from ..runtime.ranks import Ranks
+from ..surgery.plan import Plan, plan_between
+from .selection import Limits
+from .settings import Settings
+
+Removal = Mapping[int, Any]  # group -> present indices
+
+
+@dataclass(frozen=True, eq=False)
+class SubModel:
+    """A prune makes a new one, so that undoing it is one assignment."""
+
+    graph: Graph
+    settings: Settings
+    open_groups: Sequence[int]  # those that may shrink
+    costs: Mapping[str, Cost]
+    mask: np.ndarray  # the units that are present
+    origins: np.ndarray  # each unit's index in its group of the dense model
+    dense_widths: Sequence[int]
+    dense: Mapping[str, int]  # each cost of the dense model
+    alignment: int | None
+    measured: int = 0  # a measured cost now, and at the least widths
+    least_measured: int = 0
+
+    @classmethod
+    def whole(cls, context: CostContext, settings: Settings, open_groups: Sequence[int]) -> "SubModel":
+        graph, name, widths = context.graph, settings.measure, context.graph.traced_widths
+        kinds = {kind.measure: kind for kind in (Macs, Params, Channels, type(settings.keep or Channels(1)))}
+        costs = {measure: kind._cost(context).for_groups(open_groups) for measure, kind in kinds.items()}
+        costs["bytes"] = Cost(tensor_terms(context, stored_bytes))
+        dense, cost = {measure: cost.at(widths) for measure, cost in costs.items()}, costs[name]
+        origins = np.concatenate([np.arange(width) for width in (0, *widths)])
+        new = cls(graph, settings, open_groups, costs, graph.whole(), origins, widths, dense, cost.alignment)
+        least_widths = new.least_widths()
+        if not isinstance(cost, MeasuredCost):
+            return new
+        dense[name] = context.ranks.first(cost.total(widths))
+        return replace(new, measured=dense[name], least_measured=new.measure(least_widths, context.ranks))
+
+    @cached_property
+    def limits(self) -> dict[int, Limits]:
+        """Of each open group."""
+        floors, round_to, limits = self.settings.min_channels, self.settings.round_to, {}
+        named = {} if isinstance(floors, int) else {self.graph.number(k, "min_channels"): floors[k] for k in floors}
+        for number in self.open_groups:
+            group = self.graph.groups[number]
+            multiple = round_to or natural_multiple(self.dense_widths[number] * group.channels_per_unit, self.alignment)
+            channels = floors if isinstance(floors, int) else named.get(number, 1)
+            floor = group.width if group.locked else max(group.least, -(-channels // group.channels_per_unit))
+            limits[number] = Limits(floor, multiple // math.gcd(multiple, group.channels_per_unit), bool(round_to))
+        return limits
+
+    @property
+    def cost(self) -> Cost:
+        """The one that the target is in."""
+        return self.costs[self.settings.measure]
+
+    @property
+    def size(self) -> int:
+        return self.measured if isinstance(self.cost, MeasuredCost) else self.cost.at(self.widths())
+
+    @cached_property
+    def done(self) -> bool:
+        keep = self.settings.keep
+        return self.size <= keep.budget(self.dense[keep.measure]) if keep else self.widths() == self.least_widths()
+
+    def measure(self, widths: Sequence[int], ranks: Ranks, careful: bool = False) -> int:
+        """The target's cost at some widths. Where it is measured, the first rank's figure counts."""
+        if not isinstance(self.cost, MeasuredCost):
+            return self.cost.at(widths)
+        share = ranks.first(self.cost.share(widths, self.dense_widths, careful))
+        return round(share * self.dense[self.settings.measure])
+
+    def plan(self, removal: Removal) -> Plan:
+        return plan_between(self.graph, self.mask, self.without(removal))
+
+    def after(self, plan: Plan, ranks: Ranks) -> "SubModel":
+        mask = self.without({self.graph.numbers[name]: indices for name, indices in plan.removed.items()})
+        measured = self.measure(self.widths(mask), ranks) if isinstance(self.cost, MeasuredCost) else 0
+        return replace(self, mask=mask, measured=measured)
+
+    def touchable(self) -> Plan:
+        """A plan that lists every tensor and dimension that pruning may touch, at its present length."""
+        return plan_between(self.graph, self.mask, self.mask & ~np.isin(self.graph.group_of, self.open_groups))
+
+    def name(self, number: int) -> str:
+        return self.graph.groups[number].name
+
+    def widths(self, mask: np.ndarray | None = None) -> list[int]:
+        return self.graph.widths(self.mask if mask is None else mask).tolist()
+
+    def least_widths(self) -> list[int]:
+        return [self.limits[n].least(width) if n in self.limits else width for n, width in enumerate(self.widths())]
+
+    def units(self, number: int) -> np.ndarray:
+        """A group's present units."""
+        group = self.graph.groups[number]
+        return group.start + np.flatnonzero(self.mask[group.units])
+
+    def without(self, removal: Removal) -> np.ndarray:
+        mask = self.mask.copy()
+        for number, indices in removal.items():
+            mask[self.units(number)[indices]] = False
+        return mask
+
+    def view(self, number: int) -> Group:
+        group, origins = self.graph.groups[number], self.origins[self.units(number)].tolist()
+        locked = None if number in self.limits else group.locked
+        return Group(group.name, len(origins), group.channels_per_unit, origins, group.exact, locked)
+
+    def chosen(self, name: str, indices: Any) -> dict[int, np.ndarray]:
+        """A removal by hand, checked."""
+        number = self.graph.number(name, "remove")
+        if number not in self.limits:
+            raise PruneError(f"Cannot remove from `{name}`: {self.held_by(number)}.")
+        width = len(self.units(number))
+        listed = indices.tolist() if hasattr(indices, "tolist") else indices
+        listed = list(listed) if isinstance(listed, Iterable) else [listed]
+        if not listed or not all(isinstance(i, int | np.integer) and not isinstance(i, bool) for i in listed):
+            raise PruneError(f"indices must be one or more whole numbers, not {indices!r}.")
+        if not all(0 <= index < width for index in listed) or len(set(listed)) < len(listed):
+            raise PruneError(
+                f"`{name}` has {width} units now, so pass distinct indices from 0 to {width - 1}, not {listed}."
+            )
+        if width - len(listed) < self.limits[number].floor:
+            floor, group = self.limits[number].floor, self.graph.groups[number]
+            remedy = f": {group.least_because}" if floor == group.least > 1 else ", or lower min_channels"
+            raise PruneError(f"`{name}` has {width} units and must keep {floor}. Remove fewer{remedy}.")
+        return {number: np.sort(listed)}
+
+    def held_by(self, number: int) -> str:
+        """Why a group goes no narrower."""
+        group = self.graph.groups[number]
+        if number in self.limits and self.limits[number].floor == group.least > 1:
+            return group.least_because
+        if number in self.limits:
+            return "it is at the floor that min_channels and round_to set"
+        return f"it is locked: {group.locked}" if group.locked else "it is in `ignore`"

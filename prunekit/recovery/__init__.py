@@ -1,0 +1,1 @@
+"""Win back what a cut lost: refitting and distillation."""

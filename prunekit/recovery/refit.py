@@ -1,0 +1,104 @@
+"""Regress the removed inputs on the kept ones, and fold the fit into each consumer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..calibration.inputs import Correlation, InputStatistics
+from ..calibration.layout import InputLayout
+from ..runtime.sharded import gathered
+from ..surgery.journal import Journal
+from ..surgery.plan import Cut, Plan
+from ..utils.modules import get_attribute, join, take
+
+MOST_REFINEMENTS = 3
+
+
+class Fit(NamedTuple):
+    """In each block: target features = slopes @ the block's features + constant.
+
+    Every block has as many targets as the one that loses most. Those that it does not need are all zeros.
+    """
+
+    targets: np.ndarray  # [blocks x targets], among the layer's features
+    slopes: Tensor  # [conv groups, blocks, targets, size]
+    constant: Tensor  # [conv groups, blocks x targets, 1]
+    kept: np.ndarray  # the features that stay
+
+
+@contextmanager
+def refitting(journal: Journal, models: list[nn.Module], inputs: InputStatistics | None, plan: Plan) -> Iterator[None]:
+    """Apply the plan inside. The fit needs the columns that the cut drops, and is folded into those that stay."""
+    folds, by_key = [], plan.by_key()
+    for layout, correlation in inputs.correlations().items() if inputs else ():
+        cuts = by_key.get(join(layout.layer, "weight"), {})
+        if layout.dim not in cuts:
+            continue
+        stays = np.bincount(cuts[layout.dim].keep, minlength=cuts[layout.dim].length) > 0
+        fit = _fit(layout, correlation, stays[:: layout.run])
+        for model in models:
+            columns = _target_columns(
+                layout, gathered(get_attribute(model, join(layout.layer, "weight"))), cuts.get(1 - layout.dim), fit
+            )
+            folds.append((model, layout, columns, fit))
+    yield
+    for fold in folds:
+        _fold(journal, *fold)
+
+
+def _fit(layout: InputLayout, correlation: Correlation, stays: np.ndarray) -> Fit:
+    kept, gone = layout.by_feature(stays, False), layout.by_feature(~stays, False)
+    targets = np.argsort(~gone, axis=1, kind="stable")[:, : gone.sum(1).max()]
+    needed = np.take_along_axis(gone, targets, 1)
+    matrix, ridge, deviation, mean = (part.unflatten(0, (layout.copies, layout.blocks)) for part in correlation[:4])
+    index = torch.from_numpy(targets).to(matrix.device).expand(layout.copies, -1, -1)
+    mask = torch.from_numpy(kept).to(matrix.device)[..., None]
+    covariances = matrix.gather(3, index[:, :, None].expand(-1, -1, layout.size, -1)) * mask
+    system = matrix * (mask & mask.mT)
+    system.diagonal(0, 2, 3).add_(~mask[..., 0])
+    factor, failed = torch.linalg.cholesky_ex(system)
+    solution = torch.cholesky_solve(covariances, factor)
+    # With rows to spare, take the ridge's bias out again, so that an exact copy is restored exactly.
+    for _ in range(min(int(correlation.rows_a_feature / 2) - 1, MOST_REFINEMENTS)):
+        solution = torch.cholesky_solve(covariances + ridge[..., None] * solution, factor)
+
+    usable = torch.from_numpy(needed).to(matrix.device)[..., None] & (failed == 0)[..., None, None]
+    slopes = solution.mT * deviation.gather(2, index)[..., None] / deviation[:, :, None]
+    constant = mean.gather(2, index)[..., None] - slopes @ mean[..., None]
+    slopes, constant = (torch.where(usable, part, 0).nan_to_num_(0, 0, 0) for part in (slopes, constant))
+    features = np.where(needed, targets + layout.size * np.arange(layout.blocks)[:, None], 0)
+    return Fit(features.ravel(), slopes, constant.flatten(1, 2), np.flatnonzero(kept))
+
+
+def _target_columns(layout: InputLayout, weight: Tensor, outputs: Cut | None, fit: Fit) -> Tensor:
+    """[conv groups, outputs that stay (x taps, unless those are features), targets]."""
+    matrix = layout.matrix(weight)
+    columns = take(matrix.flatten(1) if layout.spread else matrix, 1, fit.targets)
+    columns = columns if outputs is None else take(columns, 0, np.array(outputs.keep))
+    return columns.movedim(1, -1).reshape(layout.copies, -1, len(fit.targets)).to(fit.slopes.dtype)
+
+
+def _fold(journal: Journal, model: nn.Module, layout: InputLayout, columns: Tensor, fit: Fit) -> None:
+    weight = get_attribute(model, join(layout.layer, "weight"))
+    outputs, taps = weight.shape[1 - layout.dim], (layout.run,) if layout.run > 1 else weight.shape[2:]
+
+    def change() -> Tensor:
+        # Features come first, so that the kept ones are selected as whole rows.
+        product = fit.slopes.to(columns.device).mT @ columns.unflatten(2, (layout.blocks, -1)).permute(0, 2, 3, 1)
+        product = take(product.flatten(1, 2), 1, fit.kept).transpose(0, 1)
+        if layout.spread:
+            product = product.reshape(-1, *taps, outputs).movedim(-1, 0)
+        else:
+            product = product.reshape(-1, outputs, *taps).transpose(0, 1)
+        return (product.flatten(1) if layout.run > 1 else product).movedim(1, layout.dim)
+
+    journal.add(weight, change)
+    shift = (columns @ fit.constant.to(columns.device)).view(outputs, -1).sum(1)
+    if layout.bias:
+        journal.add(get_attribute(model, layout.bias), lambda: shift)
+    elif layout.norm and (mean := get_attribute(model, join(layout.norm, "running_mean"))) is not None:
+        journal.add(mean, lambda: -shift)

@@ -1,0 +1,185 @@
+"""A census of the live tensors, by device and by what holds them."""
+
+import gc
+import inspect
+import sys
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils import checkpoint
+
+from ..errors import PruneError, closest, warn
+from ..runtime.sharded import is_sharded
+from ..utils.nested import tensors_in
+from ..utils.tables import table
+
+KINDS = ("parameters", "gradients", "optimizer state", "buffers", "autograd graphs", "other")
+_SEQUENCES = (list, tuple, set, deque)
+
+
+class Holding(NamedTuple):
+    """One tensor, or all those in one container or of one operation."""
+
+    device: str
+    kind: str
+    name: str
+    bytes: int
+    storages: int
+
+
+@dataclass(frozen=True)
+class Census:
+    """Holds no tensor. Subtract an earlier census to see what grew."""
+
+    holdings: tuple[Holding, ...]
+    graph_nodes: int  # a graph that has been through backward holds no tensors, but its nodes still take memory
+
+    def bytes(self, kind: str | None = None, device: str | torch.device | None = None) -> int:
+        if kind not in (None, *KINDS):
+            raise PruneError(f"Unknown kind {kind!r}. {closest(kind or '', KINDS)}")
+        chosen = (h for h in self.holdings if kind in (None, h.kind))
+        return sum(h.bytes for h in chosen if device is None or str(device) in (h.device, h.device.partition(":")[0]))
+
+    def largest(self, count: int = 5) -> list[Holding]:
+        return sorted(self.holdings, key=lambda holding: -abs(holding.bytes))[:count]
+
+    def __sub__(self, earlier: "Census") -> "Census":
+        gone = (h._replace(bytes=-h.bytes, storages=-h.storages) for h in earlier.holdings)
+        return Census(_merged([*self.holdings, *gone]), self.graph_nodes - earlier.graph_nodes)
+
+    def __repr__(self) -> str:
+        devices = sorted({holding.device for holding in self.holdings})
+        rows = [[kind or "total", *(f"{self.bytes(kind, device):,}" for device in devices)] for kind in (*KINDS, None)]
+        largest = [[f"{h.bytes:,}", h.device, h.kind, f"{h.name} ({h.storages})"] for h in self.largest()]
+        parts = [table([["bytes", *devices], *rows]), f"autograd nodes: {self.graph_nodes:,}"]
+        return "\n\n".join([*parts, table([["largest", "", "", "name (storages)"], *largest], left=(1, 2, 3))])
+
+
+def census() -> Census:
+    """Count each storage once, under the first kind that fits. It scans the whole heap, so keep it out of hot loops."""
+    objects = gc.get_objects()  # no closure may use this: the list would hold its own cell, and so the whole heap
+    tensors, modules, optimizers = _of(objects, Tensor), _of(objects, nn.Module), _of(objects, Optimizer)
+    modules = [module for module in modules if "_modules" in vars(module)]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    roots = [module for module in modules if id(module) not in children]
+    names = {id(p): f"{type(root).__name__}.{key}" for root in roots for key, p in root.named_parameters()}
+    parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+    nodes = _graph_nodes(tensors)
+    unpack = _must_unpack(objects)
+    holders = _holders(objects, tensors, sys._getframe(1))
+
+    def named(parameter: Tensor) -> str:
+        return names.get(id(parameter), "a parameter that no module holds")
+
+    found = [
+        *((p, "parameters", named(p)) for p in parameters),
+        *((x.grad, "gradients", named(x)) for x in tensors if x.is_leaf and x.grad is not None),
+        *(
+            (x, "optimizer state", f"{type(optimizer).__name__} {key} of {named(p)}")
+            for optimizer in optimizers
+            for p, state in vars(optimizer).get("state", {}).items()
+            for key, value in (state.items() if isinstance(state, dict) else [("state", state)])
+            for x in tensors_in(value)
+        ),
+        *((x, "buffers", f"{type(root).__name__}.{key}") for root in roots for key, x in root.named_buffers()),
+        *((x, "autograd graphs", f"saved by {node.name()}") for node in nodes for x in _saved(node, unpack)),
+        *((x, "other", holders.get(id(x), "unnamed")) for x in tensors),
+    ]
+    holdings: dict[Any, Holding] = {}
+    for tensor, kind, name in found:
+        for storage in _storages(tensor):
+            holding = Holding(str(storage.device), kind, name, storage.nbytes(), 1)
+            holdings.setdefault((holding.device, storage.data_ptr()), holding)
+    return Census(_merged(holdings.values()), len(nodes))
+
+
+def _of(objects: list[Any], kind: type) -> list[Any]:
+    return [x for x in objects if issubclass(type(x), kind)]  # isinstance would ask every proxy for its class
+
+
+def _merged(holdings: Iterable[Holding]) -> tuple[Holding, ...]:
+    sizes: Counter[tuple[str, str, str]] = Counter()
+    counts: Counter[tuple[str, str, str]] = Counter()
+    for device, kind, name, size, storages in holdings:
+        sizes[device, kind, name] += size
+        counts[device, kind, name] += storages
+    return tuple(Holding(*key, size, counts[key]) for key, size in sizes.items() if size)
+
+
+def _storages(tensor: Any) -> Iterator[torch.UntypedStorage]:
+    if is_sharded(tensor):
+        tensor = tensor._local_tensor
+    if type(tensor) not in (Tensor, nn.Parameter) and hasattr(tensor, "fake_mode"):
+        return
+    try:
+        if tensor.is_sparse:
+            parts = [tensor._indices(), tensor._values()]
+        elif tensor.layout == torch.sparse_csr:
+            parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        else:
+            parts = [tensor]
+        yield from [part.untyped_storage() for part in parts if part.untyped_storage().data_ptr()]
+    except (RuntimeError, ValueError):  # wrappers and lazy parameters have no memory of their own
+        return
+
+
+def _graph_nodes(tensors: list[Tensor]) -> set[Any]:
+    nodes: set[Any] = set()
+    pending = [tensor.grad_fn for tensor in tensors if not tensor.is_leaf]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return nodes
+
+
+def _must_unpack(objects: list[Any]) -> bool:
+    """torch 2.9 shows a saved tensor only by unpacking it."""
+    if hasattr(torch._C._autograd.SavedTensor, "data"):
+        return False
+    checkpointed = bool(_of(objects, checkpoint._Holder))
+    if checkpointed:
+        warn("On this torch a census cannot look into graphs while a checkpointed one is alive. Upgrade torch.")
+    return not checkpointed
+
+
+def _saved(node: Any, unpack: bool) -> Iterator[Tensor]:
+    """Without unpacking if possible, which would rerun a checkpoint or fetch an offloaded tensor."""
+    for name in dir(type(node)):
+        if name.startswith("_raw_saved_"):
+            try:
+                saved = getattr(node, name.removeprefix("_raw") if unpack else name, None)
+                entries = saved if isinstance(saved, tuple) else [saved]
+                data = [entry if unpack else getattr(entry, "data", None) for entry in entries]
+            except RuntimeError:  # freed by backward
+                continue
+            yield from (x for x in data if isinstance(x, Tensor))
+
+
+def _holders(objects: list[Any], tensors: list[Tensor], frame: FrameType | None) -> dict[int, str]:
+    """The variable, attribute or key under which each tensor, or the container that it is in, can be found."""
+    wanted = set(map(id, tensors))
+    scopes = [x for x in objects if type(x) is dict]
+    while frame:
+        scopes.append(dict(frame.f_locals))
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(frame.f_locals) is dict:
+            frame.f_locals.clear()  # before Python 3.13 the frame keeps this snapshot, and with it deleted tensors
+        frame = frame.f_back
+    containers = [x for x in objects if type(x) in _SEQUENCES and x is not tensors]
+    contents = {id(x): held for x in containers if (held := wanted.intersection(map(id, x)))}
+    contents |= {id(x): held for x in scopes if (held := wanted.intersection(map(id, x.values())))}
+    names: dict[int, str] = {}
+    for scope in scopes:
+        for key, value in list(scope.items()):
+            if type(key) is str and id(value) in wanted:
+                names[id(value)] = f"`{key}`"
+            elif type(key) is str and id(value) in contents:
+                names |= {member: f"in `{key}`" for member in contents[id(value)] if member not in names}
+    return names

@@ -1,0 +1,92 @@
+"""The ranking, before a prune."""
+
+import base64
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ...inspection import Inspection
+from .sources import Source, live_only, one_group, read
+from .style import BLUE, RED, axes, height_for, legend_above, name_rows, scale_for
+
+MOST_TILES, LARGEST_SIDE = 32, 64
+_CONV = "group with scores that a conv starts"
+
+
+def ranking(source: Source, *, ax: Axes | None = None) -> Axes:
+    """Every group's scores, with the units that the next prune would take."""
+    groups = read(source, "ranking", Inspection.ranking)
+    one_group(None, groups, "group with scores")
+    ax = axes(ax, height_for(len(groups)))
+    scores = np.concatenate([group["scores"] for group in groups.values()])
+    rows = np.concatenate([np.full(len(group["scores"]), row) for row, group in enumerate(groups.values())])
+    jitter = np.random.default_rng(0).uniform(-0.28, 0.28, len(rows))
+    taken = np.concatenate([_taken(group) for group in groups.values()])
+    ax.set_xscale(**scale_for(scores))
+    _mark(ax, scores, rows + jitter, taken, size=12 if len(scores) < 2000 else 4)
+    name_rows(ax, list(groups))
+    ax.grid(axis="x", color="0.92")
+    ax.set(xlabel="score, before cost weighting", axisbelow=True)
+    return ax
+
+
+def layer_scores(source: Source, group: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """One group's scores, from the best to the worst."""
+    groups = read(source, "ranking", Inspection.ranking)
+    group = one_group(group, groups, "group with scores")
+    scores = np.array(groups[group]["scores"])
+    order = np.argsort(-scores, kind="stable")
+    ax = axes(ax)
+    ax.set_yscale(**scale_for(scores))
+    _mark(ax, np.arange(1, len(order) + 1), scores[order], _taken(groups[group])[order], size=20)
+    ax.locator_params(axis="x", integer=True)
+    ax.set_xlabel(f"rank in {group}", parse_math=False)
+    ax.set_ylabel("score")
+    return ax
+
+
+def kernels(source: Source, group: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """A conv's filters from the best to the worst, each by its strongest input channel."""
+    pictures = read(source, "kernels", lambda live: live.kernels([one_group(group, live.convs(), _CONV)], MOST_TILES))
+    return _mosaic(pictures, group, "kernels", ax)
+
+
+def feature_maps(source: Source, group: str | None = None, *, example: Any = None, ax: Axes | None = None) -> Axes:
+    """A conv's outputs on the first input of `example`, from the best to the worst, each less its mean."""
+    live_only(source, "example", example, "a batch of inputs")
+
+    def live(inspection: Inspection) -> Any:
+        name = one_group(group, inspection.convs(), _CONV)
+        return inspection.feature_maps([name], example, MOST_TILES, LARGEST_SIDE)
+
+    return _mosaic(read(source, "feature_maps", live), group, "feature maps", ax)
+
+
+def _taken(group: Mapping[str, Any]) -> np.ndarray:
+    return np.isin(np.arange(len(group["scores"])), group["next"])
+
+
+def _mark(ax: Axes, x: np.ndarray, y: np.ndarray, taken: np.ndarray, size: float) -> None:
+    stay = ax.scatter(x[~taken], y[~taken], size, BLUE, alpha=0.55, linewidths=0, rasterized=True)
+    go = ax.scatter(x[taken], y[taken], 1.6 * size, RED, marker="x", linewidths=0.5 + size / 16)
+    legend_above(ax, [(stay, "stays"), (go, f"goes in the next prune ({taken.sum()})")])
+
+
+def _mosaic(pictures: Mapping[str, Any], group: str | None, what: str, ax: Axes | None) -> Axes:
+    group = one_group(group, pictures, _CONV)
+    picture = pictures[group]
+    tiles = np.frombuffer(base64.b64decode(picture["int8"]), np.int8).reshape(picture["shape"])
+    columns = min(len(tiles), 8)
+    rows = math.ceil(len(tiles) / columns)
+    ax = axes(ax, 0.5 + 1.05 * rows)
+    for number, (tile, rank) in enumerate(zip(tiles, picture["ranks"], strict=True)):
+        left, top = 1.1 * (number % columns), 1.3 * (number // columns)
+        ax.imshow(tile, "RdBu_r", vmin=-127, vmax=127, extent=(left, left + 1, top + 1, top), interpolation="nearest")
+        ax.text(left + 0.5, top - 0.04, f"#{rank}", ha="center", va="bottom", fontsize=8)
+    ax.set(xlim=(-0.05, 1.1 * columns), ylim=(1.3 * rows - 0.25, -0.3))
+    ax.set_axis_off()
+    ax.set_title(f"{group}: {what} by rank (red positive, blue negative)", fontsize=10, parse_math=False)
+    return ax

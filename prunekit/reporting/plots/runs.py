@@ -1,0 +1,115 @@
+"""What a run did."""
+
+from collections.abc import Iterable, Mapping
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from ...errors import PruneError, brief
+from ...inspection import Inspection
+from .sources import Source, read
+from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, height_for, legend_above, name_rows
+
+Series = Mapping[float, Any] | Iterable[tuple[float, Any]]
+_MEMORY = {
+    "resident": ("resident memory", GREEN),
+    "allocated": ("device memory", PURPLE),
+    "training_step": ("training memory", SKY),
+}
+
+
+def widths(source: Source, *, ax: Axes | None = None) -> Axes:
+    """Each group's width before and after, with the locked ones marked."""
+    groups = read(source, None, Inspection.run)["groups"]
+    ax = axes(ax, height_for(len(groups)))
+    rows = np.arange(len(groups))
+    before, after = (np.array([group[key] for group in groups]) for key in ("dense_width", "width"))
+    locked = np.array([bool(group["locked"]) for group in groups], dtype=bool)
+    # A classifier's thousand outputs would dwarf the groups that can shrink.
+    longest = before[~locked].max() if (~locked).any() else before.max(initial=1)
+    shown = np.minimum(before, longest)
+    lock: dict[str, Any] = {"facecolor": "white", "edgecolor": ORANGE, "hatch": "////"}
+    ax.barh(rows[~locked], before[~locked], color=GREY)
+    ax.barh(rows[~locked], after[~locked], color=BLUE)
+    ax.barh(rows[locked], shown[locked], **lock)
+    name_rows(ax, [group["name"] for group in groups])
+    for row in ax.get_yticks().astype(int):
+        text = f" {before[row]}" if before[row] == after[row] else f" {after[row]} of {before[row]}"
+        ax.text(shown[row], row, text, va="center", fontsize=8 if len(groups) <= 30 else 6)
+    ax.set(xlabel="units", xlim=(0, 1.17 * longest))
+    legend_above(ax, [(Patch(color=BLUE), "kept"), (Patch(color=GREY), "removed"), (Patch(**lock), "locked")])
+    return ax
+
+
+def removals(source: Source, *, ax: Axes | None = None) -> Axes:
+    """Which units left in which prune."""
+    run = read(source, None, Inspection.run)
+    events = _events(run)
+    groups = [group for group in run["groups"] if not group["locked"]]
+    ax = axes(ax, height_for(len(groups)))
+    colours = colormaps["viridis"].resampled(len(events)).with_extremes(bad="0.92")
+    for row, group in enumerate(groups):
+        left_in = np.full((1, group["dense_width"]), np.nan)
+        for number, event in enumerate(events, 1):
+            left_in[0, event["removed"].get(group["name"], [])] = number
+        limits: dict[str, Any] = {"vmin": 0.5, "vmax": len(events) + 0.5, "extent": (0, 1, row + 0.42, row - 0.42)}
+        image = ax.imshow(left_in, colours, aspect="auto", interpolation="nearest", **limits)
+    name_rows(ax, [group["name"] for group in groups])
+    ax.set(xticks=[0, 1], xticklabels=["first", "last"], xlabel="unit, by original index (grey: kept)")
+    ticks = MaxNLocator(integer=True, min_n_ticks=1)
+    ax.figure.colorbar(image, ax=ax, label="removed in prune", ticks=ticks, shrink=min(1, 30 / len(groups)))
+    return ax
+
+
+def history(source: Source, metrics: Mapping[str, Series] | None = None, *, ax: Axes | None = None) -> Axes:
+    """MACs, parameters and memory over the steps. `metrics` adds your own, as {name: {step: value}}."""
+    run = read(source, None, Inspection.run)
+    events = _events(run)
+    series = _pairs(run.get("metrics", {}) if metrics is None else metrics)
+    stepped = events[-1]["step"] > 0  # prune() alone counts no steps
+    steps = [event["step"] for event in events] if stepped else list(range(1, len(events) + 1))
+    end = max([steps[-1], *(points[:, 0].max() for points in series.values())])
+    ax, entries = axes(ax), []
+    for key, label, colour in (("macs", "MACs", BLUE), ("params", "parameters", ORANGE)):
+        shares = [1, *(event[key] / (run["dense"][key] or 1) for event in events)]
+        entries.append((ax.step([0, *steps, end], [*shares, shares[-1]], where="post", color=colour)[0], label))
+    for key, (label, colour) in _MEMORY.items():
+        if all(event["memory"].get(key) for event in events):
+            sizes = np.array([event["memory"][key] for event in events])
+            line = ax.plot(steps, sizes / sizes[0], ".-", color=colour, linewidth=1, markersize=4)[0]
+            entries.append((line, f"{label} ({sizes[0] / 2**20:,.0f} MiB)"))
+    ax.set(xlabel="step" if stepped else "prune", ylabel="share of the first value", ylim=(0, None))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.locator_params(axis="x", integer=True)
+    if series:
+        right = ax.twinx()
+        right.spines["top"].set_visible(False)
+        right.set_ylabel(", ".join(series), parse_math=False)
+        looks = cycle([("black", "--"), (RED, ":"), ("0.45", "-."), (PURPLE, "--")])
+        for (name, points), (colour, dashes) in zip(series.items(), looks, strict=False):
+            marker = "." if len(points) < 30 else ""
+            entries.append((right.plot(*points.T, dashes, color=colour, linewidth=1, marker=marker)[0], name))
+    legend_above(ax, entries)
+    return ax
+
+
+def _events(run: Mapping[str, Any]) -> list[Any]:
+    if not run["history"]:
+        raise PruneError("Nothing has been pruned yet. Plot this after a prune, or plot the ranking now.")
+    return run["history"]
+
+
+def _pairs(metrics: Any) -> dict[str, np.ndarray]:
+    series = {}
+    try:
+        for name, points in metrics.items():
+            pairs = points.items() if hasattr(points, "items") else points
+            series[str(name)] = np.array(sorted((float(step), float(value)) for step, value in pairs))
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise PruneError(f"Cannot read metrics ({brief(error)}). Pass {{'accuracy': {{step: value}}}}.") from error
+    return {name: points for name, points in series.items() if len(points)}

@@ -1,0 +1,170 @@
+"""A rule applied to one module: its axes, resolved to the model's tensors."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ..errors import Misfit, PruneError, brief
+from ..utils.modules import find_attribute, get_attribute, join
+from ..utils.nested import map_floats
+from .rule import At, Axis, rule_for
+from .storage import storage_of
+
+Role = Literal["filter", "column", "other"]
+
+
+@dataclass(frozen=True)
+class Span:
+    """One dimension of a stored tensor: `repeat` copies of an axis, `inner` entries an index."""
+
+    key: str
+    dim: int
+    repeat: int = 1
+    inner: int = 1
+    role: Role = "other"
+    owner: str = ""  # the module whose weight this is
+
+
+def spread(values: np.ndarray, repeat: int, inner: int) -> np.ndarray:
+    """One value an index of an axis, laid out as one value an entry of a dimension."""
+    return values if repeat == inner == 1 else np.tile(np.repeat(values, inner), repeat)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerAxis:
+    """An axis of one layer of one model."""
+
+    layer: str
+    spec: Axis
+    spans: tuple[Span, ...]
+    attributes: dict[str, Any]
+
+    def attributes_at(self, size: int) -> dict[str, Any]:
+        """The size attributes, by path from the model, once the axis has this length."""
+        return {
+            path: value * size // self.spec.size
+            if isinstance(value, int)
+            else type(value)([*value[:-1], value[-1] * size // self.spec.size])
+            for path, value in self.attributes.items()
+        }
+
+    def spans_of(self, role: Role) -> list[Span]:
+        return [span for span in self.spans if span.role == role]
+
+
+Visit = Callable[[Tensor, LayerAxis | None, At | None], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    axes: tuple[LayerAxis, ...]
+    arguments: tuple[str, ...]
+
+    @property
+    def opaque(self) -> bool:
+        """Whether the rule describes the whole call, so that analysis need not look inside."""
+        return any(axis.spec.outputs for axis in self.axes)
+
+    def map_inputs(self, visit: Visit, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        """Visit each floating-point argument with the axis that it carries, if any."""
+        ports = {port.where: (axis, port) for axis in self.axes for port in axis.spec.inputs}
+        positions = {name: position for position, name in enumerate(self.arguments)}
+        return (
+            tuple(_map_port(visit, value, ports.get(position)) for position, value in enumerate(args)),
+            {name: _map_port(visit, value, ports.get(positions.get(name, -1))) for name, value in kwargs.items()},
+        )
+
+    def map_outputs(self, visit: Visit, result: Any) -> Any:
+        ports = {port.where: (axis, port) for axis in self.axes for port in axis.spec.outputs}
+        if type(result) not in (tuple, list) or isinstance(result, PackedSequence):
+            return _map_port(visit, result, ports.get(0))
+        return type(result)(_map_port(visit, value, ports.get(position)) for position, value in enumerate(result))
+
+
+def _map_port(visit: Visit, value: Any, port: tuple[LayerAxis, At] | None) -> Any:
+    return map_floats(lambda tensor: visit(tensor, *(port or (None, None))), value)
+
+
+def layers_of(model: nn.Module) -> dict[str, Layer]:
+    """Every module that has a rule, by name."""
+    layers = {}
+    for name, module in model.named_modules():
+        kind: Any = type(module)
+        rule = rule_for(kind)
+        if rule is None:
+            continue
+        try:
+            axes = tuple(_bind(name, module, axis) for axis in rule(module))
+        except Exception as error:
+            if isinstance(error, Misfit) and rule.__module__.startswith(f"{__package__}."):
+                continue  # a variant of a stock layer is traced like any unknown block
+            raise PruneError(
+                f"The rule {rule.__name__} does not fit `{name or type(module).__name__}`: {brief(error)}. "
+                f"Correct it, or register another for {type(module).__name__} with @pk.register."
+            ) from error
+        if axes:
+            layers[name] = Layer(name, axes, _argument_names(kind))
+    return layers
+
+
+@cache
+def _argument_names(layer_type: type[nn.Module]) -> tuple[str, ...]:
+    return tuple(inspect.signature(layer_type.forward).parameters)[1:]
+
+
+def _bind(name: str, module: nn.Module, axis: Axis) -> LayerAxis:
+    if not axis.size:
+        raise Misfit("it has an axis of size zero")
+    spans: list[Span] = []
+    roles: list[tuple[Role, Any]] = [("filter", axis.filters), ("column", axis.columns), ("other", axis.tensors)]
+    for role, places in roles:
+        for place in places:
+            owner_path, _, tensor_name = place.where.rpartition(".")
+            owner = find_attribute(module, owner_path)
+            storage = storage_of(owner, tensor_name) if isinstance(owner, nn.Module) else None
+            label = join(name, place.where)
+            if storage is None:
+                if not hasattr(owner, tensor_name):
+                    raise Misfit(f"it has no tensor `{place.where}`")
+                if getattr(owner, tensor_name) is not None:
+                    remedy = "store it as a plain parameter, as torch.nn.utils.parametrize.remove_parametrizations does"
+                    axis = replace(axis, locked=f"`{label}` is computed from other tensors; {remedy}")
+                continue
+            main = get_attribute(owner, storage.main)
+            if main is None:
+                continue
+            if not -main.dim() <= place.dim < main.dim():
+                raise Misfit(f"`{place.where}` has no dimension {place.dim}")
+            dim = place.dim % main.dim()
+            parts = [(storage.main, dim, role), *((path, dim, "other") for path in storage.alike)]
+            if (
+                storage.gain
+                and get_attribute(owner, storage.gain).dim()
+                and get_attribute(owner, storage.gain).shape[dim] > 1
+            ):
+                parts.append((storage.gain, dim, "other"))
+            if storage.singular:
+                parts.append((storage.singular[dim != storage.dim], 0, "other"))
+            if storage.renormalised:
+                axis = replace(axis, exact=False)
+            for path, part_dim, part_role in parts:
+                length = get_attribute(owner, path).shape[part_dim]
+                inner, rest = divmod(length, place.repeat * axis.size)
+                if rest:
+                    raise Misfit(
+                        f"`{place.where}` has {length} entries, not a multiple of {place.repeat} x {axis.size}"
+                    )
+                prefix = join(name, owner_path)
+                spans.append(Span(join(prefix, path), part_dim, place.repeat, inner, part_role, prefix))
+    attributes = {join(name, path): find_attribute(module, path) for path in axis.attributes}
+    for path, value in attributes.items():
+        if not isinstance(value, int | tuple | list):
+            raise Misfit(f"`{path}` is {value!r}, not a size")
+    return LayerAxis(name, axis, tuple(spans), attributes)

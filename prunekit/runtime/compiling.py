@@ -1,0 +1,54 @@
+"""Keep a compiled model compiled while its shapes and hooks change."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import PruneError
+
+# A back end may still specialise on widths. Then each prune compiles afresh, which beats falling back to eager.
+_NO_LIMIT = 1_000_000
+_SETTINGS = {
+    "force_parameter_static_shapes": False,
+    "force_nn_module_property_static_shapes": False,
+    "skip_nnmodule_hook_guards": False,
+    "recompile_limit": _NO_LIMIT,
+    "accumulated_recompile_limit": _NO_LIMIT,
+}
+_MARK = "_dynamo_weak_dynamic_indices"
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any("_orig_mod" in m._modules or m._compiled_call_impl is not None for m in model.modules())
+
+
+def require_scorable() -> None:
+    if torch.__version__ < "2.10":
+        raise PruneError(
+            f"In torch {torch.__version__} compiled code loses the gradients that scoring reads. Upgrade torch, "
+            "compile after pruning, or use score='l2'."
+        )
+
+
+def forget_compiled_code() -> None:
+    """Old entries would ignore new hooks, and count toward the limit after which torch runs eagerly."""
+    torch.compiler.reset()
+
+
+def allow_changing_shapes(dims: Mapping[Tensor, Iterable[int]]) -> ExitStack:
+    """Compile once for all widths of these tensors' dimensions. Closing the result restores everything."""
+    with ExitStack() as stack:
+        forget_compiled_code()
+        stack.callback(forget_compiled_code)  # the finished model deserves code for its exact shapes
+        for name, value in _SETTINGS.items():
+            stack.callback(setattr, torch._dynamo.config, name, getattr(torch._dynamo.config, name))
+            setattr(torch._dynamo.config, name, value)
+        for tensor, changing in dims.items():
+            if not hasattr(tensor, _MARK):
+                before = set(vars(tensor))
+                torch._dynamo.maybe_mark_dynamic(tensor, list(changing))
+                for name in vars(tensor).keys() - before:
+                    stack.callback(vars(tensor).pop, name, None)
+        return stack.pop_all()

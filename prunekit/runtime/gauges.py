@@ -1,0 +1,51 @@
+"""Cheap memory figures, and a warning when they keep rising."""
+
+import psutil
+import torch
+from torch import nn
+
+from ..errors import warn
+
+MIB = 1 << 20
+# What a figure must gain to be taken for a leak. Resident memory wanders, while an allocator's count is exact.
+_LEAST_GAIN = {"resident": 32 * MIB, "allocated": MIB}
+_RISES = 5
+_CAUSES = (
+    "Likely causes are `total += loss` without .item(), a list of outputs, a hook that keeps activations, or an old "
+    "optimizer. Subtract two prunekit.memory.census() results to see which."
+)
+_CACHES = (
+    " On the CPU, oneDNN also caches a kernel for every new shape: set ONEDNN_PRIMITIVE_CACHE_CAPACITY=256 and "
+    "LRU_CACHE_CAPACITY=256 before importing torch."
+)
+
+
+class LeakDetector:
+    """Warns, once, when a figure has risen at each of the last few prunes and stands well above its lowest."""
+
+    def __init__(self) -> None:
+        self._lowest: dict[str, int] = {}
+        self._last: dict[str, int] = {}
+        self._rises: dict[str, int] = {}
+        self._warned = False
+
+    def read(self, model: nn.Module) -> dict[str, int]:
+        figures = _figures(model)
+        for name, value in figures.items():
+            self._lowest[name] = min(value, self._lowest.get(name, value))
+            self._rises[name] = self._rises.get(name, 0) + 1 if value > self._last.get(name, value) else 0
+            gain = value - self._lowest[name]
+            if self._rises[name] >= _RISES and gain > _LEAST_GAIN[name] and not self._warned:
+                self._warned = True
+                causes = _CAUSES + _CACHES if name == "resident" else _CAUSES
+                warn(f"The model shrinks, but {name} memory keeps rising: by {gain / MIB:.0f} MiB so far. {causes}")
+        self._last = figures
+        return figures
+
+
+def _figures(model: nn.Module) -> dict[str, int]:
+    """The process's resident bytes, and those allocated on the model's accelerators."""
+    found = {"resident": psutil.Process().memory_info().rss}
+    if devices := {p.device for p in model.parameters() if p.device.type in ("cuda", "xpu")}:
+        found["allocated"] = sum(torch.accelerator.memory_allocated(device) for device in devices)
+    return found

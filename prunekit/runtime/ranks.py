@@ -1,0 +1,44 @@
+"""The processes that train one model together."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Ranks:
+    """Over the product of some process groups. With none, a single process."""
+
+    def __init__(self, groups: Sequence[Any] = (), device: torch.device | None = None) -> None:
+        self._groups, self._device = list(groups), device
+        self.count = math.prod(map(dist.get_world_size, groups))
+
+    def __reduce__(self) -> tuple:
+        return Ranks, ()  # process groups cannot be copied
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        for group in self._groups:
+            dist.all_reduce(tensor, group=group)
+        return tensor
+
+    def first(self, value: Any) -> Any:
+        """The first rank's value, which must fit JSON."""
+        for group in self._groups:
+            text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self._device)
+            length = torch.tensor(len(text), device=self._device)
+            dist.broadcast(length, group_src=0, group=group)
+            text = text if dist.get_rank(group) == 0 else text.new_empty(int(length))
+            dist.broadcast(text, group_src=0, group=group)
+            value = json.loads(text.cpu().numpy().tobytes())
+        return value
+
+    def agree(self, value: Any) -> bool:
+        """Whether every rank holds the same value. All get the same answer."""
+        if not self._groups:
+            return True
+        differs = self.first(value) != json.loads(json.dumps(value))
+        return not self.sum(torch.tensor(int(differs), device=self._device)).item()

@@ -1,0 +1,108 @@
+"""The wrappers around a user's model."""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..errors import PruneError
+from . import distributed
+from .compiling import allow_changing_shapes, forget_compiled_code, is_compiled
+from .ranks import Ranks
+
+# By class name, so that none of these need be imported.
+_REFUSED = {
+    "DataParallel": "its replicas run in threads that scoring cannot follow; use DistributedDataParallel",
+    "FullyShardedDataParallel": "FSDP1 flattens its parameters; use fully_shard (FSDP2)",
+    "DeepSpeedEngine": "DeepSpeed partitions parameters and state; use DistributedDataParallel or fully_shard",
+    "ScriptModule": "TorchScript runs no hooks and fixes its sizes; prune the Python model, then script it",
+}
+_QUANTISED = ("torch.ao.nn.quantized.", "torch.ao.nn.qat.", "torch.ao.quantization.fake_quantize", "bitsandbytes.")
+
+
+class Wrappers:
+    """`model` is the one inside its compile and DistributedDataParallel wrappers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise PruneError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        self.compiled = is_compiled(model)
+        self._replicated = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+        self._sharded: list[Any] = [module for module in model.modules() if _is_a(module, "FSDPModule")]
+        while isinstance(model, DistributedDataParallel) or "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod" if "_orig_mod" in model._modules else "module")
+        self.model = model
+        for wrapper in self._replicated:
+            distributed.check_ddp(wrapper)
+        self.reshard()
+        self._records = {r.sharded_param: r for module in self._sharded for r in distributed.shard_records(module)}
+        _refuse_unsupported(model, self._records)
+
+        groups = [wrapper.process_group for wrapper in self._replicated[:1]]
+        groups = groups or [group for shard in list(self._records)[:1] for group in shard.device_mesh.get_all_groups()]
+        self.ranks = Ranks(groups, next(model.parameters()).device if groups else None)
+        self._relaxed: ExitStack | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_relaxed": None, "_replicated": []}
+
+    @property
+    def sharded(self) -> bool:
+        return bool(self._sharded)
+
+    def reshard(self) -> None:
+        """FSDP2 leaves parameters gathered after a forward pass with no backward."""
+        for module in self._sharded:
+            module.reshard()
+
+    def expect_changes(self, dims: Callable[[], Mapping[Tensor, Iterable[int]]] | None) -> None:
+        """Say which tensors will shrink and gain hooks from now on; None once that is over."""
+        if dims is None and self._relaxed:
+            self._relaxed.close()
+            self._relaxed = None
+        elif dims is not None and self.compiled and not self._relaxed:
+            self._relaxed = allow_changing_shapes(dims())
+
+    def rebuild(self) -> None:
+        """Fit the wrappers to the present shapes."""
+        for wrapper in self._replicated:
+            distributed.rebuild_reducer(wrapper)
+        if self.compiled and not self._relaxed:
+            forget_compiled_code()
+
+    def store_sharded(self, tensor: Any, whole: Tensor) -> None:
+        from torch.distributed.tensor import distribute_tensor
+
+        if tensor in self._records:
+            distributed.reshard(self._records[tensor], whole)
+        else:
+            shard = distribute_tensor(whole.contiguous(), tensor.device_mesh, tensor.placements, src_data_rank=None)
+            distributed.replace_sharded(tensor, shard.clone())
+
+
+def _is_a(module: nn.Module, class_name: str) -> bool:
+    return any(base.__name__ == class_name for base in type(module).__mro__)
+
+
+def _refuse_unsupported(model: nn.Module, sharded: Container[Tensor]) -> None:
+    for name, module in model.named_modules():
+        where = f"`{name}`" if name else "The model"
+        for base in type(module).__mro__:
+            if base.__name__ in _REFUSED:
+                raise PruneError(f"{where} is a {base.__name__}, which is not supported: {_REFUSED[base.__name__]}.")
+            if base.__module__.startswith(_QUANTISED) and not base.__name__.endswith("FloatFunctional"):
+                raise PruneError(f"{where} is quantised, which is not supported. Prune first, then quantise.")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise PruneError(f"`{name}` belongs to a lazy layer that has no size yet. Run the model once first.")
+        if parameter.is_meta:
+            raise PruneError(
+                f"`{name}` is on the meta device. Move the model to a real one with to_empty(), and fill it."
+            )
+        if type(parameter.data) is not Tensor and parameter not in sharded:
+            kind = type(parameter.data).__name__
+            raise PruneError(
+                f"`{name}` is a {kind}, which is not supported. Prune the model while it has plain tensors."
+            )

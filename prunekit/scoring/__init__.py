@@ -1,1 +1,0 @@
-"""Scores for units: the hooks that gather them from backward passes, and the criteria."""

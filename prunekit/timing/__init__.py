@@ -1,1 +1,0 @@
-"""Measured latency, for pk.Latency."""

@@ -1,0 +1,61 @@
+"""Paths into a module, and the tensors that it stores."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def get_attribute(module: nn.Module, path: str) -> Any:
+    return attrgetter(path)(module) if path else module
+
+
+def find_attribute(module: nn.Module, path: str) -> Any:
+    """None if any step is missing."""
+    with suppress(AttributeError):
+        return get_attribute(module, path)
+
+
+def join(*paths: str) -> str:
+    return ".".join(path for path in paths if path)
+
+
+def plain_name(path: str) -> str:
+    """A module's or tensor's path without the steps that compile and checkpoint wrappers add."""
+    return ".".join(step for step in path.split(".") if step not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each parameter and buffer as (key, the table that holds it, its name there)."""
+    for path, module in model.named_modules():
+        for table in (module._parameters, module._buffers):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    yield join(path, name), table, name
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers by key. A tied tensor is listed under each of its keys."""
+    return {key: table[name] for key, table, name in slots(model)}
+
+
+@contextmanager
+def full_precision(model: nn.Module) -> Iterator[None]:
+    """Switch off the user's autocast on the model's devices."""
+    with ExitStack() as stack:
+        for kind in filter(torch.amp.is_autocast_available, {p.device.type for p in model.parameters()}):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float32 or better."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def take(tensor: Tensor, dim: int, indices: np.ndarray) -> Tensor:
+    return tensor.index_select(dim, torch.as_tensor(indices, device=tensor.device))

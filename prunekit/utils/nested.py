@@ -1,0 +1,74 @@
+"""Tensors inside the containers that models take and return: pytrees, and the kinds that those leave closed."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
+from operator import setitem
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+
+def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+    """Every tensor in a value, in a fixed order, looking inside plain objects too."""
+    seen = set() if seen is None else seen
+    for leaf in tree_leaves(value, _is_opaque):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif id(leaf) not in seen and not _is_opaque(leaf):
+            seen.add(id(leaf))
+            parts = _parts(leaf)
+            yield from tensors_in(getattr(leaf, "__dict__", ()) if parts is None else parts, seen)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of the containers in a value, with `function` applied to each tensor."""
+    return (
+        function(value)
+        if isinstance(value, Tensor)
+        else tree_map(partial(_map_leaf, function), value, is_leaf=_is_opaque)
+    )
+
+
+def map_floats(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Like `map_tensors`, for floating-point tensors alone: only those carry channels."""
+    return map_tensors(lambda tensor: function(tensor) if tensor.is_floating_point() else tensor, value)
+
+
+def floats_in(value: Any) -> list[Tensor]:
+    """The tensors that `map_floats` visits, in its order."""
+    found: list[Tensor] = []
+    map_floats(lambda tensor: (found.append(tensor), tensor)[1], value)  # type: ignore[func-returns-value]
+    return found
+
+
+def _is_opaque(value: Any) -> bool:
+    # A key-value cache is the model's own scratch space, and may shrink with the heads.
+    cache = any(base.__module__ == "transformers.cache_utils" for base in type(value).__mro__)
+    return cache or isinstance(value, nn.Module | type | ModuleType)
+
+
+def _parts(leaf: Any) -> Any:
+    """The contents of a mapping, sequence or dataclass that is no registered pytree node."""
+    if isinstance(leaf, Mapping | list | tuple):
+        return dict(leaf) if isinstance(leaf, Mapping) else list(leaf)
+    return {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)} if dataclasses.is_dataclass(leaf) else None
+
+
+def _map_leaf(function: Callable[[Tensor], Any], leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return function(leaf)
+    if _is_opaque(leaf) or not (parts := _parts(leaf)):
+        return leaf
+    parts = map_tensors(function, parts)
+    if isinstance(leaf, list | tuple):
+        return leaf if all(new is old for new, old in zip(parts, leaf, strict=True)) else type(leaf)(parts)
+    if isinstance(leaf, Mapping) and not isinstance(leaf, MutableMapping):
+        return parts
+    result = copy.copy(leaf)
+    for key, part in parts.items():
+        (setitem if isinstance(leaf, Mapping) else object.__setattr__)(result, key, part)
+    return result

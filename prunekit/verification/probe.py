@@ -1,0 +1,339 @@
+"""Run the model with some units sliced away, and compare it with the whole model.
+
+The comparison goes layer by layer. Each layer's result is replaced with fresh noise, so no branch is
+too faint to show and no depth lets errors grow. Two things are then checked:
+
+- between layers: every argument equals the whole model's, less the removed channels;
+- in a layer: sliced, it computes what the whole layer computes with the removed columns zeroed.
+
+Together they say that slicing equals zeroing. Weights are random, exist for one layer at a time, and
+are cut by the same `apply` as a prune.
+"""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..errors import brief
+from ..graph.example import Example
+from ..graph.graph import Graph
+from ..graph.sandbox import Deterministic, intercept, replace_plain_tensors, sandbox
+from ..rules.layer import Layer, LayerAxis, spread
+from ..rules.rule import At
+from ..rules.storage import refresh
+from ..surgery.apply import apply
+from ..surgery.journal import Cuts
+from ..surgery.plan import Plan, plan_between
+from ..utils.modules import full_precision, get_attribute, slots, take
+from ..utils.nested import floats_in, map_tensors, tensors_in
+
+# Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
+LARGEST_CHECKED_WEIGHT = 1 << 20
+MOST_CHECKED_MACS = 1 << 25
+
+
+class _Mismatch(Exception):
+    pass
+
+
+@dataclass
+class _Call:
+    """What the whole model did at one layer."""
+
+    layer: str
+    inputs: list[tuple[torch.Size, Tensor]] = field(default_factory=list)  # a shape, and a fingerprint a channel
+    result: Any = None  # with empty tensors of the right shapes
+    has_extras: bool = False  # results that the rule leaves out, such as attention weights
+
+
+class Probe:
+    """Construction runs the whole model once, and raises if that fails."""
+
+    def __init__(self, model: nn.Module, example: Example, graph: Graph, training: bool, dtype: torch.dtype):
+        self.model, self.example, self.graph, self.training, self.dtype = model, example, graph, training, dtype
+        self.tolerance = 1e-9 if dtype == torch.float64 else 2e-4
+        self._pool = {torch.device("cpu"): torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))}
+        self._real = {key: table[name] for key, table, name in slots(model) if table[name].is_floating_point()}
+        self._slots = {key: (table, name) for key, table, name in slots(model) if key in self._real}
+        self._modules = dict(model.named_modules())
+        self._blocks = _checked_layers(graph)
+        self._keys = _by_block(self._blocks, {key: key for key in self._real})
+        self._axes = _by_block(self._blocks, {axis: axis.layer for axis in graph.units})
+        self._large: set[str] = set()
+        self._calls: list[_Call] = []
+        self._recording = True
+        self._outputs = self._run(graph.whole(), thorough=False)
+        self._recording = False
+
+    def fault(self, mask: np.ndarray, thorough: bool) -> str | None:
+        """What goes wrong with only these units, if anything."""
+        try:
+            outputs = self._run(mask, thorough)
+            if self._position != len(self._calls) or len(outputs) != len(self._outputs):
+                return "the forward pass takes another path"
+            for got, want in zip(outputs, self._outputs, strict=True):
+                self._compare(got, want, "an output of the model")
+        except _Mismatch as mismatch:
+            return str(mismatch)
+        except Exception as error:
+            return f"the model fails with {brief(error)}"
+        return None
+
+    def _run(self, mask: np.ndarray, thorough: bool) -> list[Tensor]:
+        self._mask, self._position, self._busy = mask, 0, False
+        self._plan = plan_between(self.graph, self.graph.whole(), mask)
+        self._cuts = self._plan.by_key()
+        # Torch's own layers are recomputed in one probe, and the others in every eval probe and one in training.
+        stock, others = thorough and not self.training, thorough or not self.training
+        self._due = {n for n in self._blocks if (stock if _is_stock(self._modules[n]) else others)} - self._large
+        with sandbox(self.model), _computing_in(self.dtype, self.model):
+            deterministic = Deterministic(self.model, self.dtype)
+            replace_plain_tensors(self.model, lambda _, tensor: tensor.to(self.dtype))
+            self._install(None, sliced=True)
+            for block in self._blocks:
+                self._release(block)
+            for name, layer in self._blocks.items():
+                intercept(self._modules[name], partial(self._around, layer))
+            with deterministic:
+                return list(tensors_in(self.example.run(self.model, self.training, self._prepare_input)))
+
+    def _prepare_input(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        return tensor.to(self.dtype) if tensor.any() else self._noise("input", tensor.shape, tensor.device).clone()
+
+    def _around(self, layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+        if self._busy:
+            return forward(*args, **kwargs)
+        self._busy = True
+        try:
+            return self._step(layer, forward, args, kwargs)
+        finally:
+            self._busy = False
+
+    def _step(self, layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+        if self._recording:
+            self._calls.append(_Call(layer.name))
+        call = self._calls[self._position] if self._position < len(self._calls) else None
+        if call is None or call.layer != layer.name:
+            raise _Mismatch(f"the forward pass takes another path before `{layer.name}`")
+        self._position += 1
+        layer.map_inputs(partial(self._check_input, call, iter(call.inputs)), args, kwargs)
+        if layer.name in self._due and not self._recording:
+            self._due.remove(layer.name)
+            self._check_layer(layer, call, forward, args, kwargs)
+
+        result = call.result
+        if self._recording and _is_large(self._modules[layer.name], floats_in((args, kwargs))):
+            self._large.add(layer.name)
+            result = _shaped_like_result(self._modules[layer.name], forward, args, kwargs)
+        elif self._recording or call.has_extras:
+            with self._weights(layer.name, sliced=True):
+                result = forward(*args, **kwargs)
+        if self._recording:
+            call.result = layer.map_outputs(lambda x, *_: _hollow(x, x.shape), result)
+            call.has_extras = bool(floats_in(layer.map_outputs(lambda x, _, port: None if port else x, result)))
+        whole = enumerate(floats_in(call.result))
+
+        def substitute(tensor: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
+            number, like = next(whole)
+            if port is None:
+                return tensor
+            noise = self._noise(f"{self._position}:{number}", like.shape, like.device)
+            return self._narrow(noise, axis, port).clone()
+
+        return layer.map_outputs(substitute, result)
+
+    def _check_input(self, call: _Call, expected: Iterator, x: Tensor, axis: LayerAxis | None, port: At | None) -> None:
+        x = x.to_dense() if x.is_sparse else x
+        dim = self._dim(axis, port, x) if axis in self.graph.units else None
+        rows = x.reshape(1, -1) if dim is None else x.movedim(dim, 0).flatten(1) if x.dim() > 1 else x[:, None]
+        fingerprint = rows.to(self.dtype).nan_to_num(1, 2, -2) @ self._noise("", rows.shape[1:], x.device)
+        if self._recording:
+            call.inputs.append((x.shape, fingerprint))
+            return
+        shape, want = next(expected)
+        if dim is not None and axis and port:
+            want = self._narrow(want, axis, At(0, 0, port.repeat))
+            shape = list(shape)
+            shape[dim] = len(want)
+        if list(x.shape) != list(shape):
+            raise _Mismatch(f"`{call.layer}` gets shape {tuple(x.shape)} where {tuple(shape)} is due")
+        self._compare(fingerprint, want, f"the input of `{call.layer}`")
+
+    def _check_layer(self, layer: Layer, call: _Call, forward: Callable[..., Any], args: tuple, kwargs: Any) -> None:
+        changed = [axis for axis in self._axes[layer.name] if not self._mask[self.graph.units[axis]].all()]
+        if not changed:
+            return
+        shapes = enumerate(shape for shape, _ in call.inputs)
+
+        def whole(x: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
+            number, shape = next(shapes)
+            return self._noise(f"argument {number}", shape, x.device).clone() if port else x
+
+        args, kwargs = layer.map_inputs(whole, args, kwargs)
+        sliced_args, sliced_kwargs = layer.map_inputs(lambda *port: self._narrow(*port).clone(), args, kwargs)
+        with self._weights(layer.name, sliced=False):
+            want = layer.map_outputs(self._narrow_port, forward(*args, **kwargs))
+        with self._weights(layer.name, sliced=True):
+            got = layer.map_outputs(lambda x, _, port: port and x, forward(*sliced_args, **sliced_kwargs))
+        # Statistics across the channels are bound to change, so there only the shapes must agree.
+        exact = all(axis.spec.exact for axis in changed)
+        for a, b in zip(floats_in(got), floats_in(want), strict=True):
+            self._compare(a, b, f"the result of `{layer.name}`", values=exact)
+
+    def _compare(self, got: Tensor, want: Tensor, what: str, values: bool = True) -> None:
+        if got.shape != want.shape:
+            raise _Mismatch(f"{what} has shape {tuple(got.shape)} where {tuple(want.shape)} is due")
+        if values and not torch.equal(got, want):
+            got, want = (x.to(self.dtype).nan_to_num(1, 2, -2) for x in (got, want))
+            if not (got - want).abs().max() <= self.tolerance * want.square().mean().sqrt():
+                raise _Mismatch(f"{what} differs from what zeroing the channels gives")
+
+    @contextmanager
+    def _weights(self, block: str, sliced: bool) -> Iterator[None]:
+        self._install(block, sliced)
+        yield
+        self._release(block)
+
+    def _install(self, block: str | None, sliced: bool) -> None:
+        """Give a layer random tensors: cut as a prune would cut them, or whole with the removed columns zeroed."""
+        for key in self._keys[block]:
+            table, name = self._slots[key]
+            table[name] = self._random(self.graph.canonical[key])
+        if sliced:
+            cuts = [cut._replace(key=key) for key in self._keys[block] for cut in self._cuts_of(key).values()]
+            apply(Plan({}, cuts, self._sizes(block, self._plan.sizes)), self.model)
+        else:
+            apply(Plan({}, [], self._sizes(block, {})), self.model)
+            for axis, span in ((each, span) for each in self._axes[block] for span in each.spans_of("column")):
+                table, name = self._slots[span.key]
+                gone = np.flatnonzero(~spread(self._mask[self.graph.units[axis]], span.repeat, span.inner))
+                table[name].index_fill_(span.dim, torch.as_tensor(gone, device=table[name].device), 0)
+        for owner in {key.rpartition(".")[0] for key in self._keys[block]}:
+            refresh(self._modules[owner])
+
+    def _release(self, block: str) -> None:
+        """Between its calls a layer has the planned shapes and no values, unless a hook reads them."""
+        if self._modules[block]._forward_pre_hooks:
+            return self._install(block, sliced=True)
+        for key in self._keys[block]:
+            (table, name), cuts, real = self._slots[key], self._cuts_of(key), self._real[key]
+            shape = [len(cuts[dim].keep) if dim in cuts else size for dim, size in enumerate(real.shape)]
+            table[name] = _hollow(real, shape, self.dtype)
+        apply(Plan({}, [], self._sizes(block, self._plan.sizes)), self.model)
+
+    def _cuts_of(self, key: str) -> Cuts:
+        return self._cuts.get(self.graph.canonical[key], {})
+
+    def _sizes(self, block: str | None, planned: Mapping[str, Any]) -> dict[str, Any]:
+        return {path: planned.get(path, size) for axis in self._axes[block] for path, size in axis.attributes.items()}
+
+    def _random(self, key: str) -> Tensor:
+        real = self._real[key]
+        if not isinstance(real, nn.Parameter) and key not in self.graph.layouts:
+            return real.detach().to(self.dtype, copy=True)  # a table or a mask, whose values may steer the model
+        tensor = self._noise(key, real.shape, real.device)
+        if sum(size > 1 for size in real.shape) <= 1:
+            return tensor.abs() + 0.5  # scales and variances
+        return tensor * (len(real) / real.numel()) ** 0.5
+
+    def _noise(self, seed: str, shape: Any, device: torch.device) -> Tensor:
+        """Repeatable noise, as a view that must not be written."""
+        pool = self._pool.get(device, self._pool[torch.device("cpu")])
+        pool = self._pool[device] = (
+            pool if pool.dtype == self.dtype and pool.device == device else pool.to(device, self.dtype)
+        )
+        start, count = zlib.crc32(seed.encode()) % 200_003, math.prod(shape)
+        if start + count > len(pool):
+            pool = pool.repeat(-(-(start + count) // len(pool)))
+        return pool[start : start + count].view(shape)
+
+    def _dim(self, axis: LayerAxis | None, port: At | None, tensor: Tensor) -> int | None:
+        if axis is None or port is None:
+            return None
+        dim = self.graph.port_dims.get(axis, -1) if port.dim is None else port.dim
+        return dim if -tensor.dim() <= dim < tensor.dim() else None
+
+    def _narrow(self, tensor: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
+        dim = self._dim(axis, port, tensor)
+        if dim is None or port is None or axis is None or axis not in self.graph.units:
+            return tensor
+        mask = self._mask[self.graph.units[axis]]
+        if mask.all():
+            return tensor
+        kept = np.flatnonzero(spread(mask, port.repeat, tensor.shape[dim] // (port.repeat * len(mask))))
+        return take(tensor, dim, kept)
+
+    def _narrow_port(self, tensor: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor | None:
+        return self._narrow(tensor, axis, port) if port else None
+
+
+def _hollow(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.ones((), dtype=dtype or like.dtype, device=like.device).expand(shape)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether it computes with torch's own code, as a subclass with only a new constructor does."""
+    methods = (getattr(type(module), name, nn.Module.forward) for name in ("forward", "_conv_forward"))
+    return all(method.__module__.startswith("torch.nn.modules.") for method in methods)
+
+
+def _is_large(module: nn.Module, inputs: list[Tensor]) -> bool:
+    plain = isinstance(module, nn.Linear | nn.Embedding | nn.modules.conv._ConvNd) and _is_stock(module)
+    weight = module._parameters.get("weight")
+    if not plain or weight is None:
+        return False
+    positions = sum(x.numel() for x in inputs) // getattr(module, "in_channels", weight.shape[1])
+    return weight.numel() > LARGEST_CHECKED_WEIGHT or weight.numel() * positions > MOST_CHECKED_MACS
+
+
+def _shaped_like_result(module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Tensor:
+    weights = dict(module._parameters)
+    args, kwargs, on_meta = map_tensors(lambda x: torch.empty_like(x, device="meta"), (args, kwargs, weights))
+    module._parameters.update(on_meta)
+    shape = forward(*args, **kwargs).shape
+    module._parameters.update(weights)
+    return _hollow(get_attribute(module, "weight"), shape)
+
+
+def _enclosing(path: str, names: Any) -> list[str]:
+    """Those of `names` that are the path or hold it, outermost first."""
+    parts = path.split(".")
+    return [name for end in range(len(parts) + 1) if (name := ".".join(parts[:end])) in names]
+
+
+def _checked_layers(graph: Graph) -> dict[str, Layer]:
+    """The outermost opaque layers. One that merely sits among the heads of a block runs as part of the block."""
+    opaque = {name: layer for name, layer in graph.layers.items() if layer.opaque}
+    sealed = {name for name, layer in graph.layers.items() if any(axis.spec.sealed for axis in layer.axes)}
+    return {
+        name: layer
+        for name, layer in opaque.items()
+        if _enclosing(name, opaque)[0] == name
+        and (not _enclosing(name, sealed) or any(axis in graph.units for axis in layer.axes))
+    }
+
+
+def _by_block(blocks: dict[str, Layer], paths: dict[Any, str]) -> dict[str | None, list[Any]]:
+    found = defaultdict(list)
+    for item, path in paths.items():
+        found[next(iter(_enclosing(path, blocks)), None)].append(item)
+    return found
+
+
+@contextmanager
+def _computing_in(dtype: torch.dtype, model: nn.Module) -> Iterator[None]:
+    with full_precision(model), ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(dtype)
+        yield

@@ -1,0 +1,108 @@
+"""Lock every group that the probes cannot show to be right."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..errors import brief, some
+from ..graph.example import Example
+from ..graph.graph import ChannelGroup, Graph
+from .probe import Probe
+
+# Bisection may run this many layers in all, so that analysis ends however many groups fail.
+MOST_LAYER_RUNS = 400_000
+
+Removal = Callable[[int, ChannelGroup], np.ndarray]
+
+
+def _one_end(first: bool) -> Removal:
+    # Neighbouring groups lose opposite ends, so that two wrongs do not line up.
+    return lambda number, group: np.array([0 if number % 2 == first else group.width - 1])
+
+
+def _scattered(number: int, group: ChannelGroup) -> np.ndarray:
+    generator = np.random.default_rng(number)
+    return generator.permutation(group.width)[: generator.integers(1, max(group.width - 1, 2))]
+
+
+def _to_floor(number: int, group: ChannelGroup) -> np.ndarray:
+    return np.random.default_rng([number, 1]).permutation(group.width)[group.least :]
+
+
+def prove(model: nn.Module, example: Example, graph: Graph, modes: list[bool]) -> Graph:
+    """The graph, with a lock or a floor on each group that needs one."""
+    search = _Search(graph)
+    for training in modes:
+        if not search.open():
+            break
+        try:
+            probe = _probe(model, example, graph, training)
+        except Exception as error:
+            search.lock(
+                dict.fromkeys(search.open(), f"the proof cannot run the model on random values: {brief(error)}")
+            )
+            break
+        for removal in (_scattered, _one_end(True), _one_end(False)):
+            search.lock(search.faults(probe, removal, search.open()))
+        # Code such as squeeze() fails only at the last channel, so those groups get a floor of two.
+        narrow = search.faults(probe, _to_floor, search.open())
+        search.graph = search.graph.with_groups({number: {"least": 2} for number in narrow})
+        search.lock(search.faults(probe, _to_floor, list(narrow)))
+    return search.graph
+
+
+def _probe(model: nn.Module, example: Example, graph: Graph, training: bool) -> Probe:
+    try:
+        return Probe(model, example, graph, training, torch.float64)
+    except Exception:  # some devices and custom kernels have no float64
+        return Probe(model, example, graph, training, torch.float32)
+
+
+class _Search:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.runs_left = max(MOST_LAYER_RUNS // max(len(graph.layers), 1), 40)
+
+    def open(self) -> list[int]:
+        return [number for number, group in enumerate(self.graph.groups) if not group.locked]
+
+    def lock(self, faults: dict[int, str]) -> None:
+        self.graph = self.graph.with_groups({number: {"locked": reason} for number, reason in faults.items()})
+
+    def faults(self, probe: Probe, removal: Removal, numbers: list[int]) -> dict[int, str]:
+        """Probe the groups at once, and bisect on failure. Groups that passed stay sliced for the later probes."""
+        groups = self.graph.groups
+        passed = self.graph.whole()
+        faults: dict[int, str] = {}
+        pending = [numbers] if numbers else []
+        while pending:
+            batch = pending.pop()
+            if batch is not numbers:
+                self.runs_left -= 1
+                if self.runs_left < 0:
+                    reason = "too many groups failed the proof to reach this one; mend those, or pass them in `ignore`"
+                    faults |= dict.fromkeys(batch, reason)
+                    continue
+            mask = passed.copy()
+            for number in batch:
+                mask[groups[number].start + removal(number, groups[number])] = False
+            fault = probe.fault(mask, thorough=removal is _scattered)
+            if fault is None:
+                passed = mask
+            elif batch is numbers and probe.fault(passed, thorough=False):
+                return dict.fromkeys(numbers, "the forward pass is not repeatable; keep its state in buffers")
+            elif len(batch) == 1:
+                faults[batch[0]] = _reason(groups[batch[0]], fault)
+            else:
+                pending += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
+        return faults
+
+
+def _reason(group: ChannelGroup, fault: str) -> str:
+    where = f"Look at {some(group.suspects, 2)}: take" if group.suspects else "Take"
+    return (
+        f"with fewer channels, {fault}. {where} sizes from the tensor's shape instead of fixed numbers, "
+        "or describe the block with pk.register"
+    )

@@ -1,1 +1,0 @@
-"""A pruner and its results as text and HTML tables."""
