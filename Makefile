@@ -8,7 +8,7 @@ demo: $(VENV)/.recipes
 	$(BIN)/prunekit run --model resnet20 --data digits --keep macs=0.5 --out runs/demo --overwrite
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

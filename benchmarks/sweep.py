@@ -19,7 +19,7 @@ from oracle import equals_zeroed, prepare, same_outputs, train_once
 from torch import nn
 
 import prunekit as pk
-from prunekit.utils.nested import tensors_in
+from prunekit.utils import tensors_in
 
 PEER_SECONDS = 30  # of processor time, for one analysis and cut
 GOOD = "ok"

@@ -19,9 +19,9 @@ from .errors import PruneError, brief
 from .graph.example import Example
 from .graph.sandbox import Deterministic, intercept, sandbox
 from .pruner import Pruner
-from .rules.layer import LayerAxis
+from .rules import LayerAxis
 from .surgery.apply import trial
-from .utils.modules import get_attribute
+from .utils import get_attribute
 
 REPORT_VERSION = 1
 

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from functools import cache
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
 from types import ModuleType
@@ -10,33 +11,30 @@ from typing import Any
 
 # Modules and packages that moved whole. The first that fits counts.
 _MOVED = {
-    **{"recipe.cli": "cli.main", "recipe.page": "reporting.page", "recipe": "cli", "nested": "utils.nested"},
+    **{"recipe.cli": "cli.main", "recipe.page": "reporting.page", "recipe": "cli", "nested": "utils.tensors"},
     **{"layers.rule": "rules.rule", "state.records": "records", "state.settings": "planning.settings"},
     **{"graph.survey": "graph.profiling", "views.summary": "state.summary", "integrations.ranks": "runtime.ranks"},
-    **{"memory.counting": "reporting.census", "plots.": "reporting.plots.", "planning.targets": "costs.target"},
+    **{"memory.counting": "reporting.memory", "plots.": "reporting.plots.", "planning.targets": "costs.cost"},
 }
 # Modules that only a pickled pruner names, and the successors of their classes. The others unpickle as plain objects.
 _PICKLED = "graph.structure integrations.stack layers.layer memory.gauges planning.costs scoring scoring.window"
 _PICKLED += " state.inventory state.progress timing timing.stopwatch timing.timer views"
 _SUCCESSORS = {
-    **{"Term": "graph.terms:Term", "Extent": "graph.terms:Extent", "Stack": "runtime.wrappers:Wrappers"},
+    **{"Term": "graph.graph:Term", "Extent": "graph.graph:Extent", "Stack": "runtime.wrappers:Wrappers"},
     **{"Span": "rules.layer:Span", "Track": "rules.layer:LayerAxis", "Layer": "rules.layer:Layer"},
-    **{"Coupled": "graph.graph:ChannelGroup", "Reading": "graph.graph:ConsumerInput", "Peak": "reporting.peak:Peak"},
+    **{"Coupled": "graph.graph:ChannelGroup", "Reading": "graph.graph:ConsumerInput", "Peak": "reporting.memory:Peak"},
     **{"Consumer": "graph.graph:Consumer", "Stopwatch": "costs.stopwatch:Stopwatch"},
 }
 _FIELDS = {"track": "axis", "tracks": "axes", "axis": "spec", "alive": "mask", "structure": "graph", "core": "model"}
 
 
-class Finder:
+class Finder(Loader):
     """For `sys.meta_path`."""
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         old = name.removeprefix("prunekit.")
         known = old != name and (_moved_to(old) or old in _PICKLED.split())
-        return ModuleSpec(name, self, is_package=True) if known else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self, is_package=True) if known else None
 
     def exec_module(self, module: ModuleType) -> None:
         if new := _moved_to(module.__name__.removeprefix("prunekit.")):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .costs.target import Target
+from .costs.cost import Target
 from .errors import PruneError, brief
 from .pruner import Pruner
 
@@ -22,9 +22,29 @@ def prune_once(
     rounds: int = 4,
     **options: Any,
 ) -> Pruner:
-    """Shrink `model` to `keep` with full repair. `loss(model, batch)` runs on every batch in each round.
+    """Prune a trained model with full repair and no training.
 
-    No optimizer step is taken. Modes, gradients and frozen flags are as they were. Returns the closed pruner.
+    No optimizer step is taken. Modes, gradients and frozen flags are as they were.
+
+    Args:
+        model: The module, which shrinks in place.
+        example: A batch as the model takes it.
+        batches: A few hundred examples, in batches that `loss` takes.
+        loss: A function `loss(model, batch)` that gives a scalar. It runs on every batch in each round.
+        keep: How much to keep, such as `pk.Macs(0.5)`.
+        rounds: How many prunes reach `keep`.
+        **options: Those of `pk.Pruner`.
+
+    Returns:
+        The closed pruner, with its `history` and `summary()`.
+
+    Raises:
+        PruneError: If there are no batches, the loss fails, or the target cannot be reached.
+
+    Example:
+        >>> loss = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])
+        >>> pk.prune_once(model, x, loader, loss, keep=pk.Macs(0.5)).done
+        True
     """
     batches = list(batches)
     if not batches or not callable(loss):

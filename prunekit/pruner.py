@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 
 from .calibration.calibrator import Calibrator
 from .calibration.layout import warn_of_unrepaired
-from .costs.cost import CostContext
-from .costs.target import Target
+from .costs.cost import CostContext, Target
 from .errors import PruneError, positive_integer, warn
 from .graph.example import Example, Forward
 from .importance.criterion import ScoreInputs
@@ -38,8 +37,8 @@ from .surgery.followers import unwrap_followers
 from .surgery.journal import transaction
 from .surgery.optimizers import gather_optimizers, state_cuts
 from .surgery.plan import Plan
-from .utils.modules import full_precision
-from .verification.analysis import analyse
+from .utils import full_precision
+from .verification.proof import analyse
 
 _log = logging.getLogger("prunekit")
 
@@ -393,9 +392,7 @@ class Pruner:
             self._calibrator.clear()
         self._progress = progress
         active = by_hand or (phase.is_open and phase is not Phase.DONE)
-        self._wrappers.expect_changes(
-            (lambda: {x: cuts for x, (_, cuts) in self._touchable().items()}) if active else None
-        )
+        self._wrappers.expect_changes(self._touchable if active else None)
         if by_hand or phase.scores:
             by_step = progress.period is not None and not by_hand
             self._calibrator.attach(self._submodel.mask, set(self._submodel.limits), by_step, any_mode=by_hand)

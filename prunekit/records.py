@@ -4,13 +4,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import some
-from .utils.extras import require
-from .utils.tables import html_table
+from .utils import html_table, require
 
 
 @dataclass(frozen=True)
 class Group:
-    """Channels that must shrink together, as they are now. Widths and indices are in units."""
+    """Channels that must shrink together, as they are now. A unit is the least that the group can lose.
+
+    Args:
+        name: The first layer that produces it, with `#0`, `#1` and so on where one layer starts several.
+        width: How many units it has.
+        channels_per_unit: How many channels each unit holds.
+        original_indices: Which of the dense model's units remain.
+        exact: Whether removing a unit equals zeroing it.
+        locked: None, or why it cannot shrink and what to change.
+
+    Example:
+        >>> pruner.groups[0]
+        Group(name='0', width=32, channels_per_unit=1, exact=True, locked=None)
+    """
 
     name: str
     width: int
@@ -22,22 +34,51 @@ class Group:
 
 @dataclass(frozen=True)
 class PruneEvent:
-    """One prune, and the model's size after it."""
+    """One prune, and the model's size after it.
+
+    Args:
+        step: How often `prune_every` had been called.
+        removed: For each group, the original indices of the units that went.
+        scores: The scores of those units. It is empty for units chosen by hand.
+        widths: Each group's units afterwards.
+        macs: The model's multiply-accumulates for one example.
+        params: Its parameters.
+        bytes: The size of its parameters and buffers.
+        seconds: How long ranking, planning and cutting took.
+        skipped: The groups that had no scores, and why.
+        memory: Bytes: `resident`, `allocated` on an accelerator, and `training_step` under `pk.TrainingMemory`.
+        latency_ms: The measured time under `pk.Latency`, otherwise None.
+
+    Example:
+        >>> pruner.remove("0", [1, 5]).widths["0"]
+        30
+    """
 
     step: int
-    removed: dict[str, list[int]]  # by original index
-    scores: dict[str, list[float]]  # of the removed units; empty for units chosen by hand
+    removed: dict[str, list[int]]
+    scores: dict[str, list[float]]
     widths: dict[str, int]
     macs: int
     params: int
-    bytes: int  # of parameters and buffers
+    bytes: int
     seconds: float = field(compare=False)
-    skipped: dict[str, str]  # groups that had no scores, and why
-    memory: dict[str, int] = field(default_factory=dict, compare=False)  # bytes: resident, allocated, training_step
-    latency_ms: float | None = field(default=None, compare=False)  # under pk.Latency
+    skipped: dict[str, str]
+    memory: dict[str, int] = field(default_factory=dict, compare=False)
+    latency_ms: float | None = field(default=None, compare=False)
 
     def metrics(self, prefix: str = "prune/") -> dict[str, float]:
-        """A flat dict of numbers, for TensorBoard or Weights & Biases."""
+        """Give the event's numbers, for TensorBoard or Weights & Biases.
+
+        Args:
+            prefix: What each key starts with.
+
+        Returns:
+            A flat dict of numbers.
+
+        Example:
+            >>> pruner.remove("0", [1, 5]).metrics()["prune/removed"]
+            2
+        """
         numbers = {name: getattr(self, name) for name in ("step", "macs", "params", "bytes", "seconds")}
         numbers["removed"] = sum(map(len, self.removed.values()))
         numbers |= {} if self.latency_ms is None else {"latency_ms": self.latency_ms}
@@ -46,9 +87,7 @@ class PruneEvent:
         return {prefix + name: value for name, value in numbers.items()}
 
     def _repr_html_(self) -> str:
-        rows = [
-            [name, str(len(units)), str(self.widths[name]), some(units, 12)] for name, units in self.removed.items()
-        ]
+        rows = [[name, str(len(gone)), str(self.widths[name]), some(gone, 12)] for name, gone in self.removed.items()]
         heading = ["group", "removed", "left", "original indices"]
         return html_table([_HEADING, _row(self)], left=()) + html_table([heading, *rows], left=(0, 3))
 
@@ -59,9 +98,8 @@ class History(list[PruneEvent]):
     def to_frame(self) -> Any:
         """A pandas frame with each event's `metrics` as a row."""
         pandas = require("pandas", "plots")
-        return pandas.DataFrame(
-            [event.metrics("") for event in self], pandas.RangeIndex(1, len(self) + 1, name="prune")
-        )
+        index = pandas.RangeIndex(1, len(self) + 1, name="prune")
+        return pandas.DataFrame([event.metrics("") for event in self], index)
 
     def _repr_html_(self) -> str:
         return html_table([["prune", *_HEADING], *([str(n), *_row(event)] for n, event in enumerate(self, 1))], left=())

@@ -1,6 +1,6 @@
 """What a release offers its users, as plain data, and the small models that its sample files belong to.
 
-Run this file with a release on the path to write that release's samples: python tests/released.py FOLDER
+To write a release's samples, copy this file into its tests folder and run: python tests/released.py FOLDER
 """
 
 import argparse
@@ -9,7 +9,9 @@ import dataclasses
 import importlib
 import inspect
 import json
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,7 @@ OTHER_NAMES = [
     "prunekit.recipe.networks:build",
 ]
 OPTIONS = {"keep": pk.Macs(0.3), "rounds": 3, "window": 2}
+RUN = "run --model vgg11 --width 0.01 --epochs 0.2 --prune-epochs 0.4 --finetune-epochs 0.1 --keep 80% --device cpu"
 
 
 def resolve(path):
@@ -145,7 +148,24 @@ def write_samples(folder):
     torch.save([*targets, *records], folder / "records.pickle")
 
 
+def write_run(folder):
+    """The last checkpoint before the second prune, and the report."""
+    saver = resolve("prunekit.recipe.checkpoints:Saver")
+
+    def save(self, save_now=saver.__call__):
+        self.due = 0
+        save_now(self)
+        if len(self.job.pruner.history) == 1:
+            shutil.copy(self.path, folder)
+
+    with tempfile.TemporaryDirectory() as out, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saver, "__call__", save)
+        resolve("prunekit.__main__:main")([*RUN.split(), "--out", out])
+        (folder / "report.json").write_text(json.dumps(json.loads(Path(out, "report.json").read_text())))
+
+
 if __name__ == "__main__":
     import released  # so that pickles name the classes by this module
 
     released.write_samples(Path(sys.argv[1]))
+    released.write_run(Path(sys.argv[1]))

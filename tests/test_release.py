@@ -1,15 +1,17 @@
 """Programs written against a release keep working, and what it stored still opens. These tests stay for good.
 
-released.py wrote samples/release-1 from commit 1d4b293. test_cli.py opens that release's checkpoint and report.
+released.py wrote samples/release-1 from commit 1d4b293.
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import released
 import torch
+from matplotlib.figure import Figure
 from released import OPTIONS, Attending, PartlyLocked, resolve, train
 from support import assert_same, backward, batch, images, locks, sgd
 
@@ -80,6 +82,20 @@ def test_a_state_in_mid_schedule_with_a_locked_group_goes_on():
     assert_finishes(pruner)
 
 
+def test_a_run_resumes_from_its_checkpoint(tmp_path):
+    shutil.copy(SAMPLES / "checkpoint.pt", tmp_path)
+    assert resolve("prunekit.__main__:main")([*released.RUN.split(), "--out", str(tmp_path), "--resume"]) == 0
+    now, then = (json.loads((folder / "report.json").read_text()) for folder in (tmp_path, SAMPLES))
+    assert now["history"][0] == then["history"][0] and now["settings"] == then["settings"]
+    assert now["pruned"]["macs"] <= 0.8 * then["dense"]["macs"]
+
+
+@pytest.mark.parametrize("name", pk.plots.__all__)
+def test_a_report_plots(name):
+    ax = Figure().add_subplot()
+    assert getattr(pk.plots, name)(SAMPLES / "report.json", ax=ax).has_data()
+
+
 def test_a_pickled_adapted_model_runs_and_shrinks_further():
     model = unpickle("adapted.pickle")
     assert isinstance(model, Attending)
@@ -105,3 +121,20 @@ def test_pickled_targets_and_records_open():
     assert isinstance(groups[0], pk.Group) and groups[0].name in summary._repr_html_()
     assert axis == pk.Axis(2, [pk.At(0, 1)]) and census.bytes() == 4 and teacher(X).shape == (4, 5)
     assert hasattr(resolve("prunekit.state.records:History"), "to_frame")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "prunekit.recipe.cli:main",
+        "prunekit.recipe.page:page",
+        "prunekit.plots.checks:spearman",
+        "prunekit.layers.adapting:adapt",
+        "prunekit.nested:tensors_in",
+        "prunekit.planning.targets:Target",
+        "prunekit.surgery.loading:load_state_dict",
+    ],
+)
+def test_an_old_import_path_gives_the_same_object(path):
+    value = resolve(path)
+    assert resolve(f"{value.__module__}:{value.__name__}") is value and value.__name__ == path.partition(":")[2]

@@ -13,7 +13,7 @@ from .attachment import Attachment
 from .gradients import GradientStatistics, Statistic
 from .hooks import Collector, ConsumerHooks, pooled_units
 from .inputs import InputStatistics, Source
-from .layout import find_layouts
+from .layout import layouts_of
 
 
 @dataclass(eq=False)
@@ -43,7 +43,8 @@ class Calibrator:
             self._hooks = {each: each.attachment(self.model) for each in hooks}
         if self._collector is None:
             hooks = [each for each in self._hooks if each.groups & groups]
-            self._collector = Collector(gradients, self.begin_inputs(mask, groups), self.graph, mask, hooks)
+            units = {axis: self.graph.present(axis, mask) % len(mask) for each in hooks for axis in each.consumer.axes}
+            self._collector = Collector(gradients, self.begin_inputs(mask, groups), units)
             for each in hooks:
                 each.collector = weakref.ref(self._collector)
                 self._hooks[each].attach()
@@ -58,7 +59,7 @@ class Calibrator:
 
     def begin_inputs(self, mask: np.ndarray, groups: set[int]) -> InputStatistics | None:
         if self.inputs is None and self.repair is not False:
-            layouts = find_layouts(self.model, self.graph, mask, groups, full=bool(self.repair))
+            layouts = layouts_of(self.model, self.graph, mask, groups, full=bool(self.repair))
             self.inputs = InputStatistics(self.model, layouts, self.ranks.count, forward=bool(self.repair))
         return self.inputs
 

@@ -1,6 +1,7 @@
 """Read input x gradient at each consumer during the user's own backward passes, and the inputs themselves."""
 
 import weakref
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..graph.graph import Consumer, ConsumerInput, Graph
-from ..rules.layer import LayerAxis, Span
-from ..rules.rule import At
+from ..rules import At, LayerAxis, Span
 from ..runtime.autograd import accumulates_gradients, backward_pass_id, is_transforming
-from ..utils.modules import get_attribute, widened
-from ..utils.nested import floats_in
+from ..utils import floats_in, get_attribute, widened
 from .attachment import Attachment
 from .gradients import GradientStatistics
 from .inputs import InputStatistics, Source
@@ -21,6 +20,7 @@ from .traceable import TraceableIdentity, listen
 
 _CACHED = 1 << 19  # products at a time on the CPU, where a larger temporary would miss the cache
 _CASTING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+AxisUnits = Mapping[LayerAxis, np.ndarray]
 
 
 def pooled_units(graph: Graph) -> np.ndarray:
@@ -36,23 +36,13 @@ def pooled_units(graph: Graph) -> np.ndarray:
 class Collector:
     """One scoring window. Graphs hold it weakly, so that one which outlives the window feeds nothing."""
 
-    def __init__(
-        self,
-        gradients: GradientStatistics,
-        inputs: InputStatistics | None,
-        graph: Graph,
-        mask: np.ndarray,
-        hooks: list["ConsumerHooks"],
-    ) -> None:
+    def __init__(self, gradients: GradientStatistics, inputs: InputStatistics | None, units: AxisUnits) -> None:
         self.gradients, self.inputs = gradients, inputs
         self.any_mode = False  # whether eval-mode passes count as training
         self.backward_pass = -1
-        axes = [axis for each in hooks for axis in each.axes]
-        columns = [graph.present(axis, mask) % len(mask) for axis in axes]
-        together = torch.from_numpy(np.concatenate([*columns, np.zeros(0, int)])).to(
-            gradients.device, non_blocking=True
-        )
-        self.units = dict(zip(axes, together.split(list(map(len, columns))), strict=True))
+        together = torch.from_numpy(np.concatenate([*units.values(), np.zeros(0, int)]))
+        parts = together.to(gradients.device, non_blocking=True).split(list(map(len, units.values())))
+        self.units = dict(zip(units, parts, strict=True))
 
     def add(self, axis: LayerAxis, repeat: int, values: Tensor, turn: int, training: bool) -> None:
         self.backward_pass = backward_pass_id()
@@ -72,8 +62,7 @@ class ConsumerHooks:
     def __init__(self, graph: Graph, consumer: Consumer) -> None:
         self.consumer = consumer
         self.collector: Any = lambda: None
-        self.axes = consumer.axes
-        self.groups = {int(g) for axis in self.axes for g in np.unique(graph.group_of[graph.units[axis]])}
+        self.groups = {int(g) for axis in consumer.axes for g in np.unique(graph.group_of[graph.units[axis]])}
         self.readers = {(r.axis, r.port.where): _Reader(self, r) for r in consumer.readings}
         self.keys = {where: reader.key for (_, where), reader in self.readers.items()}
         self.keys |= {name: self.keys[n] for n, name in enumerate(consumer.layer.arguments) if n in self.keys}
@@ -82,9 +71,8 @@ class ConsumerHooks:
     def attachment(self, model: nn.Module) -> Attachment:
         consumer = self.consumer
         after = torch.compiler.disable(self.after) if consumer.weights else None
-        return Attachment(
-            model.get_submodule(consumer.layer.name), self.before if self.readers else None, after, consumer.hooked
-        )
+        before = self.before if self.readers else None
+        return Attachment(model.get_submodule(consumer.layer.name), before, after, consumer.hooked)
 
     def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.compiler.is_compiling():
@@ -94,8 +82,7 @@ class ConsumerHooks:
         if torch.compiler.is_compiling():
             args = tuple(self._wrap_traceably(module, position, x) for position, x in enumerate(args))
             return args, {name: self._wrap_traceably(module, name, x) for name, x in kwargs.items()}
-        collector = self._begin()
-        return collector and self.consumer.layer.map_inputs(partial(self._wrap, collector, module), args, kwargs)
+        return self._begin() and self.consumer.layer.map_inputs(partial(self._wrap, module), args, kwargs)
 
     def after(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         """Hook the nodes of this call that feed a weight. The weight's own gradient would include any penalty."""
@@ -115,10 +102,8 @@ class ConsumerHooks:
                 weight: Any = getattr(source, "variable", None)
                 if id(weight) in weights:
                     found.add(id(weight))
-                    report = partial(
-                        _report_weight, self.collector, weight, *weights[id(weight)], slot, module.training
-                    )
-                    node.register_hook(report)
+                    place = weight, *weights[id(weight)], slot
+                    node.register_hook(partial(_report_weight, self.collector, *place, module.training))
         if len(found) < len(weights):
             self.skip("is frozen, and its weights are the only place to read gradients")
 
@@ -141,9 +126,7 @@ class ConsumerHooks:
             collector.gradients.end_pass()
         return collector
 
-    def _wrap(
-        self, collector: Collector, module: nn.Module, x: Tensor, axis: LayerAxis | None, port: At | None
-    ) -> Tensor:
+    def _wrap(self, module: nn.Module, x: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
         reader = self.readers.get((axis, port.where)) if axis and port else None
         if reader is None:
             return x

@@ -1,7 +1,7 @@
 """Running sums of x x^T over each consumer's inputs, on its device, with no host sync."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..utils.modules import get_attribute, join
+from ..utils import get_attribute, join
 from .layout import InputLayout
 
 LEAST_RIDGE, SHARED_RIDGE = 1e-4, 0.5
@@ -37,7 +37,7 @@ class Correlation(NamedTuple):
 class InputStatistics:
     """Each block ends in a feature that is always 1, which gives the means and the count."""
 
-    def __init__(self, model: nn.Module, layouts: list[InputLayout], ranks: int, forward: bool) -> None:
+    def __init__(self, model: nn.Module, layouts: Iterable[InputLayout], ranks: int, forward: bool) -> None:
         self.layouts = {layout.layer: layout for layout in layouts}
         self.steps = 0  # that had a backward pass; each samples other positions
         self.source = Source.FORWARD if forward else Source.OTHER_BACKWARD
@@ -78,9 +78,7 @@ class InputStatistics:
             seen = {layout: self._sums[name] for name, layout in self.layouts.items() if name in self._sums}
             counts = to_host([sums[:1, -1, -1] for sums in seen.values()]) * self._ranks
             pairs = zip(seen, counts.tolist(), strict=True)
-            self._correlations = {
-                layout: _correlation(layout, seen[layout], rows) for layout, rows in pairs if rows > 1
-            }
+            self._correlations = {each: _correlation(each, seen[each], rows) for each, rows in pairs if rows > 1}
         return self._correlations
 
     def plain(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import some, warn
 from ..graph.graph import Consumer, ConsumerInput, Graph
-from ..utils.modules import get_attribute, join
+from ..utils import get_attribute, join
 
 # A channel is fitted from the others in its block, which keeps memory and time linear in the width.
 LIGHT_BLOCK, FULL_BLOCK = 64, 1152  # features
@@ -119,14 +120,12 @@ def warn_of_unrepaired(model: nn.Module, graph: Graph, groups: set[int]) -> None
         if consumer.layer not in fitted and np.isin(read, list(groups)).any():
             names.append(consumer.layer.name)
     if names:
-        warn(
-            f"Repair refits Linear and conv layers with a plain weight of their own. These are only cut: {some(names)}."
-        )
+        warn(f"Repair refits Linear and conv layers with a plain, untied weight. These are only cut: {some(names)}.")
 
 
-def find_layouts(model: nn.Module, graph: Graph, mask: np.ndarray, groups: set[int], full: bool) -> list[InputLayout]:
+def layouts_of(model: nn.Module, graph: Graph, mask: np.ndarray, groups: set, full: bool) -> Iterator[InputLayout]:
     """A light repair leaves frozen layers as they are."""
-    layouts, is_open = [], np.isin(graph.group_of, list(groups))
+    is_open = np.isin(graph.group_of, list(groups))
     single = np.array([group.channels_per_unit == 1 for group in graph.groups] + [False])[graph.group_of]
     for consumer in refittable(model, graph):
         name, reading = consumer.layer.name, consumer.readings[0]
@@ -136,9 +135,7 @@ def find_layouts(model: nn.Module, graph: Graph, mask: np.ndarray, groups: set[i
             continue
         run = _run(traced) if module.weight.dim() == 2 and single[traced].all() else 1
         taps = run * math.prod(module.weight.shape[2:])
-        windows = (
-            type(module) in _STOCK_CONVS and module.padding_mode == "zeros" and not isinstance(module.padding, str)
-        )
+        windows = type(module) in _STOCK_CONVS and module.padding_mode == "zeros" and type(module.padding) is tuple
         spread = full and 1 < taps <= MOST_TAPS and (run > 1 or windows)
         channels = len(units) // run
         blocks = math.ceil(channels / ((FULL_BLOCK if full else LIGHT_BLOCK) // (taps if spread else 1)))
@@ -153,10 +150,7 @@ def find_layouts(model: nn.Module, graph: Graph, mask: np.ndarray, groups: set[i
         bias = key if even and graph.canonical.get(key) == key and (full or module.bias.requires_grad) else None
         norm = graph.norm_after.get(name) if even else None
         patch = module if spread and run == 1 else None
-        layouts.append(
-            InputLayout(name, reading, dim, run, units[::run], taps, spread, blocks, share, most, bias, norm, patch)
-        )
-    return layouts
+        yield InputLayout(name, reading, dim, run, units[::run], taps, spread, blocks, share, most, bias, norm, patch)
 
 
 def _run(units: np.ndarray) -> int:

@@ -85,11 +85,8 @@ def _require_same_run(path: Path, saved: Any, version: int, config: Config) -> N
             f"{path} has format version {saved.get('version')}, and this prunekit reads {version}. Upgrade it."
         )
     now, then = config.plain(), saved["settings"]
-    changed = [
-        f"--{name.replace('_', '-')} was {then[name]}, not {now[name]}"
-        for name in now
-        if then.get(name, now[name]) != now[name]
-    ]
+    names = [name for name in now if then.get(name, now[name]) != now[name]]
+    changed = [f"--{name.replace('_', '-')} was {then[name]}, not {now[name]}" for name in names]
     if changed:
         raise PruneError(
             f"The run in {path.parent} had other settings: {some(changed, 6, '; ')}. Repeat them to resume it."

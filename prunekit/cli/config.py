@@ -4,13 +4,11 @@ import argparse
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..costs.macs import Macs
-from ..costs.params import Params
-from ..costs.target import TARGETS, Target
+from ..costs.cost import TARGETS, Target
+from ..costs.counts import Macs, Params
 from ..errors import PruneError
 from ..importance.criterion import CRITERIA
 from ..planning.settings import DEFAULT_ROUNDS
@@ -22,38 +20,8 @@ _SUFFIXES = {"": 1, "%": 0.01, "k": 1e3, "m": 1e6, "g": 1e9}
 _INCIDENTAL = ("out", "resume", "overwrite", "device", "onnx")
 
 
-@dataclass
-class Config:
-    model: str
-    data: str
-    keep: Target
-    data_dir: Path | None
-    width: float
-    pretrained: bool
-    weights: Path | None
-    size: int | None
-    validation: bool
-    epochs: float
-    prune_epochs: float
-    finetune_epochs: float
-    batch_size: int
-    optimizer: str
-    lr: float
-    finetune_lr: float
-    weight_decay: float
-    distill: bool
-    rounds: int
-    score: str
-    allocation: str
-    round_to: int | None
-    min_channels: int
-    repair: bool | None
-    seed: int
-    device: str | None
-    out: Path | None
-    overwrite: bool
-    resume: bool
-    onnx: bool
+class Config(argparse.Namespace):
+    """One attribute for each flag of `add_arguments`."""
 
     @classmethod
     def from_arguments(cls, given: dict[str, Any]) -> "Config":

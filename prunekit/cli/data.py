@@ -1,7 +1,7 @@
 """Labelled images, split for training and evaluation."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,19 +9,14 @@ from torch import Tensor
 from ..errors import PruneError
 
 
-class Images(Protocol):
-    def __getitem__(self, indices: Tensor, /) -> Tensor:
-        """[images, channels, height, width], as bytes."""
-
-
 @dataclass(frozen=True)
 class Split:
-    images: Images
+    images: Any  # indexed by a tensor, it gives [images, channels, height, width] as bytes
     labels: Tensor
     indices: Tensor  # which of them belong to this split
 
     @classmethod
-    def whole(cls, images: Images, labels: Tensor) -> "Split":
+    def whole(cls, images: Any, labels: Tensor) -> "Split":
         return cls(images, labels.long(), torch.arange(len(labels)))
 
     def __len__(self) -> int:

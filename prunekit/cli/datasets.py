@@ -6,6 +6,7 @@ import tarfile
 import tempfile
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..errors import PruneError, brief
-from ..utils.extras import require
+from ..utils import require
 from .data import Data, Split
 
 NAMES = ["digits", "fashion-mnist", "mnist", "cifar10", "cifar100"]
@@ -49,9 +50,7 @@ def _mnist(name: str, folder: Path | None) -> Data:
     source = "FashionMNIST" if fashion else "MNIST"
     if folder is None and fashion and _DEBIAN_FASHION.is_dir():
         folder = _DEBIAN_FASHION
-    root = folder or _download(
-        name, lambda cache: getattr(require("torchvision.datasets"), source)(cache, download=True)
-    )
+    root = folder or _download(name, partial(getattr(require("torchvision.datasets"), source), download=True))
 
     def read(part: str, kind: str, dims: int) -> Tensor:
         names = [f"{part}-{kind}{dot}idx{dims}-ubyte{end}" for end in (".gz", "") for dot in "-."]
@@ -84,9 +83,7 @@ def _read_idx(path: Path, dims: int) -> Tensor:
 def _cifar(name: str, folder: Path | None) -> Data:
     archive, md5, training, test, label_bytes = _CIFAR[name]
     url = f"https://www.cs.toronto.edu/~kriz/{archive}"
-    root = folder or _download(
-        name, lambda cache: require("torchvision.datasets.utils").download_url(url, cache, md5=md5)
-    )
+    root = folder or _download(name, partial(require("torchvision.datasets.utils").download_url, url, md5=md5))
     wanted = [*training, test]
     files = {path.name: path.read_bytes() for file in wanted for path in [*root.glob(file), *root.glob(f"*/{file}")]}
     if len(files) < len(wanted) and (root / archive).is_file():

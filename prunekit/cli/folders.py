@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..errors import PruneError, brief, some, warn
-from ..utils.extras import require
+from ..utils import require
 from .data import Data, Split
 
 CACHED_BYTES = 4 << 30
@@ -45,20 +45,13 @@ def load(root: Path, size: int) -> Data:
 
 
 def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not _is_clutter(path.name))
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _CLUTTER
+    return sorted(path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in _CLUTTER)
 
 
 def _classes(folder: Path) -> dict[str, list[Path]]:
     found, others = {}, []
     for place in filter(Path.is_dir, _visible(folder)):
-        files = []
-        for parent, folders, names in os.walk(place):
-            folders[:] = sorted(name for name in folders if not _is_clutter(name))
-            files += [Path(parent, name) for name in sorted(names) if not _is_clutter(name)]
+        files = _files_in(place)
         others += [path for path in files if path.suffix.lower() not in _PICTURES]
         found[place.name] = [path for path in files if path.suffix.lower() in _PICTURES]
     if others:
@@ -66,6 +59,13 @@ def _classes(folder: Path) -> dict[str, list[Path]]:
     if empty := [name for name, files in found.items() if not files]:
         warn(f"Leaving out folders of {folder} that hold no images: {some(empty)}.")
     return {name: files for name, files in found.items() if files}
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Its own, then those of its subfolders."""
+    paths = _visible(folder)
+    below = [file for path in paths if path.is_dir() and not path.is_symlink() for file in _files_in(path)]
+    return [path for path in paths if not path.is_dir()] + below
 
 
 def _split(pictures: dict[str, list[Path]], classes: list[str], size: int) -> Split:

@@ -5,11 +5,13 @@ import json
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim import SGD, AdamW, lr_scheduler
 from tqdm import tqdm
 
 from ..errors import PruneError, PruneWarning, warn
@@ -19,13 +21,13 @@ from ..pruner import Pruner
 from ..recovery.distillation import Teacher, kl_loss
 from .batches import derived_seed
 from .config import Config
-from .findings import inspect_dense
 from .launch import Process
-from .measuring import accuracy, heads, latencies_ms
+from .measuring import accuracy, heads, inspect_dense, latencies_ms
 from .schedule import Schedule
 from .setup import prepare
 
 AUXILIARY_WEIGHT = 0.3
+_OPTIMIZERS: dict[str, Any] = {"sgd": partial(SGD, momentum=0.9, nesterov=True), "adamw": AdamW}
 
 
 class Job:
@@ -35,22 +37,15 @@ class Job:
         self.losses: list[tuple[int, float]] = []  # by step, from when pruning began
         self.teacher: Teacher | None = None
         self.model, self.batches = prepare(config, process.device)
-        if self.batches.batch_size < 2 * process.ranks:
-            raise PruneError(
-                f"A batch of {self.batches.batch_size} is too small for {process.ranks} processes. Use fewer."
-            )
-        self.schedule = Schedule.of(config, self.batches.steps_an_epoch)
+        if (size := self.batches.batch_size) < 2 * process.ranks:
+            raise PruneError(f"A batch of {size} is too small for {process.ranks} processes. Use fewer.")
+        self.schedule = Schedule(config, self.batches.steps_an_epoch)
         self.dense_model = copy.deepcopy(self.model).cpu()
         self.wrapped = process.wrap(self.model)
-        self.optimizer: torch.optim.Optimizer
-        parameters, decay = self.model.parameters(), config.weight_decay
-        if config.optimizer == "sgd":
-            self.optimizer = torch.optim.SGD(parameters, config.lr, momentum=0.9, nesterov=True, weight_decay=decay)
-        else:
-            self.optimizer = torch.optim.AdamW(parameters, config.lr, weight_decay=decay)
+        self.optimizer = _OPTIMIZERS[config.optimizer](self.model.parameters(), weight_decay=config.weight_decay)
         names = ("keep", "rounds", "score", "allocation", "round_to", "min_channels", "repair")
         self._options = {name: getattr(config, name) for name in names}
-        examples = self.batches.batch_size if config.keep.per_batch else 2  # as the report times it
+        examples = size if config.keep.per_batch else 2  # as the report times it
         self.pruner = Pruner(self.wrapped, self.optimizer, self.batches.example(examples), **self._options)
         self.pruner.__enter__()  # refuses an unreachable target before any training
         with warnings.catch_warnings():
@@ -60,7 +55,7 @@ class Job:
     def train(self, after_step: Callable[[], None]) -> None:
         training, *later = self.schedule.phases
         self.optimizer.param_groups[0].update(lr=1.0, initial_lr=1.0)  # the schedule gives whole rates
-        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self.schedule.rate, self.step - 1)
+        self.scheduler = lr_scheduler.LambdaLR(self.optimizer, self.schedule.rate, self.step - 1)
         self._phase(*training, after_step)
         if self.step == self.schedule.dense:
             self.dense_model.load_state_dict(self.model.state_dict())
@@ -72,10 +67,8 @@ class Job:
     def _phase(self, name: str, steps: range, after_step: Callable[[], None]) -> None:
         self.wrapped.train()
         left = range(max(steps.start, self.step), steps.stop)
-        hidden = not left or self.process.rank > 0
-        bar = tqdm(
-            left, f"{name:11}", len(steps), initial=len(steps) - len(left), unit="step", disable=hidden, mininterval=1
-        )
+        hidden, done = not left or self.process.rank > 0, len(steps) - len(left)
+        bar = tqdm(left, f"{name:11}", len(steps), initial=done, unit="step", disable=hidden, mininterval=1)
         for step in bar:
             loss = self._step(step)
             if step >= self.schedule.dense:
@@ -105,27 +98,19 @@ class Job:
         return loss.detach()
 
     def report(self) -> dict[str, Any]:
-        batches = self.batches
+        batches, data, one = self.batches, self.batches.data, self.batches.example(1)
         models = {"dense": self.dense_model.to(batches.device), "pruned": self.model}
         latencies = latencies_ms(list(models.values()), batches.example(batches.batch_size))
         sizes = {
-            name: {
-                "accuracy": accuracy(model, batches),
-                **count(model, batches.example(1))._asdict(),
-                "latency_ms": latency,
-            }
+            name: {"accuracy": accuracy(model, batches), **count(model, one)._asdict(), "latency_ms": latency}
             for (name, model), latency in zip(models.items(), latencies, strict=True)
         }
         mean, deviation = batches.statistics
         run = Inspection(self.pruner).run()
         return sizes | {
             "settings": self.config.plain() | {"device": str(batches.device), "batch_size": batches.batch_size},
-            "input": {"shape": list(batches.example(1).shape[1:]), "mean": mean, "std": deviation},
-            "data": {
-                "classes": batches.data.classes,
-                "train": len(batches.data.train),
-                "held_out": len(batches.data.held_out),
-            },
+            "input": {"shape": list(one.shape[1:]), "mean": mean, "std": deviation},
+            "data": {"classes": data.classes, "train": len(data.train), "held_out": len(data.held_out)},
             "groups": run["groups"],
             "history": run["history"],
             "metrics": {"training loss": self.losses},

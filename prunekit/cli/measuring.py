@@ -1,15 +1,49 @@
-"""Accuracy and latency."""
+"""What a report says of a model: accuracy, latency, and the pruner's view of the dense one."""
 
-import statistics
-import time
+import warnings
 from collections.abc import Sequence
+from functools import partial
+from timeit import timeit
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..utils.nested import tensors_in
+from ..costs.stopwatch import take_turns
+from ..errors import PruneWarning
+from ..inspection import Inspection
+from ..pruner import Pruner
+from ..utils import tensors_in
 from .batches import Batches
+
+SCORED_BATCHES, CHECKED_UNITS, SHARES = 4, 48, (0.25, 0.5, 0.75)
+TILES, LARGEST_SIDE = 16, 16
+
+
+def inspect_dense(model: nn.Module, source: Batches, options: dict[str, Any]) -> dict[str, Any]:
+    """In eval mode, which leaves the model's statistics as they are, and on training batches."""
+    batches = [source.training_batch(step, 0, 1) for step in range(SCORED_BATCHES)]
+
+    def loss(model: nn.Module, batch: tuple[Tensor, Tensor] = batches[0]) -> Tensor:
+        return F.cross_entropy(heads(model(batch[0]))[0], batch[1])
+
+    with warnings.catch_warnings():  # the run's own pruner has given any that apply
+        warnings.simplefilter("ignore", PruneWarning)
+        pruner = Pruner(model.eval(), None, source.example(2), **options)
+        with pruner.scoring():
+            for batch in batches:
+                loss(model, batch).backward()
+        model.zero_grad()
+        inspection = Inspection(pruner)
+        return {
+            "ranking": inspection.ranking(),
+            "kernels": inspection.kernels(inspection.convs(), TILES),
+            "feature_maps": inspection.feature_maps(inspection.convs(), source.example(2), TILES, LARGEST_SIDE),
+            "loss_changes": inspection.loss_changes(loss, CHECKED_UNITS),
+            "sensitivity": inspection.sensitivity(loss, SHARES) | {"metric": "loss on a training batch"},
+        }
 
 
 def heads(output: Any) -> list[Tensor]:
@@ -26,13 +60,9 @@ def accuracy(model: nn.Module, batches: Batches) -> float:
 
 @torch.no_grad()
 def latencies_ms(models: Sequence[nn.Module], batch: Tensor, seconds: float = 2.0) -> list[float]:
-    """The median time of each model. They take turns, so that a busy moment slows them alike."""
-    times: list[list[float]] = [[] for _ in models]
-    end = time.perf_counter() + seconds
-    while len(times[0]) < 6 or time.perf_counter() < end:
-        for model, taken in zip(models, times, strict=True):
-            model.eval()
-            start = time.perf_counter()
-            heads(model(batch))[0].sum().item()  # waits for the device
-            taken.append(time.perf_counter() - start)
-    return [1000 * statistics.median(taken[1:]) for taken in times]
+    """The median time of each model, as they take turns."""
+
+    def timed(model: nn.Module) -> float:
+        return timeit(lambda: heads(model(batch))[0].sum().item(), number=1)  # reading a number waits for the device
+
+    return (1000 * np.median(take_turns([partial(timed, m.eval()) for m in models], 5, seconds, 1), axis=0)).tolist()

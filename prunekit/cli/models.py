@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..errors import PruneError, brief, closest
-from ..utils.extras import require
+from ..utils import require
 from . import networks
 
 Statistics = tuple[list[float], list[float]]  # the mean and deviation of each colour
@@ -74,6 +74,5 @@ def _from_timm(name: str, classes: int, pretrained: bool) -> Classifier:
     model = require("timm").create_model(name, pretrained=pretrained, num_classes=classes)
     config = model.pretrained_cfg
     channels, size, _ = config.get("input_size", (3, 224, 224))
-    return Classifier(
-        model, channels, size, (list(config.get("mean", _IMAGENET[0])), list(config.get("std", _IMAGENET[1])))
-    )
+    mean, deviation = config.get("mean", _IMAGENET[0]), config.get("std", _IMAGENET[1])
+    return Classifier(model, channels, size, (list(mean), list(deviation)))

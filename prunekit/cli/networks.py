@@ -9,6 +9,24 @@ NAMES = [*VGG_STAGES, *RESNET_BLOCKS]
 
 
 def build(name: str, channels: int, classes: int, width: float = 1.0) -> nn.Module:
+    """Build one of the command line's small-image networks, for loading a run's weights.
+
+    Args:
+        name: "vgg11", "vgg16", "vgg19", "resnet20" or "resnet56".
+        channels: The colours of an image.
+        classes: The number of logits.
+        width: The run's `--width`.
+
+    Returns:
+        The dense network, with random weights.
+
+    Raises:
+        KeyError: If the name is unknown.
+
+    Example:
+        >>> from prunekit.cli.networks import build
+        >>> network = build("resnet20", 1, 10)
+    """
     if name in VGG_STAGES:
         return VGG(VGG_STAGES[name], channels, classes, width)
     return ResNet(RESNET_BLOCKS[name], channels, classes, width)
@@ -57,10 +75,8 @@ class ResNet(nn.Module):
         super().__init__()
         first, second, third = (_scaled(outputs, width) for outputs in (16, 32, 64))
 
-        def stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
-            return nn.Sequential(
-                Block(inputs, outputs, stride), *(Block(outputs, outputs, 1) for _ in range(blocks - 1))
-            )
+        def stage(inputs: int, width: int, stride: int) -> nn.Sequential:
+            return nn.Sequential(Block(inputs, width, stride), *(Block(width, width, 1) for _ in range(blocks - 1)))
 
         self.conv1, self.bn1 = _conv_norm(channels, first)
         self.layer1 = stage(first, first, 1)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..errors import PruneError
 from ..inspection import REPORT_VERSION
 from ..reporting.page import page
-from ..utils.extras import require
+from ..utils import require
 from .config import Config
 
 WEIGHTS, DENSE, REPORT, ONNX, CHECKPOINT = "model.safetensors", "dense.pt", "report.json", "model.onnx", "checkpoint.pt"
@@ -60,9 +60,7 @@ def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
 
 def host_copy(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict()
-    state.update(
-        {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in state.items()}
-    )
+    state.update({key: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, x in state.items()})
     return state
 
 

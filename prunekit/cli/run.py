@@ -7,19 +7,19 @@ from pathlib import Path
 from ..errors import PruneError
 from ..integrations import onnx
 from ..reporting.page import comparison
-from ..utils.extras import require
-from ..utils.tables import table
+from ..utils import require, table
 from . import checkpoints, output
 from .config import Config
 from .job import Job
 from .launch import Process, launched
 
+_NEEDED = dict.fromkeys(["safetensors", "matplotlib"], "recipes")
+_NEEDED_FOR_ONNX = dict.fromkeys(["onnx", "onnxscript", "onnxruntime"], "onnx")
+
 
 def run(config: Config) -> None:
-    require("safetensors")
-    require("matplotlib")
-    if config.onnx:
-        onnx.require_packages()
+    for name, extra in (_NEEDED | _NEEDED_FOR_ONNX if config.onnx else _NEEDED).items():
+        require(name, extra)
     with launched(config.device) as process:
         _run(config, process)
 

@@ -1,33 +1,19 @@
 """The three phases of a run, in steps."""
 
+import itertools
 import math
-from dataclasses import dataclass
 
 from .config import Config
 
 
-@dataclass(frozen=True)
 class Schedule:
-    config: Config
-    dense: int
-    period: int
-    pruning: int
-    tuning: int
-
-    @classmethod
-    def of(cls, config: Config, steps_an_epoch: int) -> "Schedule":
-        period = max(round(config.prune_epochs * steps_an_epoch / config.rounds), 1)
-        dense, tuning = (math.ceil(epochs * steps_an_epoch) for epochs in (config.epochs, config.finetune_epochs))
-        return cls(config, dense, period, period * config.rounds, tuning)
-
-    @property
-    def phases(self) -> list[tuple[str, range]]:
-        pruned = self.dense + self.pruning
-        return [
-            ("training", range(self.dense)),
-            ("pruning", range(self.dense, pruned)),
-            ("fine-tuning", range(pruned, pruned + self.tuning)),
-        ]
+    def __init__(self, config: Config, steps_an_epoch: int) -> None:
+        self.config, self.period = config, max(round(config.prune_epochs * steps_an_epoch / config.rounds), 1)
+        self.dense, self.tuning = (math.ceil(n * steps_an_epoch) for n in (config.epochs, config.finetune_epochs))
+        self.pruning = self.period * config.rounds
+        ends = itertools.accumulate((0, self.dense, self.pruning, self.tuning))
+        steps = itertools.starmap(range, itertools.pairwise(ends))
+        self.phases = list(zip(("training", "pruning", "fine-tuning"), steps, strict=True))
 
     def rate(self, step: int) -> float:
         """Up and linearly down to train; then up, level while pruning, and linearly down again."""

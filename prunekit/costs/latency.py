@@ -4,11 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..graph.graph import Graph
-from ..graph.terms import Extent, Term, terms_from_lists
-from .cost import Cost, CostContext, MeasuredCost, natural_multiple
+from ..graph.graph import Extent, Graph, Term, terms_from_lists
+from .cost import Cost, CostContext, MeasuredCost, Target, natural_multiple
 from .stopwatch import Stopwatch
-from .target import Target
 
 STEPS = (1, 2, 4, 8, 16, 32, 64)
 TOLERANCE = 1.03
@@ -33,7 +31,18 @@ class Latency(Target):
     measure, noun, per_batch = "latency", "nanoseconds of a forward pass", True
 
     def budget(self, dense: int) -> int:
-        """The most that the model may take, in nanoseconds."""
+        """Give the most that the pruned model may cost.
+
+        Args:
+            dense: What the dense model costs.
+
+        Returns:
+            The budget. In nanoseconds.
+
+        Example:
+            >>> pk.Latency(count=2).budget(5_000_000)
+            2000000
+        """
         return math.floor(self.count * 1e6) if self.count else super().budget(dense)
 
     @staticmethod

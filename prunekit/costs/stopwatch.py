@@ -17,7 +17,7 @@ from ..graph.graph import Graph
 from ..graph.sandbox import intercept, sandbox, snapshot
 from ..surgery.apply import apply
 from ..surgery.plan import Cut, Plan
-from ..utils.modules import slots
+from ..utils import slots
 
 LEAST_TURNS, LEAST_SECONDS = 5, 0.15
 
@@ -91,13 +91,8 @@ class Stopwatch:
             return snapshot(self._model)
 
     def _turns(self, models: list[Setup], effort: int) -> list[list[float]]:
-        for setup in models * 2:  # kernels are chosen and memory is claimed
-            self._time(setup)
-        times: list[list[float]] = []
-        end = time.perf_counter() + LEAST_SECONDS * effort
-        while len(times) < LEAST_TURNS * effort or time.perf_counter() < end:
-            times.append([self._time(setup) for setup in models])
-        return times
+        timers = [partial(self._time, setup) for setup in models]
+        return take_turns(timers, LEAST_TURNS * effort, LEAST_SECONDS * effort, warm_up=2)
 
     def _time(self, setup: Setup) -> float:
         setup()
@@ -110,3 +105,13 @@ class Stopwatch:
         for device in self._devices:
             torch.accelerator.synchronize(device)
         return time.perf_counter()
+
+
+def take_turns(timers: Sequence[Callable[[], float]], turns: int, seconds: float, warm_up: int) -> list[list[float]]:
+    """One row of times a turn, so that a busy moment slows all alike."""
+    for timer in list(timers) * warm_up:  # kernels are chosen and memory is claimed
+        timer()
+    times, end = list[list[float]](), time.perf_counter() + seconds
+    while len(times) < turns or time.perf_counter() < end:
+        times.append([timer() for timer in timers])
+    return times

@@ -12,15 +12,13 @@ from torch.optim import Optimizer
 
 from ..errors import PruneError, brief
 from ..graph.example import Example
-from ..graph.graph import Graph
+from ..graph.graph import Extent, Graph, Term, terms_from_lists
 from ..graph.sandbox import Deterministic
-from ..graph.terms import Extent, Term, terms_from_lists
 from ..surgery.apply import trial
 from ..surgery.plan import plan_between
-from ..utils.modules import slots, stored_tensors
-from .cost import Cost, CostContext
-from .params import stored_bytes, tensor_terms
-from .target import Target
+from ..utils import slots, stored_tensors
+from .cost import Cost, CostContext, Target
+from .counts import stored_bytes, tensor_terms
 
 
 class TrainingMemory(Target):

@@ -3,34 +3,28 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
 from ..errors import PruneError, brief
-from ..rules.layer import Layer, LayerAxis, layers_of
-from ..rules.rule import At
-from ..utils.modules import stored_tensors
+from ..rules import At, Layer, LayerAxis, layers_of
+from ..utils import stored_tensors
 from .example import Example
 from .flow import Flow
-from .graph import Consumer, ConsumerInput, Graph
+from .graph import Consumer, ConsumerInput, Graph, Term
 from .grouping import find_groups
 from .labels import FREE, is_channel
 from .profiling import Profile, profile, profile_example
 from .recording import Recorder, Usage
 from .sandbox import sandbox
-from .terms import Term
 
 
-class Trace(NamedTuple):
-    graph: Graph  # not yet proven
-    example: Example  # a small batch
-    usage: Usage
+def trace_model(model: nn.Module, example: Example, watched: Collection[str] = ()) -> tuple[Graph, Example, Usage]:
+    """The graph, not yet proven; a small batch to prove it with; and how the layers were called.
 
-
-def trace_model(model: nn.Module, example: Example, watched: Collection[str] = ()) -> Trace:
-    """`watched` names the modules whose results should be told apart by group."""
+    `watched` names the modules whose results should be told apart by group.
+    """
     from .autograd import trace  # torch-pruning imports timm and torchvision where they are installed
 
     layers = layers_of(model)
@@ -59,13 +53,9 @@ def trace_model(model: nn.Module, example: Example, watched: Collection[str] = (
         for name, norms in given.norms.items()
         if norms[0] and len(set(norms)) == 1 and len(given.norms[norms[0]]) == len(norms)
     }
-    products = [
-        (macs / small.size, unit_of[np.where(is_channel(labels), labels, FREE)])
-        for macs, labels in flow.operations.products
-    ]
+    products = [(n / small.size, unit_of[np.where(is_channel(x), x, FREE)]) for n, x in flow.operations.products]
     macs, own_macs = _macs(graph, {source: macs / example.size for source, macs in given.macs.items()}, products)
-    graph = replace(graph, consumers=tuple(consumers), norm_after=norm_after, macs=macs, own_macs=own_macs)
-    return Trace(graph, small, usage)
+    return replace(graph, consumers=consumers, norm_after=norm_after, macs=macs, own_macs=own_macs), small, usage
 
 
 def _two_batch_sizes(
@@ -82,7 +72,7 @@ def _two_batch_sizes(
     return (resized, given, example.size) if example.size > 2 else (example, found, resized.size)
 
 
-def _consumers(graph: Graph, usage: Usage, size: int, other: Profile, other_size: int) -> list[Consumer]:
+def _consumers(graph: Graph, usage: Usage, size: int, other: Profile, other_size: int) -> tuple[Consumer, ...]:
     def reading(axis: LayerAxis, port: At) -> ConsumerInput:
         shape = usage.shapes[axis.layer, port]
         channels = (graph.port_dims.get(axis, -1) if port.dim is None else port.dim) % len(shape)
@@ -90,9 +80,7 @@ def _consumers(graph: Graph, usage: Usage, size: int, other: Profile, other_size
         dims = [dim for dim, length in enumerate(shape) if length == size and dim != channels]
         if second:
             dims = [dim for dim in dims if second[dim : dim + 1] == (other_size,)]
-        return ConsumerInput(
-            axis, At(port.where, channels - len(shape), port.repeat), next(iter(dims), None), len(shape)
-        )
+        return ConsumerInput(axis, replace(port, dim=channels - len(shape)), next(iter(dims), None), len(shape))
 
     consumers = []
     for name, calls in usage.calls.items():
@@ -109,7 +97,7 @@ def _consumers(graph: Graph, usage: Usage, size: int, other: Profile, other_size
                 weights += [(axis, span) for span in own]
         if readings or weights:
             consumers.append(Consumer(layer, tuple(readings), tuple(weights), name not in usage.unhooked, calls > 1))
-    return consumers
+    return tuple(consumers)
 
 
 def _macs(
@@ -126,7 +114,5 @@ def _macs(
             terms.append(Term.scaled_to(amount, heads, widths))
     for amount, units in products:  # the profile counted these as constant
         terms += [Term.scaled_to(amount, (graph.extent(units),), widths), Term(-amount, ())]
-    filters = (
-        [graph.canonical[s.key] for axis in group.axes for s in axis.spans_of("filter")] for group in graph.groups
-    )
+    filters = ([graph.canonical[s.key] for axis in g.axes for s in axis.spans_of("filter")] for g in graph.groups)
     return terms, [[term for key in dict.fromkeys(keys) for term in by_weight[key]] for keys in filters]

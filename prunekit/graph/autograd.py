@@ -15,8 +15,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from .example import Example
-from .recording import Recorder
-from .step import Step
+from .recording import Recorder, Step
 
 _TYPES = tp.ops.OPTYPE
 _REARRANGING = {_TYPES.CONCAT, _TYPES.SPLIT, _TYPES.RESHAPE, _TYPES.UNBIND, _TYPES.SLICE}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..utils.nested import map_tensors
+from ..utils import map_tensors
 
 Forward = Callable[[Any, Any], Any]
 

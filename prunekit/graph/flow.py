@@ -6,14 +6,12 @@ from collections import defaultdict
 import numpy as np
 from torch import Tensor
 
-from ..rules.layer import Layer, LayerAxis, spread
-from ..rules.rule import At
-from ..runtime.sharded import is_sharded
+from ..rules import At, Layer, LayerAxis, spread
+from ..runtime.distributed import is_sharded
 from .graph import RETURNED
 from .labels import FREE, Couplings, along, channel_dims, compact, constant
 from .operations import Operand, Operations
-from .recording import Call, Fixed, Output, Stored, Watched
-from .step import Step
+from .recording import Call, Fixed, Output, Step, Stored, Watched
 
 LARGEST_FREE_TENSOR = 1 << 22
 

@@ -4,17 +4,42 @@ Units are numbered across the whole model, group after group. A model's state is
 with one more entry that is always true: index -1 marks what belongs to no group.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import PruneError, closest
-from ..rules.layer import Layer, LayerAxis, Span, spread
-from ..rules.rule import At
-from .terms import Extent, Term
+from ..rules import At, Layer, LayerAxis, Span, spread
+
+
+class Extent(NamedTuple):
+    """The length of a tensor's dimension: a constant, plus so many entries a unit of each group."""
+
+    constant: int
+    slopes: tuple[tuple[int, float], ...]
+
+    def at(self, widths: Sequence[int]) -> float:
+        return self.constant + sum(slope * widths[group] for group, slope in self.slopes)
+
+
+class Term(NamedTuple):
+    scale: float
+    extents: tuple[Extent, ...]
+
+    @classmethod
+    def scaled_to(cls, amount: float, extents: tuple[Extent, ...], widths: Sequence[int]) -> "Term":
+        """The term that comes to `amount` at these widths."""
+        return cls(amount / math.prod(extent.at(widths) for extent in extents), extents)
+
+
+def terms_from_lists(terms: Iterable[Any]) -> list[Term]:
+    """After a trip through JSON."""
+    return [Term(scale, tuple(Extent(size, tuple(map(tuple, by))) for size, by in extents)) for scale, extents in terms]
+
 
 RETURNED = "it is an output of the model"
 UNREAD = "no layer reads it, so it is taken for an output of the model"

@@ -13,9 +13,8 @@ import numpy as np
 from torch import nn
 
 from ..errors import some
-from ..rules.layer import Layer, LayerAxis, Span
-from ..rules.rule import Axis
-from ..utils.modules import plain_name
+from ..rules import Axis, Layer, LayerAxis, Span
+from ..utils import plain_name
 from .flow import Flow
 from .graph import UNREAD, ChannelGroup, Graph
 from .labels import FREE, compact, is_channel

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .labels import FREE, Couplings, channel_dims, compact, constant, is_channel, is_fixed, is_live
-from .step import Step
+from .recording import Step
 
 
 class Operand(NamedTuple):

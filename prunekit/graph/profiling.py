@@ -15,10 +15,8 @@ from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import ExampleError, PruneError, brief
-from ..rules.layer import Layer, LayerAxis, layers_of
-from ..rules.rule import At
-from ..utils.modules import stored_tensors
-from ..utils.nested import tensors_in
+from ..rules import At, Layer, LayerAxis, layers_of
+from ..utils import stored_tensors, tensors_in
 from .example import Example, Forward
 from .sandbox import Deterministic, intercept, sandbox
 
@@ -29,7 +27,23 @@ class Count(NamedTuple):
 
 
 def count(model: nn.Module, example: Any, *, forward: Forward | None = None) -> Count:
-    """Multiply-accumulates an example in eval mode (convolutions and matrix products), and parameters."""
+    """Count a model's work and size. MACs are those of convolutions and matrix products, in eval mode.
+
+    Args:
+        model: The module. It is left as it was.
+        example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords.
+        forward: A function `forward(model, example)`, for a model that a plain call does not run.
+
+    Returns:
+        A named tuple `(macs, params)`: the multiply-accumulates for one example, and the number of parameters.
+
+    Raises:
+        PruneError: If the model does not run on the example.
+
+    Example:
+        >>> pk.count(nn.Linear(4, 3), torch.ones(2, 4))
+        Count(macs=12, params=15)
+    """
     found, batch = profile_example(model, layers_of(model), Example(example, forward))
     return Count(round(found.macs.total() / batch.size), sum(p.numel() for p in model.parameters()))
 

@@ -17,10 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import PruneError, brief
-from ..rules.layer import Layer, LayerAxis
-from ..rules.rule import At
-from ..utils.modules import slots
-from ..utils.nested import map_floats, map_tensors, tensors_in
+from ..rules import At, Layer, LayerAxis
+from ..utils import map_floats, map_tensors, slots, tensors_in
 from .example import Example
 from .profiling import note_shapes
 from .sandbox import Deterministic, intercept, replace_plain_tensors
@@ -245,3 +243,15 @@ def _caller(frame: FrameType | None) -> Any:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
+
+
+@dataclass(eq=False)
+class Step:
+    name: str  # such as "Cat"; empty for a user's autograd function
+    inputs: list[tuple["Step", int] | None]  # the step and which of its results; None for a constant
+    shapes: list[tuple[int, ...]]  # of the results
+    rearranges: bool
+    mark: Mark
+    node: Any
+    in_eval: bool
+    place: Callable[[], str]

@@ -17,9 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..errors import PruneError
-from ..runtime.sharded import is_sharded
-from ..utils.modules import join, slots
-from ..utils.nested import floats_in, map_floats
+from ..runtime.distributed import is_sharded
+from ..utils import floats_in, join, map_floats, slots
 
 MOST_OPERATIONS = 500_000
 

@@ -1,5 +1,5 @@
 """One file a family of criteria. Each gives a group's units scores that are comparable across groups."""
 
-from ..utils.extras import import_submodules
+from ..utils import import_submodules
 
 import_submodules(__name__)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
 from ..calibration.gradients import Statistic
+from ..errors import PruneError, brief
 from ..graph.graph import Graph
 from ..records import Group
 
@@ -52,4 +54,21 @@ CRITERIA: dict[str, Criterion] = {}
 
 def criterion(name: str, **options: Any) -> Callable[[Score], Score]:
     """Register a function as `score=name`. The options are the other fields of `Criterion`."""
-    return lambda score: CRITERIA.setdefault(name, Criterion(score, **options)).score
+
+    def register(score: Score) -> Score:
+        CRITERIA[name] = Criterion(score, **options)
+        return score
+
+    return register
+
+
+def ask(score: Callable[[Group], Any], inputs: ScoreInputs, number: int) -> np.ndarray:
+    group = inputs.view(number)
+    result = score(group)
+    try:
+        scores = torch.as_tensor(result).detach().cpu().double().numpy()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PruneError(f"score must return a tensor, but for `{group.name}` did not: {brief(error)}.") from error
+    if scores.shape != (group.width,):
+        raise PruneError(f"score gave shape {scores.shape} for `{group.name}`. Return one a unit: ({group.width},).")
+    return scores

@@ -5,27 +5,34 @@ from typing import Any
 from ..errors import positive_integer
 from ..pruner import Pruner
 from ..surgery.loading import resize_on_load
-from ..utils.extras import require
-from ..utils.nested import map_tensors
+from ..utils import map_tensors, require
 
 _Callback: Any = require("transformers", "huggingface").TrainerCallback
 _KEY = "prunekit"
 
 
 class PruningCallback(_Callback):
-    """Calls `prune_every(every)` after each optimizer step. The other options are those of `pk.Pruner`.
+    """Prunes under Hugging Face's Trainer, and logs each event. The pruner is `.pruner` once training starts.
 
-    It takes the trainer because callbacks are not shown the wrapped model or the scaler.
+    Args:
+        trainer: The trainer, since callbacks are shown neither its wrapped model nor its scaler.
+        example: A batch as the model takes it. It is moved to the model's device.
+        every: How many optimizer steps lie between two prunes.
+        **options: Those of `pk.Pruner`.
+
+    Raises:
+        PruneError: If `every` is no positive whole number. The options are checked when training starts.
+
+    Example:
+        >>> from prunekit.integrations.huggingface import PruningCallback
+        >>> def prune_under(trainer):
+        ...     trainer.add_callback(PruningCallback(trainer, x, every=30, keep=pk.Macs(0.5)))
     """
 
     def __init__(self, trainer: Any, example: Any, every: int, **options: Any) -> None:
         self.pruner: Pruner | None = None
-        self._trainer, self._example, self._every, self._options = (
-            trainer,
-            example,
-            positive_integer("every", every),
-            options,
-        )
+        self._trainer, self._example, self._options = trainer, example, options
+        self._every = positive_integer("every", every)
         self._resizing = resize_on_load(trainer.model)  # resuming loads the weights before any event
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

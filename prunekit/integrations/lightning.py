@@ -1,41 +1,53 @@
 """Prune under a Lightning Trainer."""
 
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 from ..errors import positive_integer
 from ..pruner import Pruner
 from ..surgery.loading import resize_on_load
-from ..utils.extras import require
-from ..utils.nested import map_tensors
+from ..utils import map_tensors, require
 
 # Lightning comes under two names, and a Trainer takes only callbacks of its own.
-_PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules] or [
-    "lightning.pytorch"
-]
+_NAMES = ["lightning.pytorch", "pytorch_lightning"]
+_PACKAGES = [name for name in _NAMES if name in sys.modules] or _NAMES[:1]
 _Callback: Any = type("_Callback", tuple(require(name, "lightning").Callback for name in _PACKAGES), {})
 
 
 class PruningCallback(_Callback):
-    """Calls `prune_every(every)` after each optimizer step. The other options are those of `pk.Pruner`."""
+    """Prunes under a Lightning Trainer, and logs each event. The pruner is `.pruner` once training starts.
+
+    Args:
+        example: A batch as the model takes it. It is moved to the model's device.
+        every: How many optimizer steps lie between two prunes.
+        **options: Those of `pk.Pruner`.
+
+    Raises:
+        PruneError: If `every` is no positive whole number. The options are checked when training starts.
+
+    Example:
+        >>> from prunekit.integrations.lightning import PruningCallback
+        >>> callbacks = [PruningCallback(x, every=30, keep=pk.Macs(0.5))]
+    """
 
     def __init__(self, example: Any, every: int, **options: Any) -> None:
         self.pruner: Pruner | None = None
         self._example, self._every, self._options = example, positive_integer("every", every), options
         self._saved: dict[str, Any] = {}
         self._step = 0
-        self._resizing: Any = None
+        self._resizing = ExitStack()
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         # The weights are loaded before any callback sees the checkpoint.
-        self._stop_resizing()
-        self._resizing = resize_on_load(module)
+        self._resizing.close()
+        self._resizing.enter_context(resize_on_load(module))
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        self._stop_resizing()
+        self._resizing.close()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._stop_resizing()
+        self._resizing.close()
         state, self._saved = self.state_dict(), {}
         example = map_tensors(lambda tensor: tensor.to(module.device), self._example)
         options = {"scaler": getattr(trainer.precision_plugin, "scaler", None), **self._options}
@@ -57,7 +69,7 @@ class PruningCallback(_Callback):
             self.pruner.close()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self._stop_resizing()
+        self._resizing.close()
         if self.pruner:
             self.pruner.__exit__(type(exception))
 
@@ -66,8 +78,3 @@ class PruningCallback(_Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
-
-    def _stop_resizing(self) -> None:
-        if self._resizing:
-            self._resizing.remove()
-        self._resizing = None

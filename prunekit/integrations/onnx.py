@@ -9,13 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import PruneError, brief
-from ..utils.extras import require
-from ..utils.nested import tensors_in
-
-
-def require_packages() -> None:
-    for name in ("onnx", "onnxscript", "onnxruntime"):
-        require(name, "onnx")
+from ..utils import require, tensors_in
 
 
 def export(model: nn.Module, example: Tensor, path: Path) -> None:

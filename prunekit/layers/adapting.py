@@ -13,7 +13,16 @@ _M = TypeVar("_M", bound=nn.Module)
 def adapt(model: _M) -> _M:
     """Let `nn.MultiheadAttention` and torchvision's Swin attention lose heads and input width.
 
-    Each block changes class in place, so it keeps its parameters, keys, hooks and results.
+    Each block changes class in place, so it keeps its parameters, keys, hooks and results. It warns if it finds none.
+
+    Args:
+        model: The module that holds the blocks.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> encoder = pk.adapt(nn.TransformerEncoderLayer(8, 2, 16))
     """
     changes = adaptations(model)
     if not changes:

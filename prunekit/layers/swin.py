@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.models.swin_transformer import ShiftedWindowAttention, ShiftedWindowAttentionV2
 from torchvision.models.video.swin_transformer import ShiftedWindowAttention3d
 
@@ -32,11 +32,7 @@ class PrunableWindowAttention3d(ShiftedWindowAttention3d):
         return _attend(self, x, window, shift, self.get_relative_position_bias(window))
 
 
-EQUALS: dict[type, type[nn.Module]] = {
-    ShiftedWindowAttention: PrunableWindowAttention,
-    ShiftedWindowAttentionV2: PrunableWindowAttentionV2,
-    ShiftedWindowAttention3d: PrunableWindowAttention3d,
-}
+EQUALS = {x.__base__: x for x in (PrunableWindowAttention, PrunableWindowAttentionV2, PrunableWindowAttention3d)}
 
 
 def _attend(block: ShiftedWindowAttention, x: Tensor, window: list[int], shift: list[int], bias: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """See which tensors are alive, and how much a piece of code needs at its peak."""
 
-from ..reporting.census import Census, Holding, census
-from ..reporting.peak import peak
+from ..reporting.memory import Census, Holding, census, peak
 
 __all__ = ["Census", "Holding", "census", "peak"]

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..errors import PruneError
 from ..graph.graph import Graph
-from ..utils.modules import plain_name
+from ..utils import plain_name
 
 
 class Ignored(NamedTuple):

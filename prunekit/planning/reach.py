@@ -21,10 +21,8 @@ def require_reachable(submodel: SubModel) -> None:
     if not widths:
         raise PruneError(f"{problem}: the model has no layer that prunekit knows. Describe yours with pk.register.")
     # The groups that cost most come first. Outputs go last, since nobody wants them narrower.
-    running, outputs = (
-        RunningCost(cost, widths),
-        [group.locked in (RETURNED, UNREAD) for group in submodel.graph.groups],
-    )
+    running = RunningCost(cost, widths)
+    outputs = [group.locked in (RETURNED, UNREAD) for group in submodel.graph.groups]
     order = sorted(range(len(widths)), key=lambda n: (outputs[n], -running.saving(n, widths[n] - 1)))
     holders = some((f"`{submodel.name(n)}`: {submodel.held_by(n)}" for n in order), 4, "; ")
     raise PruneError(

@@ -16,8 +16,7 @@ from ..importance.discount import discounted
 from ..records import PruneEvent
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Plan
-from .search import search
-from .selection import largest_share, round_goal, select, wary_of_narrowing
+from .selection import largest_share, round_goal, search, select, wary_of_narrowing
 from .submodel import Removal, SubModel
 
 

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from ..calibration.gradients import Statistic
-from ..costs.channels import Channels
-from ..costs.target import TARGETS, Target
+from ..costs.cost import TARGETS, Target
+from ..costs.counts import Channels
 from ..errors import PruneError, closest, positive_integer
-from ..importance.criterion import CRITERIA, Criterion
-from ..importance.custom import ask
+from ..importance.criterion import CRITERIA, Criterion, ask
 
 DEFAULT_ROUNDS = 2
 

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..costs.channels import Channels
 from ..costs.cost import Cost, CostContext, MeasuredCost, natural_multiple
-from ..costs.macs import Macs
-from ..costs.params import Params, stored_bytes, tensor_terms
+from ..costs.counts import Channels, Macs, Params, stored_bytes, tensor_terms
 from ..errors import PruneError
 from ..graph.graph import Graph
 from ..records import Group

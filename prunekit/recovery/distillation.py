@@ -10,15 +10,26 @@ from torch import Tensor, nn
 
 from ..errors import PruneError
 from ..runtime.wrappers import Wrappers
-from ..utils.modules import widened
-from ..utils.nested import map_tensors, tensors_in
+from ..utils import map_tensors, tensors_in, widened
 
 
 class Teacher:
     """A frozen copy of a model as it is now, in eval mode. Make it before pruning, and call it like the model.
 
-    It keeps no graph. Its outputs come back on the inputs' device, in float32 or better. It is not a
-    module, so a model that holds it neither saves, trains nor prunes it.
+    It keeps no graph. Its outputs come back on the inputs' device, in float32 or better. It is not a module, so a
+    model that holds it neither saves, trains nor prunes it.
+
+    Args:
+        model: The module to copy, with or without its wrappers.
+        device: Where the copy lives. By default each tensor stays on its device.
+        dtype: The copy's floating-point type, such as `torch.bfloat16`.
+
+    Raises:
+        PruneError: If the model is sharded, or `dtype` is no floating-point type.
+
+    Example:
+        >>> pk.distill.Teacher(model)(x).shape
+        torch.Size([16, 10])
     """
 
     def __init__(
@@ -54,7 +65,21 @@ class Teacher:
 def kl_loss(student: Any, teacher: Any, temperature: float = 4.0, dim: int = 1) -> Tensor:
     """T² x KL(teacher ‖ student) of the logits softened by T, averaged over examples and positions.
 
-    `dim` holds the classes. For nested outputs, it is the mean over the floating-point tensors that both have.
+    Args:
+        student: Logits, or containers of them. For containers, the mean runs over the tensors that both have.
+        teacher: The teacher's, of the same shape.
+        temperature: T.
+        dim: The dimension that holds the classes.
+
+    Returns:
+        A scalar to add to the loss.
+
+    Raises:
+        PruneError: If the two differ in structure or shape, or `dim` holds no classes.
+
+    Example:
+        >>> teacher = pk.distill.Teacher(model)
+        >>> loss = pk.distill.kl_loss(model(x), teacher(x))
     """
     if not temperature > 0:
         raise PruneError(f"temperature must be positive, not {temperature}.")
@@ -71,11 +96,26 @@ def kl_loss(student: Any, teacher: Any, temperature: float = 4.0, dim: int = 1) 
 
 
 def class_centre_loss(student: Tensor, teacher: Tensor, labels: Tensor, ignore_index: int = 255) -> Tensor:
-    """For segmentation logits [examples, C, *positions] and labels [examples, *positions].
+    """A distillation loss for segmentation, from the mean logits of each label in each example.
 
-    In each example, a centre is the mean logit vector of a label that is present. The loss is the mean KL
-    from the teacher's softmaxed centres to the student's, plus the mean squared difference between the two
-    models' cosine similarities of every position to every centre. An example with no label adds zero.
+    It is the mean KL from the teacher's softmaxed centres to the student's, plus the mean squared difference between
+    the two models' cosine similarities of every position to every centre. An example with no label adds zero.
+
+    Args:
+        student: Logits of shape [examples, classes, *positions].
+        teacher: The teacher's, of the same shape.
+        labels: Integers of shape [examples, *positions].
+        ignore_index: A label that has no centre.
+
+    Returns:
+        A scalar to add to the loss.
+
+    Raises:
+        PruneError: If the shapes do not fit, or the labels are not integers.
+
+    Example:
+        >>> logits, labels = torch.randn(2, 5, 8, 8), torch.randint(5, (2, 8, 8))
+        >>> loss = pk.distill.class_centre_loss(logits, logits + 0.1, labels)
     """
     ((student, teacher),) = _pairs(student, teacher, "the logits")
     if labels.dim() == student.dim() and labels.shape[1] == 1:

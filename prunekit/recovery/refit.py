@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ..calibration.inputs import Correlation, InputStatistics
 from ..calibration.layout import InputLayout
-from ..runtime.sharded import gathered
+from ..runtime.distributed import gathered
 from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan
-from ..utils.modules import get_attribute, join, take
+from ..utils import get_attribute, join, take
 
 MOST_REFINEMENTS = 3
 
@@ -41,10 +41,8 @@ def refitting(journal: Journal, models: list[nn.Module], inputs: InputStatistics
         stays = np.bincount(cuts[layout.dim].keep, minlength=cuts[layout.dim].length) > 0
         fit = _fit(layout, correlation, stays[:: layout.run])
         for model in models:
-            columns = _target_columns(
-                layout, gathered(get_attribute(model, join(layout.layer, "weight"))), cuts.get(1 - layout.dim), fit
-            )
-            folds.append((model, layout, columns, fit))
+            weight = gathered(get_attribute(model, join(layout.layer, "weight")))
+            folds.append((model, layout, _target_columns(layout, weight, cuts.get(1 - layout.dim), fit), fit))
     yield
     for fold in folds:
         _fold(journal, *fold)

@@ -1,13 +1,13 @@
 """A report as tables, and as one HTML page that needs no other file."""
 
-import base64
 import io
-from collections.abc import Callable, Iterator
+from base64 import b64encode
+from collections.abc import Iterator
 from html import escape
 from typing import Any
 
 from ..errors import PruneError
-from ..utils.tables import Rows, html_table
+from ..utils import Rows, html_table
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
@@ -31,10 +31,8 @@ _SECTIONS = [
 def comparison(report: dict[str, Any]) -> Rows:
     dense, pruned = report["dense"], report["pruned"]
     change = f"{100 * (pruned['accuracy'] - dense['accuracy']):+.2f} points"
-    rows = [
-        ["", "dense", "pruned", "change"],
-        ["accuracy", f"{dense['accuracy']:.2%}", f"{pruned['accuracy']:.2%}", change],
-    ]
+    rows = [["", "dense", "pruned", "change"]]
+    rows.append(["accuracy", f"{dense['accuracy']:.2%}", f"{pruned['accuracy']:.2%}", change])
     latency = f"latency, ms a batch of {report['settings']['batch_size']}"
     for label, key, form in (("MACs", "macs", ","), ("parameters", "params", ","), (latency, "latency_ms", ".2f")):
         rows.append([label, f"{dense[key]:{form}}", f"{pruned[key]:{form}}", f"x{pruned[key] / dense[key]:.2f}"])
@@ -63,22 +61,14 @@ def page(report: dict[str, Any]) -> str:
 
 
 def _figures(report: dict[str, Any]) -> Iterator[str]:
-    from .plots import checks, rankings, runs
+    from .plots import checks, rankings, runs, style  # only now is matplotlib needed
 
-    plots = vars(checks) | vars(rankings) | vars(runs)
     for name, heading, caption in _SECTIONS:
         try:
-            figure = f'<img alt="{escape(caption)}" src="data:image/png;base64,{_png(plots[name], report)}">'
+            with style.off_screen():
+                plot = (vars(checks) | vars(rankings) | vars(runs))[name](report)
+            plot.figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+            figure = f'<img alt="{escape(caption)}" src="data:image/png;base64,{b64encode(png.getvalue()).decode()}">'
         except PruneError as error:  # such as kernels, of a model that has no conv
             figure = f"<p>Not drawn. {escape(str(error))}</p>"
         yield f"<h2>{heading}</h2><p>{caption}</p>{figure}"
-
-
-def _png(plot: Callable[..., Any], report: dict[str, Any]) -> str:
-    from .plots.style import off_screen
-
-    with off_screen():
-        figure = plot(report).figure
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=110)
-    return base64.b64encode(file.getvalue()).decode()

@@ -1,5 +1,9 @@
 """One file a layer family: its channel axes and the size attributes that follow them."""
 
-from ..utils.extras import import_submodules
+from ..utils import import_submodules
+from .conv import KIND, is_depthwise, looks_depthwise
+from .layer import Layer, LayerAxis, Span, layers_of, spread
+from .rule import At, Axis
+from .storage import Storage, owner_path, refresh, renormalised_weights
 
 import_submodules(__name__)

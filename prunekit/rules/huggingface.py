@@ -75,7 +75,5 @@ def gpt2(model: Any) -> list[Axis]:
 def gated_mlp(block: Any) -> list[Axis]:
     if len(present(block, "up_proj.weight", "intermediate_size", "hidden_size")) < 3:
         return []
-    sizes = [("intermediate_size", 0), ("hidden_size", 1)]
-    return [
-        Axis(block.up_proj.weight.shape[dim], tensors=[At("up_proj.weight", dim)], attributes=[n]) for n, dim in sizes
-    ]
+    shape, sizes = block.up_proj.weight.shape, [("intermediate_size", 0), ("hidden_size", 1)]
+    return [Axis(shape[dim], tensors=[At("up_proj.weight", dim)], attributes=[name]) for name, dim in sizes]

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import Misfit, PruneError, brief
-from ..utils.modules import find_attribute, get_attribute, join
-from ..utils.nested import map_floats
+from ..utils import find_attribute, get_attribute, join, map_floats
 from .rule import At, Axis, rule_for
 from .storage import storage_of
 
@@ -47,15 +46,14 @@ class LayerAxis:
 
     def attributes_at(self, size: int) -> dict[str, Any]:
         """The size attributes, by path from the model, once the axis has this length."""
-        return {
-            path: value * size // self.spec.size
-            if isinstance(value, int)
-            else type(value)([*value[:-1], value[-1] * size // self.spec.size])
-            for path, value in self.attributes.items()
-        }
+        return {path: _scaled(value, size, self.spec.size) for path, value in self.attributes.items()}
 
     def spans_of(self, role: Role) -> list[Span]:
         return [span for span in self.spans if span.role == role]
+
+
+def _scaled(value: Any, new: int, old: int) -> Any:
+    return value * new // old if isinstance(value, int) else type(value)([*value[:-1], value[-1] * new // old])
 
 
 Visit = Callable[[Tensor, LayerAxis | None, At | None], Any]

@@ -9,17 +9,21 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..errors import PruneError
-from ..utils.modules import find_attribute
+from ..utils import find_attribute
 
 
 @dataclass(frozen=True)
 class At:
-    """Where an axis lies.
+    """Where an axis lies: in a tensor of the layer, or in an argument or result of its `forward`.
 
-    `where` is a tensor's path from the layer (`"qkv.weight"`), or the position of an argument or
-    result of `forward`. Dimension `dim` holds `repeat` copies of the axis, one after the other, and
-    each index of the axis covers an equal run of entries. For an argument or result, `dim=None`
-    means whichever dimension carries the channels.
+    Args:
+        where: A tensor's path from the layer, such as `"qkv.weight"`, or the position of an argument or result.
+        dim: The dimension that holds the axis. For an argument or result, None means whichever carries the channels.
+        repeat: How many copies of the axis that dimension holds, one after the other. Each index of the axis covers an
+            equal run of entries.
+
+    Example:
+        >>> heads_in_a_fused_weight = pk.At("qkv.weight", 0, repeat=3)
     """
 
     where: str | int
@@ -31,17 +35,21 @@ class At:
 class Axis:
     """One width of a layer, and everything that shrinks with it.
 
-    size:       its present length.
-    inputs:     the arguments that carry it.
-    outputs:    the results that carry it. A layer with outputs is not looked into.
-    filters:    the weights that compute its channels.
-    columns:    the weights that mix its channels with one another.
-    tensors:    other parameters and buffers. Those that are `None` are passed over.
-    attributes: integers proportional to it, such as `"out_features"`.
-    exact:      False if the layer takes statistics across it.
-    sealed:     True if it lives between child layers, as attention heads do. The code between
-                them is then proven but not traced.
-    locked:     why it cannot shrink, if so.
+    Args:
+        size: Its present length.
+        inputs: The arguments that carry it.
+        outputs: The results that carry it. A layer with outputs is not looked into.
+        filters: The weights that compute its channels.
+        columns: The weights that mix its channels with one another.
+        tensors: Other parameters and buffers. Those that are None are passed over.
+        attributes: The names of integers that are proportional to it, such as `"out_features"`.
+        exact: False if the layer takes statistics across it.
+        sealed: True if it lives between child layers, as attention heads do. The code between them is then proven but
+            not traced.
+        locked: Why it cannot shrink, if so.
+
+    Example:
+        >>> outputs = pk.Axis(16, outputs=[pk.At(0, -1)], filters=[pk.At("weight", 0)], attributes=["width"])
     """
 
     size: int
@@ -63,9 +71,22 @@ _rules: list[tuple[type[nn.Module] | str, Rule]] = []
 
 
 def register(*layers: type[nn.Module] | str) -> Callable[[_R], _R]:
-    """Decorate a function that lists a layer's axes. It also serves subclasses.
+    """Decorate a function that lists a layer's axes. The rule also serves subclasses.
 
-    A string matches a class's full name, with wildcards, so that its package need not be imported.
+    Args:
+        *layers: Module classes, or their full names with wildcards, so that their package need not be imported.
+
+    Returns:
+        A decorator that registers the function and returns it unchanged.
+
+    Raises:
+        PruneError: If no layer is given, or one is neither a module class nor a string.
+
+    Example:
+        >>> @pk.register("my_package.*.Scale")
+        ... def scale(layer):
+        ...     port = [pk.At(0, -1)]
+        ...     return [pk.Axis(len(layer.gain), inputs=port, outputs=port, tensors=[pk.At("gain", 0)])]
     """
     if not layers or not all(isinstance(x, str) or (isinstance(x, type) and issubclass(x, nn.Module)) for x in layers):
         raise PruneError(f"register takes module classes or their names, not {layers}. Write @pk.register(MyLayer).")

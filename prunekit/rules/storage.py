@@ -11,7 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ..errors import Misfit
-from ..utils.modules import find_attribute, get_attribute
+from ..utils import find_attribute, get_attribute
 
 
 class Storage(NamedTuple):

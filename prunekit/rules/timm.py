@@ -8,11 +8,8 @@ from .norm import passes_on
 from .rule import At, Axis, present, register
 
 
-@register(
-    "timm.layers.attention.Attention",
-    "timm.models.vision_transformer.Attention",
-    "timm.models.swin_transformer.WindowAttention",
-)
+@register("timm.layers.attention.Attention", "timm.models.vision_transformer.Attention")
+@register("timm.models.swin_transformer.WindowAttention")
 def attention(block: Any) -> list[Axis]:
     tensors = [At(name, 1) for name in present(block, "relative_position_bias_table")]
     gate = [At("gate.weight", 0) for _ in present(block, "gate")]
@@ -31,12 +28,8 @@ def attention(block: Any) -> list[Axis]:
 
 @register("timm.models.vision_transformer.VisionTransformer")
 def vision_transformer(model: Any) -> list[Axis]:
-    sizes = present(model, "embed_dim", "num_features", "head_hidden_size")
-    return [Axis(model.embed_dim, tensors=[At("blocks.0.norm1.weight", 0)], attributes=sizes)] if _plain(model) else []
-
-
-def _plain(model: Any) -> bool:
-    return len(model.blocks) > 0 and hasattr(getattr(model.blocks[0], "norm1", None), "weight")
+    norm, sizes = "blocks.0.norm1.weight", present(model, "embed_dim", "num_features", "head_hidden_size")
+    return [Axis(model.embed_dim, tensors=[At(norm, 0)], attributes=sizes)] if present(model, norm) else []
 
 
 @register("timm.models.res2net.Bottle2neck")

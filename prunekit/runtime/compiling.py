@@ -17,6 +17,7 @@ _SETTINGS = {
     "recompile_limit": _NO_LIMIT,
     "accumulated_recompile_limit": _NO_LIMIT,
 }
+Changing = Mapping[Tensor, tuple[str, Iterable[int]]]  # each tensor's key, and its dimensions that will shrink
 _MARK = "_dynamo_weak_dynamic_indices"
 
 
@@ -32,20 +33,15 @@ def require_scorable() -> None:
         )
 
 
-def forget_compiled_code() -> None:
-    """Old entries would ignore new hooks, and count toward the limit after which torch runs eagerly."""
-    torch.compiler.reset()
-
-
-def allow_changing_shapes(dims: Mapping[Tensor, Iterable[int]]) -> ExitStack:
+def allow_changing_shapes(dims: Changing) -> ExitStack:
     """Compile once for all widths of these tensors' dimensions. Closing the result restores everything."""
     with ExitStack() as stack:
-        forget_compiled_code()
-        stack.callback(forget_compiled_code)  # the finished model deserves code for its exact shapes
+        torch.compiler.reset()  # old entries would ignore new hooks, and count toward the recompile limit
+        stack.callback(torch.compiler.reset)  # the finished model deserves code for its exact shapes
         for name, value in _SETTINGS.items():
             stack.callback(setattr, torch._dynamo.config, name, getattr(torch._dynamo.config, name))
             setattr(torch._dynamo.config, name, value)
-        for tensor, changing in dims.items():
+        for tensor, (_, changing) in dims.items():
             if not hasattr(tensor, _MARK):
                 before = set(vars(tensor))
                 torch._dynamo.maybe_mark_dynamic(tensor, list(changing))

@@ -107,3 +107,12 @@ def replace_sharded(old: Any, new: Any) -> None:
     """`set_` for a DTensor. Unlike swap_tensors, this works while something else refers to it."""
     old.data = new.data
     old._local_tensor, old._spec = new._local_tensor.detach(), new._spec
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def gathered(tensor: Any) -> Tensor:
+    """The whole tensor, detached. For a sharded one, every rank must call this."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()

@@ -1,15 +1,16 @@
 """The wrappers around a user's model."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import PruneError
 from . import distributed
-from .compiling import allow_changing_shapes, forget_compiled_code, is_compiled
+from .compiling import Changing, allow_changing_shapes, is_compiled
 from .ranks import Ranks
 
 # By class name, so that none of these need be imported.
@@ -57,7 +58,7 @@ class Wrappers:
         for module in self._sharded:
             module.reshard()
 
-    def expect_changes(self, dims: Callable[[], Mapping[Tensor, Iterable[int]]] | None) -> None:
+    def expect_changes(self, dims: Callable[[], Changing] | None) -> None:
         """Say which tensors will shrink and gain hooks from now on; None once that is over."""
         if dims is None and self._relaxed:
             self._relaxed.close()
@@ -70,7 +71,7 @@ class Wrappers:
         for wrapper in self._replicated:
             distributed.rebuild_reducer(wrapper)
         if self.compiled and not self._relaxed:
-            forget_compiled_code()
+            torch.compiler.reset()
 
     def store_sharded(self, tensor: Any, whole: Tensor) -> None:
         from torch.distributed.tensor import distribute_tensor

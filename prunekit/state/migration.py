@@ -8,8 +8,8 @@ import dataclasses
 from typing import Any
 
 from ..calibration.calibrator import Calibrator
-from ..costs.channels import ChannelCost
 from ..costs.cost import Cost
+from ..costs.counts import ChannelCost
 from ..costs.latency import LatencyCost
 from ..errors import PruneError
 from ..graph.graph import Graph

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from ..costs.cost import RunningCost
 from ..errors import some
 from ..planning.submodel import SubModel
-from ..utils.modules import plain_name
-from ..utils.tables import html_table, table
+from ..utils import html_table, plain_name, table
 
 
 class Summary(str):

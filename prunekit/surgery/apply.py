@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 
 from ..errors import PruneError
 from ..graph.sandbox import sandbox
-from ..rules.conv import KIND, is_depthwise, looks_depthwise
-from ..rules.storage import Storage, owner_path, refresh, renormalised_weights
-from ..runtime.sharded import gathered
-from ..utils.modules import find_attribute, get_attribute
+from ..rules import KIND, Storage, is_depthwise, looks_depthwise, owner_path, refresh, renormalised_weights
+from ..runtime.distributed import gathered
+from ..utils import find_attribute, get_attribute
 from .journal import Cuts, Journal
 from .optimizers import restart_curvature, state_cuts
 from .plan import Plan
@@ -43,6 +42,7 @@ def locate(plan: Plan, models: Mapping[str, nn.Module]) -> dict[Tensor, tuple[st
     return found
 
 
+@torch.no_grad()
 def apply(
     plan: Plan,
     model: nn.Module,

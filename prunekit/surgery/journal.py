@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.sharded import gathered, is_sharded
+from ..runtime.distributed import gathered, is_sharded
 from ..runtime.wrappers import Wrappers
 from .plan import Cut
 
@@ -60,8 +60,7 @@ class Journal:
 
     def forget(self) -> None:
         """Free the removed slices now. They refer back to the journal, so they would wait for the collector."""
-        self._undo.clear()
-        self._indices.clear()
+        self._undo, self._indices = [], {}
 
     def cut(self, tensor: Tensor, cuts: Cuts) -> None:
         """Shrink a tensor, keeping its identity and layout. Only the removed slices are held for undo."""

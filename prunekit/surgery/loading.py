@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -14,11 +15,10 @@ from ..errors import PruneError, brief, some
 from ..graph.example import Example
 from ..graph.profiling import profile, profile_example
 from ..layers.adapting import adaptations, prunable_equal
-from ..rules.layer import Layer, LayerAxis, layers_of
+from ..rules import Layer, LayerAxis, layers_of
 from ..runtime.wrappers import Wrappers
-from ..utils.modules import get_attribute, plain_name
+from ..utils import get_attribute, plain_name, require
 from .apply import apply, rederive
-from .files import read_weights
 from .journal import transaction
 from .plan import Cut, Plan
 
@@ -27,10 +27,23 @@ _SAME_MODEL = "Build the model as it was before pruning."
 
 
 def load_state_dict(model: _M, state: Mapping[str, Any] | str | os.PathLike, *, example: Any = None) -> _M:
-    """Shrink `model` to the shapes in `state`, load it, and return the model.
+    """Shrink a fresh model to the shapes of a pruned state dict, and load that.
 
-    `state` is a state dict, or the path of one. With `example`, also check that the model runs and
-    that its outputs keep their shapes. After an error the model is as it was.
+    Args:
+        model: The model as it was built before pruning.
+        state: A state dict, or the path of one that `torch.save` or safetensors wrote.
+        example: A batch. With it, the model must also run afterwards, and its outputs must keep their shapes.
+
+    Returns:
+        The same model, resized and loaded.
+
+    Raises:
+        PruneError: If the file cannot be read, or pruning cannot give those keys and shapes. Nothing then changes.
+
+    Example:
+        >>> _ = pruner.remove("0", [1, 5])
+        >>> pk.load_state_dict(build(), model.state_dict())[0].out_channels
+        30
     """
     state = read_weights(state) if isinstance(state, str | os.PathLike) else state
     with resized(model, state, example) as (unwrapped, values):
@@ -95,16 +108,14 @@ def _match_keys(own: Mapping[str, Any], state: Any) -> "OrderedDict[str, Any]":
     # safetensors stores a tied tensor once.
     stored = {id(own[key]) for key in values}
     missing = [key for key in own if id(own[key]) not in stored and not key.endswith("num_batches_tracked")]
-    unexpected = [key for key in found if key not in names]
-    nested = [key for key in unexpected if isinstance(found[key], Mapping)]
+    extra = [key for key in found if key not in names]
+    nested = [key for key in extra if isinstance(found[key], Mapping)]
     if nested and not values:
         raise PruneError(
             f"This looks like a whole checkpoint. Pass the model's part of it, such as state[{nested[0]!r}]."
         )
-    if missing or unexpected:
-        parts = [
-            f"{what} {some(keys)}" for what, keys in (("lacks", missing), ("has unknown keys", unexpected)) if keys
-        ]
+    if missing or extra:
+        parts = [f"{how} {some(keys)}" for how, keys in (("lacks", missing), ("has unknown keys", extra)) if keys]
         raise PruneError(f"The state dict {' and '.join(parts)}. {_SAME_MODEL}")
     return values
 
@@ -194,3 +205,22 @@ def _check_outputs(model: nn.Module, example: Any, dense: list[tuple[int, ...]],
         suspect = next((key for key in keys if key in shapes.changed.values()), None)
         hint = f" Nearest to that, {shapes.describe(suspect)}." if suspect else ""
         raise PruneError(f"With these shapes {fault}.{hint} {_SAME_MODEL}")
+
+
+def read_weights(path: str | os.PathLike) -> Any:
+    """A file from `torch.save` or safetensors, told apart by content."""
+    try:
+        with open(path, "rb") as file:
+            if file.read(9)[8:] != b"{":
+                file.seek(0)
+                return torch.load(file, map_location="cpu", weights_only=True)
+        return require("safetensors.torch").load_file(path)
+    except PruneError:
+        raise
+    except OSError as error:
+        raise PruneError(f"Cannot read {os.fspath(path)}: {error.strerror or error}. Check the path.") from error
+    except Exception as error:
+        raise PruneError(
+            f"{os.fspath(path)} holds no plain weights ({brief(error)[:120]}). "
+            "Write it with torch.save(model.state_dict(), path) or with safetensors."
+        ) from error

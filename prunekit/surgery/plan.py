@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph.graph import Graph
-from ..rules.layer import spread
+from ..rules import spread
 
 
 class Cut(NamedTuple):

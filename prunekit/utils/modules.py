@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -50,12 +49,3 @@ def full_precision(model: nn.Module) -> Iterator[None]:
         for kind in filter(torch.amp.is_autocast_available, {p.device.type for p in model.parameters()}):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """In float32 or better."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def take(tensor: Tensor, dim: int, indices: np.ndarray) -> Tensor:
-    return tensor.index_select(dim, torch.as_tensor(indices, device=tensor.device))

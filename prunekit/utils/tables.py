@@ -17,12 +17,8 @@ def html_table(rows: Rows, left: Sequence[int] = (0,)) -> str:
     """The first row is the heading. The classes keep a notebook from reading `$` as mathematics."""
 
     def line(row: Sequence[str], tag: str) -> str:
-        cells = (
-            f'<{tag} style="text-align:{"left" if n in left else "right"}">{escape(cell)}</{tag}>'
-            for n, cell in enumerate(row)
-        )
-        return f"<tr>{''.join(cells)}</tr>"
+        styles = (f'style="text-align:{"left" if n in left else "right"}"' for n in range(len(row)))
+        return "<tr>" + "".join(f"<{tag} {next(styles)}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
 
-    body = "".join(line(row, "td") for row in rows[1:])
-    head = line(rows[0], "th")
+    head, body = line(rows[0], "th"), "".join(line(row, "td") for row in rows[1:])
     return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{head}</thead><tbody>{body}</tbody></table>'

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..graph.example import Example
 from ..graph.graph import Graph
-from ..utils.nested import tensors_in
+from ..utils import tensors_in
 
 # With 2 to 7 inputs, oneDNN's AVX2 kernel for the weight gradient of a strided 1x1 conv in channels_last writes past
 # its workspace (uxlfoundation/oneDNN#6035). The gradient is wrong, or the process dies.

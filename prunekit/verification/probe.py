@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,11 @@ from ..errors import brief
 from ..graph.example import Example
 from ..graph.graph import Graph
 from ..graph.sandbox import Deterministic, intercept, replace_plain_tensors, sandbox
-from ..rules.layer import Layer, LayerAxis, spread
-from ..rules.rule import At
-from ..rules.storage import refresh
+from ..rules import At, Layer, LayerAxis, refresh, spread
 from ..surgery.apply import apply
 from ..surgery.journal import Cuts
 from ..surgery.plan import Plan, plan_between
-from ..utils.modules import full_precision, get_attribute, slots, take
-from ..utils.nested import floats_in, map_tensors, tensors_in
+from ..utils import floats_in, full_precision, get_attribute, map_tensors, slots, take, tensors_in
 
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
 LARGEST_CHECKED_WEIGHT = 1 << 20
@@ -61,7 +58,8 @@ class Probe:
     def __init__(self, model: nn.Module, example: Example, graph: Graph, training: bool, dtype: torch.dtype):
         self.model, self.example, self.graph, self.training, self.dtype = model, example, graph, training, dtype
         self.tolerance = 1e-9 if dtype == torch.float64 else 2e-4
-        self._pool = {torch.device("cpu"): torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))}
+        noise = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).to(dtype)
+        self._pool = cache(noise.to)  # by device
         self._real = {key: table[name] for key, table, name in slots(model) if table[name].is_floating_point()}
         self._slots = {key: (table, name) for key, table, name in slots(model) if key in self._real}
         self._modules = dict(model.named_modules())
@@ -183,7 +181,9 @@ class Probe:
         args, kwargs = layer.map_inputs(whole, args, kwargs)
         sliced_args, sliced_kwargs = layer.map_inputs(lambda *port: self._narrow(*port).clone(), args, kwargs)
         with self._weights(layer.name, sliced=False):
-            want = layer.map_outputs(self._narrow_port, forward(*args, **kwargs))
+            want = layer.map_outputs(
+                lambda x, axis, port: port and self._narrow(x, axis, port), forward(*args, **kwargs)
+            )
         with self._weights(layer.name, sliced=True):
             got = layer.map_outputs(lambda x, _, port: port and x, forward(*sliced_args, **sliced_kwargs))
         # Statistics across the channels are bound to change, so there only the shapes must agree.
@@ -249,11 +249,7 @@ class Probe:
 
     def _noise(self, seed: str, shape: Any, device: torch.device) -> Tensor:
         """Repeatable noise, as a view that must not be written."""
-        pool = self._pool.get(device, self._pool[torch.device("cpu")])
-        pool = self._pool[device] = (
-            pool if pool.dtype == self.dtype and pool.device == device else pool.to(device, self.dtype)
-        )
-        start, count = zlib.crc32(seed.encode()) % 200_003, math.prod(shape)
+        pool, start, count = self._pool(device), zlib.crc32(seed.encode()) % 200_003, math.prod(shape)
         if start + count > len(pool):
             pool = pool.repeat(-(-(start + count) // len(pool)))
         return pool[start : start + count].view(shape)
@@ -273,9 +269,6 @@ class Probe:
             return tensor
         kept = np.flatnonzero(spread(mask, port.repeat, tensor.shape[dim] // (port.repeat * len(mask))))
         return take(tensor, dim, kept)
-
-    def _narrow_port(self, tensor: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor | None:
-        return self._narrow(tensor, axis, port) if port else None
 
 
 def _hollow(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:

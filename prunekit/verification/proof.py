@@ -1,15 +1,49 @@
-"""Lock every group that the probes cannot show to be right."""
+"""From a model to a graph in which every group is proven or locked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import nn
 
-from ..errors import brief, some
+from ..errors import PruneError, brief, some, warn
+from ..graph.analysis import trace_model
 from ..graph.example import Example
-from ..graph.graph import ChannelGroup, Graph
+from ..graph.graph import ChannelGroup, Graph, terms_from_lists
+from ..graph.recording import Usage
+from ..runtime.ranks import Ranks
+from .hazards import raise_floors
 from .probe import Probe
+
+
+def analyse(model: nn.Module, example: Example, watched: Collection[str], ranks: Ranks) -> Graph:
+    graph, small, usage = trace_model(model, example, watched)
+    graph = prove(model, small, graph, [False] if usage.training_error else [False, True])
+    graph = raise_floors(model, example, graph)
+    _warn_of_idle_layers(graph, usage)
+    if not ranks.agree([(group.name, group.width, bool(group.locked), group.least) for group in graph.groups]):
+        raise PruneError("The ranks found different groups. Give each the same model, and an example that runs alike.")
+    # Ranks may hold examples of different sizes, and so count different MACs.
+    macs, *own_macs = map(terms_from_lists, ranks.first([graph.macs, *graph.own_macs]))
+    return replace(graph, macs=macs, own_macs=own_macs)
+
+
+def _warn_of_idle_layers(graph: Graph, usage: Usage) -> None:
+    """A layer that never ran is never resized, so it would fail if another input led pruned channels to it."""
+    ran = tuple(f"{name}." if name else "" for name in usage.calls if graph.layers[name].opaque)
+    idle = [
+        name
+        for name, layer in graph.layers.items()
+        if name not in usage.calls and not name.startswith(ran) and any(axis.spec.inputs for axis in layer.axes)
+    ]
+    if idle and not all(group.locked for group in graph.groups):
+        mode = usage.training_error and f"Train mode fails ({usage.training_error}), so only eval mode was analysed. "
+        warn(
+            f"{mode or ''}These layers did not run on the example, and will keep their sizes: {some(idle)}. "
+            "If other inputs reach them, pass an example or a `forward` that does."
+        )
+
 
 # Bisection may run this many layers in all, so that analysis ends however many groups fail.
 MOST_LAYER_RUNS = 400_000
@@ -40,9 +74,8 @@ def prove(model: nn.Module, example: Example, graph: Graph, modes: list[bool]) -
         try:
             probe = _probe(model, example, graph, training)
         except Exception as error:
-            search.lock(
-                dict.fromkeys(search.open(), f"the proof cannot run the model on random values: {brief(error)}")
-            )
+            reason = f"the proof cannot run the model on random values: {brief(error)}"
+            search.lock(dict.fromkeys(search.open(), reason))
             break
         for removal in (_scattered, _one_end(True), _one_end(False)):
             search.lock(search.faults(probe, removal, search.open()))

@@ -1,5 +1,5 @@
 """The figures of `prunekit.plots`."""
 
-from ...utils.extras import require
+from ...utils import require
 
 require("matplotlib", "plots")

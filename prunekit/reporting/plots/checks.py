@@ -16,7 +16,26 @@ _LOSS = "lambda model: F.cross_entropy(model(x), y)"
 
 
 def score_check(source: Source, loss: Measure | None = None, *, units: int = 256, ax: Axes | None = None) -> Axes:
-    """Scores against the size of the change in `loss(model)` when each unit alone is removed, with Spearman's rho."""
+    """Plot scores against the change in loss when each unit alone is removed, with Spearman's rho.
+
+    Args:
+        source: A pruner, the path of a run's report.json, or that report as a dict.
+        loss: A function `loss(model)` that gives a number. A pruner needs it, and a report does not take it.
+        units: The most units to try, spread evenly over the ranking.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        PruneError: If there are no scores, or the loss is not finite or never changes.
+
+    Example:
+        >>> with pruner.scoring():
+        ...     F.cross_entropy(model(x), y).backward()
+        >>> loss = lambda model: F.cross_entropy(model(x), y)
+        >>> ax = pk.plots.score_check(pruner, loss, units=8)
+    """
     live_only(source, "loss", loss, _LOSS)
     most = positive_integer("units", units)
     found = read(source, "loss_changes", lambda live: loss and live.loss_changes(loss, most))
@@ -41,7 +60,26 @@ def sensitivity(
     shares: Sequence[float] = (0.25, 0.5, 0.75),
     ax: Axes | None = None,
 ) -> Axes:
-    """`metric(model)` as each group alone loses these shares of its units, with no repair and no training."""
+    """Show a metric as each group alone loses some of its units, with no repair and no training.
+
+    Args:
+        source: A pruner, the path of a run's report.json, or that report as a dict.
+        metric: A function `metric(model)` that gives a number. A pruner needs it, and a report does not take it.
+        shares: The shares of each group to remove, lowest scores first.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        PruneError: If there are no scores, or a share does not lie between 0 and 1.
+
+    Example:
+        >>> with pruner.scoring():
+        ...     F.cross_entropy(model(x), y).backward()
+        >>> loss = lambda model: F.cross_entropy(model(x), y)
+        >>> ax = pk.plots.sensitivity(pruner, loss)
+    """
     live_only(source, "metric", metric, _LOSS)
     if not len(shares) or not all(isinstance(share, Real) and 0 < float(share) < 1 for share in shares):
         raise PruneError(f"shares must lie between 0 and 1, as in (0.25, 0.5), not {shares!r}.")

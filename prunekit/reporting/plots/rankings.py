@@ -17,7 +17,23 @@ _CONV = "group with scores that a conv starts"
 
 
 def ranking(source: Source, *, ax: Axes | None = None) -> Axes:
-    """Every group's scores, with the units that the next prune would take."""
+    """Plot every group's scores, and mark the units that the next prune would take.
+
+    Args:
+        source: A pruner, the path of a run's report.json, or that report as a dict.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        PruneError: If there are no scores.
+
+    Example:
+        >>> with pruner.scoring():
+        ...     F.cross_entropy(model(x), y).backward()
+        >>> ax = pk.plots.ranking(pruner)
+    """
     groups = read(source, "ranking", Inspection.ranking)
     one_group(None, groups, "group with scores")
     ax = axes(ax, height_for(len(groups)))
@@ -34,7 +50,24 @@ def ranking(source: Source, *, ax: Axes | None = None) -> Axes:
 
 
 def layer_scores(source: Source, group: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """One group's scores, from the best to the worst."""
+    """Plot one group's scores, from the best to the worst.
+
+    Args:
+        source: A pruner, the path of a run's report.json, or that report as a dict.
+        group: The group's name. By default it is the first that fits.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        PruneError: If there are no scores, or the group is unknown.
+
+    Example:
+        >>> with pruner.scoring():
+        ...     F.cross_entropy(model(x), y).backward()
+        >>> ax = pk.plots.layer_scores(pruner, "0")
+    """
     groups = read(source, "ranking", Inspection.ranking)
     group = one_group(group, groups, "group with scores")
     scores = np.array(groups[group]["scores"])
@@ -49,13 +82,48 @@ def layer_scores(source: Source, group: str | None = None, *, ax: Axes | None = 
 
 
 def kernels(source: Source, group: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """A conv's filters from the best to the worst, each by its strongest input channel."""
+    """Show a conv's filters from the best to the worst, each by its strongest input channel.
+
+    Args:
+        source: A pruner, the path of a run's report.json, or that report as a dict.
+        group: The group's name. By default it is the first that fits.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        PruneError: If there are no scores, or no conv starts the group.
+
+    Example:
+        >>> with pruner.scoring():
+        ...     F.cross_entropy(model(x), y).backward()
+        >>> ax = pk.plots.kernels(pruner)
+    """
     pictures = read(source, "kernels", lambda live: live.kernels([one_group(group, live.convs(), _CONV)], MOST_TILES))
     return _mosaic(pictures, group, "kernels", ax)
 
 
 def feature_maps(source: Source, group: str | None = None, *, example: Any = None, ax: Axes | None = None) -> Axes:
-    """A conv's outputs on the first input of `example`, from the best to the worst, each less its mean."""
+    """Show a conv's outputs on one input, from the best to the worst, each less its mean.
+
+    Args:
+        source: A pruner, the path of a run's report.json, or that report as a dict.
+        group: The group's name. By default it is the first that fits.
+        example: A batch, whose first input is shown. A pruner needs it, and a report does not take it.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        PruneError: If there are no scores, no conv starts the group, or the example does not run.
+
+    Example:
+        >>> with pruner.scoring():
+        ...     F.cross_entropy(model(x), y).backward()
+        >>> ax = pk.plots.feature_maps(pruner, example=x)
+    """
     live_only(source, "example", example, "a batch of inputs")
 
     def live(inspection: Inspection) -> Any:

@@ -24,7 +24,21 @@ _MEMORY = {
 
 
 def widths(source: Source, *, ax: Axes | None = None) -> Axes:
-    """Each group's width before and after, with the locked ones marked."""
+    """Plot each group's width before and after, with the locked ones marked.
+
+    Args:
+        source: A pruner, the path of a run's report.json, or that report as a dict.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        PruneError: If the source is neither a pruner nor a report.
+
+    Example:
+        >>> ax = pk.plots.widths(pruner)
+    """
     groups = read(source, None, Inspection.run)["groups"]
     ax = axes(ax, height_for(len(groups)))
     rows = np.arange(len(groups))
@@ -47,7 +61,22 @@ def widths(source: Source, *, ax: Axes | None = None) -> Axes:
 
 
 def removals(source: Source, *, ax: Axes | None = None) -> Axes:
-    """Which units left in which prune."""
+    """Show which units left in which prune.
+
+    Args:
+        source: A pruner, the path of a run's report.json, or that report as a dict.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        PruneError: If nothing has been pruned yet.
+
+    Example:
+        >>> _ = pruner.remove("0", [1, 5])
+        >>> ax = pk.plots.removals(pruner)
+    """
     run = read(source, None, Inspection.run)
     events = _events(run)
     groups = [group for group in run["groups"] if not group["locked"]]
@@ -67,7 +96,23 @@ def removals(source: Source, *, ax: Axes | None = None) -> Axes:
 
 
 def history(source: Source, metrics: Mapping[str, Series] | None = None, *, ax: Axes | None = None) -> Axes:
-    """MACs, parameters and memory over the steps. `metrics` adds your own, as {name: {step: value}}."""
+    """Plot MACs, parameters and memory over the steps.
+
+    Args:
+        source: A pruner, the path of a run's report.json, or that report as a dict.
+        metrics: Your own series to add, as `{name: {step: value}}`.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        PruneError: If nothing has been pruned yet, or the metrics cannot be read.
+
+    Example:
+        >>> _ = pruner.remove("0", [1, 5])
+        >>> ax = pk.plots.history(pruner, {"accuracy": {1: 0.9}})
+    """
     run = read(source, None, Inspection.run)
     events = _events(run)
     series = _pairs(run.get("metrics", {}) if metrics is None else metrics)

@@ -1,5 +1,6 @@
-"""Criteria that read the weights alone."""
+"""Criteria that need no backward pass."""
 
+import zlib
 from collections.abc import Iterable
 from functools import partial
 
@@ -8,9 +9,9 @@ import torch
 from torch import nn
 
 from ..graph.graph import ChannelGroup
-from ..rules.layer import LayerAxis, Span
-from ..runtime.sharded import gathered
-from ..utils.modules import get_attribute, widened
+from ..rules import LayerAxis, Span
+from ..runtime.distributed import gathered
+from ..utils import get_attribute, widened
 from .criterion import ScoreInputs, criterion
 
 
@@ -58,3 +59,10 @@ def _power_sums(
         own = (units >= 0) & (units < group.width)
         np.add.at(sums, units[own], values[own])
     return sums[inputs.mask[group.units]]
+
+
+@criterion("random")
+def _random(inputs: ScoreInputs, number: int) -> np.ndarray:
+    group = inputs.graph.groups[number]
+    generator = np.random.default_rng([*inputs.seed, zlib.crc32(group.name.encode())])
+    return generator.random(inputs.mask[group.units].sum())

@@ -1,4 +1,4 @@
-"""Tensors inside the containers that models take and return: pytrees, and the kinds that those leave closed."""
+"""Tensors, alone or inside what models take and return: pytrees, and the containers that those leave closed."""
 
 import copy
 import dataclasses
@@ -8,6 +8,8 @@ from operator import setitem
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -26,11 +28,9 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of the containers in a value, with `function` applied to each tensor."""
-    return (
-        function(value)
-        if isinstance(value, Tensor)
-        else tree_map(partial(_map_leaf, function), value, is_leaf=_is_opaque)
-    )
+    if isinstance(value, Tensor):  # hooks come here at every call
+        return function(value)
+    return tree_map(partial(_map_leaf, function), value, is_leaf=_is_opaque)
 
 
 def map_floats(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -48,7 +48,7 @@ def floats_in(value: Any) -> list[Tensor]:
 def _is_opaque(value: Any) -> bool:
     # A key-value cache is the model's own scratch space, and may shrink with the heads.
     cache = any(base.__module__ == "transformers.cache_utils" for base in type(value).__mro__)
-    return cache or isinstance(value, nn.Module | type | ModuleType)
+    return cache or isinstance(value, nn.Module | type | ModuleType | torch.Size)
 
 
 def _parts(leaf: Any) -> Any:
@@ -72,3 +72,12 @@ def _map_leaf(function: Callable[[Tensor], Any], leaf: Any) -> Any:
     for key, part in parts.items():
         (setitem if isinstance(leaf, Mapping) else object.__setattr__)(result, key, part)
     return result
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float32 or better."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def take(tensor: Tensor, dim: int, indices: np.ndarray) -> Tensor:
+    return tensor.index_select(dim, torch.as_tensor(indices, device=tensor.device))

@@ -1,10 +1,13 @@
-"""A census of the live tensors, by device and by what holds them."""
+"""Measure memory: a census of the live tensors, and the peak of a piece of code."""
 
 import gc
 import inspect
+import itertools
+import os
 import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,16 +18,26 @@ from torch.optim import Optimizer
 from torch.utils import checkpoint
 
 from ..errors import PruneError, closest, warn
-from ..runtime.sharded import is_sharded
-from ..utils.nested import tensors_in
-from ..utils.tables import table
+from ..runtime.distributed import is_sharded
+from ..utils import table, tensors_in
 
 KINDS = ("parameters", "gradients", "optimizer state", "buffers", "autograd graphs", "other")
 _SEQUENCES = (list, tuple, set, deque)
 
 
 class Holding(NamedTuple):
-    """One tensor, or all those in one container or of one operation."""
+    """One tensor of a census, or all those in one container or saved by one kind of operation.
+
+    Args:
+        device: Where the memory is.
+        kind: "parameters", "gradients", "optimizer state", "buffers", "autograd graphs" or "other".
+        name: The key, variable or operation that holds it.
+        bytes: Its size.
+        storages: How many storages it covers.
+
+    Example:
+        >>> name = pk.memory.census().largest(1)[0].name
+    """
 
     device: str
     kind: str
@@ -35,18 +48,55 @@ class Holding(NamedTuple):
 
 @dataclass(frozen=True)
 class Census:
-    """Holds no tensor. Subtract an earlier census to see what grew."""
+    """The live tensors at one moment. It holds none of them. Subtract an earlier census to see what grew.
+
+    Args:
+        holdings: What holds memory.
+        graph_nodes: How many autograd nodes are alive.
+
+    Example:
+        >>> before = pk.memory.census()
+        >>> grown = pk.memory.census() - before
+    """
 
     holdings: tuple[Holding, ...]
     graph_nodes: int  # a graph that has been through backward holds no tensors, but its nodes still take memory
 
     def bytes(self, kind: str | None = None, device: str | torch.device | None = None) -> int:
+        """Add up the holdings.
+
+        Args:
+            kind: Only those of this kind, such as "gradients".
+            device: Only those on this device, or on this type of device.
+
+        Returns:
+            Their size in bytes.
+
+        Raises:
+            PruneError: If the kind is unknown.
+
+        Example:
+            >>> pk.memory.census().bytes("parameters", "cpu") > 0
+            True
+        """
         if kind not in (None, *KINDS):
             raise PruneError(f"Unknown kind {kind!r}. {closest(kind or '', KINDS)}")
         chosen = (h for h in self.holdings if kind in (None, h.kind))
         return sum(h.bytes for h in chosen if device is None or str(device) in (h.device, h.device.partition(":")[0]))
 
     def largest(self, count: int = 5) -> list[Holding]:
+        """List what holds the most memory or, in a difference, what changed most.
+
+        Args:
+            count: How many to list.
+
+        Returns:
+            The holdings, largest first.
+
+        Example:
+            >>> len(pk.memory.census().largest(3))
+            3
+        """
         return sorted(self.holdings, key=lambda holding: -abs(holding.bytes))[:count]
 
     def __sub__(self, earlier: "Census") -> "Census":
@@ -62,7 +112,14 @@ class Census:
 
 
 def census() -> Census:
-    """Count each storage once, under the first kind that fits. It scans the whole heap, so keep it out of hot loops."""
+    """Count each live storage once, under the first kind that fits. It scans the heap, so keep it out of hot loops.
+
+    Returns:
+        The census, which prints as a table.
+
+    Example:
+        >>> table = str(pk.memory.census())
+    """
     objects = gc.get_objects()  # no closure may use this: the list would hold its own cell, and so the whole heap
     tensors, modules, optimizers = _of(objects, Tensor), _of(objects, nn.Module), _of(objects, Optimizer)
     modules = [module for module in modules if "_modules" in vars(module)]
@@ -183,3 +240,39 @@ def _holders(objects: list[Any], tensors: list[Tensor], frame: FrameType | None)
             elif type(key) is str and id(value) in contents:
                 names |= {member: f"in `{key}`" for member in contents[id(value)] if member not in names}
     return names
+
+
+@dataclass
+class Peak:
+    bytes: int = 0
+
+
+@contextmanager
+def peak(device: str | torch.device = "cpu") -> Iterator[Peak]:
+    """Measure the most that torch allocates inside a `with` block, beyond what was alive before.
+
+    Args:
+        device: The device to watch.
+
+    Returns:
+        A context manager. Its value has `.bytes` once the block has ended.
+
+    Example:
+        >>> with pk.memory.peak() as measured:
+        ...     _ = torch.ones(1000)
+        >>> measured.bytes
+        4000
+    """
+    result, device = Peak(), torch.device(device)
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats(device)
+        before = torch.accelerator.memory_allocated(device)
+        yield result
+        result.bytes = torch.accelerator.max_memory_allocated(device) - before
+        return
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would print its every start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        yield result
+    assert profile.kineto_results
+    events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
+    result.bytes = max(itertools.accumulate((event.nbytes() for event in events), initial=0))

@@ -1,0 +1,90 @@
+"""The costs that are counted from the graph: MACs, parameters, bytes and units."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, nn
+
+from ..graph.graph import Extent, Term
+from ..utils import stored_tensors
+from .cost import Cost, CostContext, Target
+
+
+class Macs(Target):
+    """A target in the whole model's multiply-accumulates for one example.
+
+    Args:
+        share: The part to keep, above 0 and up to 1, of the model as it is when the pruner is made.
+        count: A budget in MACs. Pass it instead of `share`.
+
+    Raises:
+        PruneError: If both or neither are given, or the number is out of range.
+
+    Example:
+        >>> pk.Macs(0.5), pk.Macs(count=2000000)
+        (Macs(0.5), Macs(count=2000000))
+    """
+
+    measure, noun = "macs", "MACs"
+
+    @staticmethod
+    def _cost(context: CostContext) -> Cost:
+        return Cost(context.graph.macs)
+
+
+class Params(Target):
+    """A target in the whole model's parameters.
+
+    Args:
+        share: The part to keep, above 0 and up to 1, of the model as it is when the pruner is made.
+        count: A budget in parameters. Pass it instead of `share`.
+
+    Raises:
+        PruneError: If both or neither are given, or the number is out of range.
+
+    Example:
+        >>> pk.Params(0.5), pk.Params(count=2000000)
+        (Params(0.5), Params(count=2000000))
+    """
+
+    measure, noun = "params", "parameters"
+
+    @staticmethod
+    def _cost(context: CostContext) -> Cost:
+        return Cost(tensor_terms(context, lambda tensor: tensor.numel() * isinstance(tensor, nn.Parameter)))
+
+
+def tensor_terms(context: CostContext, amount: Callable[[Tensor], float]) -> list[Term]:
+    """An amount for each parameter and buffer, proportional to its size. A tied tensor counts once."""
+    graph, tensors = context.graph, stored_tensors(context.model).items()
+    return [graph.tensor_term(amount(x), key) for key, x in tensors if graph.canonical[key] == key and amount(x)]
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+class ChannelCost(Cost):
+    def for_groups(self, numbers: Iterable[int]) -> Cost:
+        return ChannelCost(Term(1, (Extent(0, ((number, 1),)),)) for number in numbers)
+
+
+class Channels(Target):
+    """A target in units of the groups that are neither locked nor ignored.
+
+    Args:
+        share: The part to keep, above 0 and up to 1, of the model as it is when the pruner is made.
+        count: A budget in units. Pass it instead of `share`.
+
+    Raises:
+        PruneError: If both or neither are given, or the number is out of range.
+
+    Example:
+        >>> pk.Channels(0.5), pk.Channels(count=300)
+        (Channels(0.5), Channels(count=300))
+    """
+
+    measure, noun = "channels", "units"
+
+    @staticmethod
+    def _cost(context: CostContext) -> Cost:
+        return ChannelCost(())
