@@ -23,7 +23,7 @@ _SUCCESSORS = {
     **{"Term": "graph.graph:Term", "Extent": "graph.graph:Extent", "Stack": "runtime.wrappers:Wrappers"},
     **{"Span": "rules.layer:Span", "Track": "rules.layer:LayerAxis", "Layer": "rules.layer:Layer"},
     **{"Coupled": "graph.graph:ChannelGroup", "Reading": "graph.graph:ConsumerInput", "Peak": "reporting.memory:Peak"},
-    **{"Consumer": "graph.graph:Consumer", "Stopwatch": "costs.stopwatch:Stopwatch"},
+    **{"Consumer": "graph.graph:Consumer", "Stopwatch": "costs.stopwatch:Stopwatch", "peak": "reporting.memory:peak"},
 }
 _FIELDS = {"track": "axis", "tracks": "axes", "axis": "spec", "alive": "mask", "structure": "graph", "core": "model"}
 
@@ -49,8 +49,8 @@ def _moved_to(old: str) -> str | None:
 
 
 @cache
-def _pickled_class(name: str) -> type:
-    if not name[0].isupper():
+def _pickled_class(name: str) -> Any:
+    if not name[0].isupper() and name not in _SUCCESSORS:
         raise AttributeError(name)
     successor = resolve_name(f"prunekit.{_SUCCESSORS[name]}") if name in _SUCCESSORS else None
 
@@ -58,4 +58,5 @@ def _pickled_class(name: str) -> type:
         vars(self).update({_FIELDS.get(field, field): value for field, value in state.items()})
         self.__class__ = successor or type(self)
 
-    return successor if successor and issubclass(successor, tuple) else type(name, (), {"__setstate__": restore})
+    as_it_is = successor and (not isinstance(successor, type) or issubclass(successor, tuple) or name == "Peak")
+    return successor if as_it_is else type(name, (), {"__setstate__": restore})

@@ -136,6 +136,9 @@ def write_samples(folder):
     torch.save(model.state_dict(), folder / "pruned.pt")
     expected = {"pruned": model.eval()(x).tolist(), "history": [dataclasses.asdict(e) for e in model.pruner.history]}
 
+    timed = pk.Pruner(Residual(), None, x, keep=pk.Latency(0.99), score="l2")
+    torch.save(timed, folder / "latency-pruner.pickle")
+
     adapted = pk.adapt(Attending())
     pruner = pk.Pruner(adapted, None, x, keep=pk.Channels(0.5), rounds=1, score="l2", allocation="uniform")
     pruner.prune()

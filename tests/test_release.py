@@ -114,6 +114,17 @@ def test_a_pickled_model_that_holds_its_pruner_goes_on():
     assert pruner.history[-1].macs == pk.count(model, X).macs
 
 
+def test_a_pickled_latency_pruner_measures_and_can_be_saved_again(tmp_path):
+    pruner = unpickle("latency-pruner.pickle")
+    assert pruner.remove("stem.0", [0]).latency_ms > 0
+    torch.save(pruner, tmp_path / "again.pickle")
+    assert not [
+        name
+        for name in torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "again.pickle")
+        if "moved" in name
+    ]
+
+
 def test_pickled_targets_and_records_open():
     *targets, history, groups, summary, count, axis, census, teacher = unpickle("records.pickle")
     assert targets == [pk.Macs(0.5), pk.Params(count=9), pk.Channels(0.5), pk.Latency(0.5), pk.TrainingMemory(0.5)]
@@ -130,6 +141,7 @@ def test_pickled_targets_and_records_open():
         "prunekit.recipe.page:page",
         "prunekit.plots.checks:spearman",
         "prunekit.layers.adapting:adapt",
+        "prunekit.memory.gauges:peak",
         "prunekit.nested:tensors_in",
         "prunekit.planning.targets:Target",
         "prunekit.surgery.loading:load_state_dict",

@@ -99,7 +99,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--validation", action="store_true", help="evaluate on a tenth of the training data, to tune settings")
 
     add = parser.add_argument_group("pruning").add_argument
-    add("--keep", type=parse_keep, default=Macs(0.5), help="macs=0.5, params=50%%, latency=0.6 or params=2M (macs=0.5)")
+    add(
+        "--keep", type=parse_keep, default=Macs(0.5), help=f"{', '.join(TARGETS)}: as macs=50%% or params=2M (macs=0.5)"
+    )
     add("--rounds", type=count, default=DEFAULT_ROUNDS, help="prunes that reach --keep (%(default)s)")
     add("--score", choices=list(CRITERIA), default="taylor", help="(taylor)")
     add("--allocation", choices=["global", "uniform"], default="global", help="(global)")

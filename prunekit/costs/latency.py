@@ -16,6 +16,8 @@ CAREFUL = 3  # times the usual number of turns
 class Latency(Target):
     """A target in the measured time of one forward pass on the example, in eval mode.
 
+    Pass an example of the size that you will serve, on its device.
+
     Args:
         share: The part to keep, above 0 and up to 1, of the model as it is when the pruner is made.
         count: A budget in milliseconds. Pass it instead of `share`.

@@ -34,6 +34,7 @@ def migrate(old: dict[str, Any]) -> dict[str, Any]:
     costs = {name: Cost(terms) for name, terms in parts["terms"].items()}
     costs["channels"] = ChannelCost(()).for_groups(numbers)
     if timer:
+        del timer._stopwatch._structure
         timer._stopwatch._graph = graph
         costs["latency"] = LatencyCost(parts["terms"]["latency"], timer._stopwatch)
     sizes = then.dense_widths, then.dense, then.step, then.latency, then.least_latency
