@@ -1,7 +1,4 @@
-"""What a live pruner sees, as the plain records that plots draw and reports store.
-
-No other module reads a pruner's private parts.
-"""
+"""What a live pruner sees, as the plain records that plots draw and reports store."""
 
 import base64
 import math

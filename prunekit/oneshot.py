@@ -1,58 +1,125 @@
 """Prune with a few hundred examples and no training."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .calibration.samples import Sample, SampleRecorder
 from .costs.cost import Target
-from .errors import PruneError, brief
+from .errors import PruneError, brief, warn
+from .graph.example import Example
+from .graph.graph import Graph
 from .pruner import Pruner
+from .recovery.matching import random_probe
+from .recovery.reconstruction import Reconstruction
+from .runtime.wrappers import Wrappers
+from .surgery.plan import plan_between
+from .utils import map_tensors, progress, stored_tensors, tensors_in
+
+_OWN_LOSS = (
+    "loss(model, batch) fails, or gives no scalar with a gradient: {}. "
+    "Pass one such as lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])."
+)
+_NO_LOSS = "The model fails on a batch: {}. With no loss(model, batch), each batch is an input like the example."
 
 
 def prune_once(
     model: nn.Module,
     example: Any,
     batches: Iterable[Any],
-    loss: Callable[[Any, Any], Tensor],
+    loss: Callable[[Any, Any], Tensor] | None = None,
     *,
     keep: Target,
     rounds: int = 4,
+    refine: int | None = None,
     **options: Any,
 ) -> Pruner:
-    """Prune a trained model with full repair and no training.
+    """Prune a trained model with a few hundred examples, and reconstruct what the dense model computed.
 
-    No optimizer step is taken. Modes, gradients and frozen flags are as they were.
+    Each layer is refitted in forward order, and then the whole model is refined. Neither needs labels. Modes,
+    gradients and frozen flags are as they were afterwards, but frozen weights change like the others.
 
     Args:
         model: The module, which shrinks in place.
         example: A batch as the model takes it.
-        batches: A few hundred examples, in batches that `loss` takes.
-        loss: A function `loss(model, batch)` that gives a scalar. It runs on every batch in each round.
+        batches: A list, a DataLoader or an iterator, which is read once and held in memory. Without `loss`, each
+            batch is an input like `example`.
+        loss: A function `loss(model, batch)` that gives a scalar to rank units by. Without it, they are ranked by
+            their effect on the model's outputs.
         keep: How much to keep, such as `pk.Macs(0.5)`.
-        rounds: How many prunes reach `keep`.
-        **options: Those of `pk.Pruner`.
+        rounds: How many prunes reach `keep`. Each runs every batch forward and backward.
+        refine: How many steps of refinement follow the fit; 0 for none. The default is 300, and fewer for a large
+            model on a CPU.
+        **options: Those of `pk.Pruner`. With `repair=False` the model is only cut.
 
     Returns:
         The closed pruner, with its `history` and `summary()`.
 
     Raises:
-        PruneError: If there are no batches, the loss fails, or the target cannot be reached.
+        PruneError: If there are no batches, the model or the loss fails on one, or the target cannot be reached.
 
     Example:
-        >>> loss = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])
-        >>> pk.prune_once(model, x, loader, loss, keep=pk.Macs(0.5)).done
+        >>> pk.prune_once(model, x, [x for x, _ in loader], keep=pk.Macs(0.5), refine=10).done
         True
     """
-    batches = list(batches)
-    if not batches or not callable(loss):
-        raise PruneError("prune_once needs at least one batch, and a function loss(model, batch) that gives a scalar.")
-    pruner = Pruner(model, None, example, keep=keep, rounds=rounds, **{"repair": True, **options})
+    options = {"repair": True, **options}
+    _check(batches, loss, refine, options)
+    if not (batches := list(batches)):
+        raise PruneError("prune_once needs at least one batch, for the model or for loss(model, batch).")
+    pruner = Pruner(model, None, example, keep=keep, rounds=rounds, **options)
+    wrappers, graph = pruner._wrappers, pruner._submodel.graph
+    score = loss or partial(_output_loss, Example(example, options.get("forward")), torch.Generator().manual_seed(0))
+    recorder, reconstruction = SampleRecorder(wrappers.model), None
+    with _evaluating(model), pruner:
+        while not pruner.done:
+            reconstructs = options["repair"] and not pruner.history
+            with pruner.scoring():
+                for batch in progress(batches, f"scoring, round {len(pruner.history) + 1}"):
+                    call = partial(_call, score, batch)
+                    with recorder.recording(call) if reconstructs else nullcontext():
+                        _backward(model, call, _OWN_LOSS if loss else _NO_LOSS)
+            if reconstructs:
+                reconstruction = _prepare(model, graph, recorder.samples)
+            pruner.prune()
+        if reconstruction:
+            reconstruction.run(plan_between(graph, graph.whole(), pruner._submodel.mask), refine)
+            wrappers.ranks.broadcast(stored_tensors(wrappers.model).values())
+    return pruner
+
+
+def _check(batches: Any, loss: Any, refine: Any, options: Mapping[str, Any]) -> None:
+    if (isinstance(batches, Tensor | Mapping) and not loss) or not isinstance(batches, Iterable):
+        raise PruneError("batches must hold several batches. Pass a list of them, such as x.split(64) or [batch].")
+    if loss is not None and not callable(loss):
+        raise PruneError("loss must be a function loss(model, batch) that gives a scalar. Or leave it out.")
+    if refine is not None and (isinstance(refine, bool) or not isinstance(refine, Integral) or int(refine) < 0):
+        raise PruneError(f"refine must be a number of steps, or 0 for the fit alone, not {refine!r}.")
+    if refine and not options["repair"]:
+        raise PruneError("refine needs the full repair. Leave out either it or `repair`.")
+    if options.get("distill"):
+        raise PruneError("prune_once learns from the dense model anyway. Leave out distill, which is for a loop.")
+
+
+def _prepare(model: nn.Module, graph: Graph, samples: list[Sample]) -> Reconstruction | None:
+    try:
+        return Reconstruction(Wrappers(model).model, graph, samples)
+    except Exception as error:  # such as a model that is sharded, or holds something that cannot be copied
+        warn(f"Reconstruction cannot use a copy of this model ({brief(error)}), so each layer is repaired by itself.")
+        return None
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """In eval mode, eagerly, and with gradients for every weight."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
         for parameter in model.parameters():
@@ -61,25 +128,31 @@ def prune_once(
         model.eval()
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # it has no backward pass in eval mode
-        with pruner:
-            while not pruner.done:
-                with pruner.scoring():
-                    for batch in batches:
-                        _backward(model, batch, loss)
-                pruner.prune()
-    return pruner
+        yield
 
 
-def _backward(model: nn.Module, batch: Any, loss: Callable[[Any, Any], Tensor]) -> None:
+def _output_loss(example: Example, generator: torch.Generator, model: nn.Module, batch: Any) -> Tensor:
+    if isinstance(batch, list | tuple) and isinstance(example.value, Tensor | Mapping):
+        batch = batch[0]  # a DataLoader's, perhaps with labels
+    if type(batch) is list and type(example.value) is tuple:
+        batch = tuple(batch[: len(example.value)])
+    device = next((x.device for x in tensors_in(example.value)), None)
+    batch = map_tensors(lambda x: x.detach().to(device, copy=True), batch)
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    return random_probe(example.call(model, batch), mask, generator)
+
+
+def _call(loss: Callable[[Any, Any], Tensor], batch: Any, model: nn.Module) -> Tensor:
+    return loss(model, batch)
+
+
+def _backward(model: nn.Module, loss: Callable[[nn.Module], Tensor], message: str) -> None:
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     model.zero_grad()
     try:
-        loss(model, batch).backward()
+        loss(model).backward()
     except Exception as error:
-        raise PruneError(
-            f"loss(model, batch) fails, or gives no scalar with a gradient: {brief(error)}. "
-            "Pass one such as lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])."
-        ) from error
+        raise PruneError(message.format(brief(error))) from error
     finally:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient

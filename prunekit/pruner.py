@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from .planning.rounds import NoScoredGroups, Ranking, describe, discount, plan_r
 from .planning.settings import Settings
 from .planning.submodel import SubModel
 from .records import Group, History, PruneEvent
+from .recovery.distiller import Distiller
+from .recovery.features import find_features, kept_after
 from .recovery.refit import refitting
 from .runtime.compiling import require_scorable
 from .runtime.gauges import LeakDetector
@@ -80,6 +83,7 @@ class Pruner:
         followers: Copies of the model, such as an EMA, that shrink in step.
         scaler: The loop's `GradScaler`, so that scores do not depend on its scale and skipped steps do not count.
         forward: A function `forward(model, example)`, for a model that a plain call does not run.
+        distill: Whether to keep a copy of the dense model as the teacher for `distillation_loss`.
 
     Raises:
         PruneError: If an option is invalid, or the model is unsupported or does not run on the example.
@@ -95,6 +99,7 @@ class Pruner:
     """
 
     _progress = Progress(seed=0, window=0)  # for __del__, if construction fails
+    _distiller: Distiller | None = None
 
     def __init__(
         self,
@@ -115,14 +120,19 @@ class Pruner:
         followers: Sequence[Any] = (),
         scaler: torch.amp.GradScaler | None = None,
         forward: Forward | None = None,
+        distill: bool = False,
     ) -> None:
         if scaler is not None and not hasattr(scaler, "scale"):
             raise PruneError(f"scaler must be the loop's torch.amp.GradScaler, not {type(scaler).__name__}.")
+        if not isinstance(distill, bool):
+            raise PruneError(f"distill must be True or False, not {distill!r}. The teacher is the dense model itself.")
         settings = Settings(keep, rounds, units, score, allocation, round_to, min_channels, window, repair)
         self._wrappers = Wrappers(model)
         model, ranks, example = self._wrappers.model, self._wrappers.ranks, Example(example, forward)
         if self._wrappers.compiled and settings.statistic:
             require_scorable()
+        if distill and self._wrappers.sharded:
+            raise PruneError("distill=True cannot copy a sharded model. Make a pk.distill.Teacher before fully_shard.")
         self._followers, self._optimizers = unwrap_followers(model, followers), gather_optimizers(optimizer, model)
         ignored = read_ignored(model, ignore)
         graph = analyse(model, example, {entry.module for entry in ignored if entry.module is not None}, ranks)
@@ -131,8 +141,11 @@ class Pruner:
         if repair:
             warn_of_unrepaired(model, graph, set(self._submodel.limits))
         self._progress = Progress(ranks.first(torch.initial_seed()), settings.window)
-        self._calibrator = Calibrator(model, graph, settings.statistic, repair, scaler, ranks)
+        self._calibrator = Calibrator(model, graph, settings.statistic, repair, bool(settings.rounds), scaler, ranks)
         self._forward, self._leaks, self._scoring_blocks = forward, LeakDetector(), 0
+        if distill:
+            self._distiller = Distiller(model, graph, find_features(model, graph, partial(example.run, training=False)))
+            self._distiller.attach()
 
     @property
     def groups(self) -> list[Group]:
@@ -188,10 +201,12 @@ class Pruner:
             raise PruneError("This pruner is closed. Call prune_every inside its `with` block, or enter that again.")
         if self._progress.phase is Phase.CREATED:
             self.__enter__()
+        if self._distiller:
+            self._distiller.forget()
         if self.done:
             return None
         try:
-            self._calibrator.end_step()
+            self._calibrator.end_step(of_optimizer=bool(self._optimizers))
             self._move_to(self._progress.stepped(n))
             return self._prune_if_ready() if self._progress.phase is Phase.DUE else None
         except BaseException:
@@ -262,6 +277,28 @@ class Pruner:
         self._touchable(plan)
         return self._apply(plan, Ranking({}, {}, {}), start, is_round=False)
 
+    def distillation_loss(self, x: Any) -> Tensor:
+        """Give a term to add to the loss, which draws the model's outputs and inner features to the dense model's.
+
+        It needs `distill=True`, and goes on working once the pruner is `done`, until it is closed.
+
+        Args:
+            x: The batch that the model has just run on, in the same form as the example.
+
+        Returns:
+            A scalar, weighted for a loss such as cross-entropy.
+
+        Raises:
+            PruneError: Without `distill=True`, or if the model has not run since the last call.
+
+        Example:
+            >>> with pk.Pruner(model, optimizer, x, distill=True) as pruner:
+            ...     loss = F.cross_entropy(model(x), y) + pruner.distillation_loss(x)
+        """
+        if not self._distiller:
+            raise PruneError("This pruner has no teacher. Construct it with distill=True.")
+        return self._distiller.loss(None if x is None else Example(x, self._forward))
+
     def scores(self) -> dict[str, Tensor]:
         """Give each unit's score, before cost weighting and repair's discount.
 
@@ -277,7 +314,7 @@ class Pruner:
             >>> pruner.scores()["0"].shape
             torch.Size([32])
         """
-        ranking = self._warn_of_skipped(self._rank())
+        ranking = self._warn_of_skipped(self._rank(self._required_inputs()))
         dtype = torch.promote_types(next(self._wrappers.model.parameters()).dtype, torch.float32)
         return {self._submodel.name(n): torch.tensor(scores, dtype=dtype) for n, scores in ranking.scores.items()}
 
@@ -308,13 +345,14 @@ class Pruner:
         """Save the settings, the position in the schedule and the scores gathered so far.
 
         Returns:
-            Plain numbers and strings, for `torch.save` or JSON. Save the model and the optimizer beside it.
+            Plain numbers and strings and, with `distill=True`, the teacher's tensors. Save the model and the
+            optimizer beside it.
 
         Example:
             >>> checkpoint = [model.state_dict(), optimizer.state_dict(), pruner.state_dict()]
         """
         self._calibrator.flush()
-        return saving.save(self._submodel, self._progress, self._calibrator)
+        return saving.save(self._submodel, self._progress, self._calibrator, self._distiller)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state, with its settings. The model may be resized before or after.
@@ -328,8 +366,13 @@ class Pruner:
         Example:
             >>> pk.Pruner(model, optimizer, x).load_state_dict(pruner.state_dict())
         """
-        submodel, progress, calibrator = saving.load(state, self._submodel, self._calibrator)
+        submodel, progress, calibrator, distiller = saving.load(state, self._submodel, self._calibrator)
         self._calibrator.detach()
+        if self._distiller and distiller:
+            self._distiller.detach()
+        elif self._distiller:  # the saved run had no teacher
+            self._distiller.adopt(submodel.mask)
+        self._distiller = distiller or self._distiller
         was_open = self._progress.phase.is_open
         self._submodel, self._progress, self._calibrator = submodel, progress, calibrator
         self._move_to(progress.opened(self.done) if was_open else progress)
@@ -391,6 +434,10 @@ class Pruner:
         if self._progress.phase is Phase.EARLY and phase is Phase.SCORING and not by_hand:
             self._calibrator.clear()
         self._progress = progress
+        if self._distiller:
+            self._distiller.follow(
+                phase.is_open, phase is Phase.CLOSED, started=bool(progress.step or progress.history)
+            )
         active = by_hand or (phase.is_open and phase is not Phase.DONE)
         self._wrappers.expect_changes(self._touchable if active else None)
         if by_hand or phase.scores:
@@ -431,18 +478,22 @@ class Pruner:
         seed = self._progress.seed, len(self._progress.history)
         return ScoreInputs(self._wrappers.model, submodel.graph, submodel.mask, submodel.view, means, unscored, seed)
 
-    def _rank(self, inputs: ScoreInputs | None = None) -> Ranking:
-        if (inputs := inputs or self._score_inputs()) is None:
+    def _required_inputs(self) -> ScoreInputs:
+        if (inputs := self._score_inputs()) is None:
             raise PruneError(_NO_SCORES if self._submodel.settings.criterion.statistic else _NOTHING_TO_FIT)
+        return inputs
+
+    def _rank(self, inputs: ScoreInputs) -> Ranking:
         self._touchable()
         return rank(self._submodel, inputs)
 
     def _ranking(self, ranks: Ranks, inputs: ScoreInputs | None = None) -> Ranking:
         """The one to plan by."""
+        inputs = inputs or self._required_inputs()
         ranking, statistics = self._rank(inputs), self._calibrator.inputs
         if statistics and self._submodel.settings.criterion.discounted:
             with full_precision(self._wrappers.model):
-                ranking = discount(self._submodel, ranking, statistics.correlations())
+                ranking = discount(self._submodel, ranking, inputs, statistics)
         return self._warn_of_skipped(ranking.shared(ranks))
 
     def _warn_of_skipped(self, ranking: Ranking) -> Ranking:
@@ -465,11 +516,15 @@ class Pruner:
         model, after = self._wrappers.model, self._submodel.after(plan, self._wrappers.ranks)
         event = describe(self._submodel, plan, after, ranking, self._progress.step)
         self._calibrator.detach()
+        if self._distiller:
+            self._distiller.copy_teacher()
         statistics = self._calibrator.inputs if is_round or after.settings.repair else None
         with transaction(self._wrappers) as journal, full_precision(model):
             with refitting(journal, [model, *self._followers.values()], statistics, plan):
                 apply(plan, model, journal, self._optimizers, self._followers)
             event = replace(event, seconds=time.perf_counter() - start)
+            if distiller := self._distiller:
+                journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))
             journal.assign(self, "_submodel", after)
             journal.assign(self, "_progress", self._progress.pruned(event, is_round, after.done))
             journal.assign(self._calibrator, "gradients", None)

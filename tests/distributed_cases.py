@@ -82,6 +82,26 @@ def ddp():
     matches_one_process(DistributedDataParallel(build()))
 
 
+def distilled():
+    model = DistributedDataParallel(build())
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with pk.Pruner(model, optimizer, images().double(), distill=True, **OPTIONS) as pruner:
+        for step in range(11):
+            x, y = (tensor[mine()] for tensor in batch(step, 8, torch.float64))
+            optimizer.zero_grad()
+            (F.cross_entropy(model(x), y) + (term := pruner.distillation_loss(x))).backward()
+            optimizer.step()
+            pruner.prune_every(3)
+    assert pruner.done and term > 0
+    assert_in_step(model)
+
+
+def pruned_once():
+    model, x = DistributedDataParallel(build()), batch(0, 128, torch.float64)[0][mine()]
+    assert pk.prune_once(model, x[:2], x.split(16), keep=pk.Macs(0.5), refine=3).done
+    assert_in_step(model)
+
+
 def static_graph():
     matches_one_process(DistributedDataParallel(build(), static_graph=True))
 
@@ -205,7 +225,7 @@ def fsdp_gathers_one_tensor_at_a_time():
 CASES = [
     *(ddp, static_graph, bucket_views_and_no_sync, unused_parameters, comm_hook, compressing_hooks, zero_redundancy),
     *(compiled_ddp, scores_that_differ_by_rank, resume_from_the_first_ranks_state, disagreement_is_refused),
-    static_graph_with_bucket_views,
+    *(static_graph_with_bucket_views, distilled, pruned_once),
     *(fsdp, fsdp_by_magnitude_down_to_one_channel, fsdp_gathers_one_tensor_at_a_time),
 ]
 

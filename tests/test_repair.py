@@ -244,3 +244,44 @@ def test_prune_once_refuses_bad_input(batches, loss):
         pk.prune_once(model, images(), batches, loss, keep=pk.Macs(0.5))
     assert_same(model.state_dict(), before)
     assert model.training
+
+
+def after_a_window(spoil, where, skip=False, **options):
+    """The error of one prune whose window of 6 steps held one spoiled batch."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4)), torch.randn(7, 128, 8)
+    optimizer, want = torch.optim.SGD(model.parameters(), 0.0), model(x[6])
+    with pk.Pruner(model, optimizer, x[0], keep=pk.Channels(0.5), rounds=1, **options) as pruner:
+        for step in range(6):
+            model(spoil(x[step]) if step == where else x[step]).sin().mean().backward()
+            if not (skip and step == where):
+                optimizer.step()
+            pruner.prune_every(6)
+    return ((model(x[6]) - want).norm() / want.norm()).item()
+
+
+@pytest.mark.parametrize("repair", [None, True])
+@pytest.mark.parametrize("where", [0, 3])
+@pytest.mark.parametrize("spoil", [lambda x: 1e4 * x + 1e4, lambda x: x.index_fill(0, torch.tensor([0]), -99999.0)])
+def test_a_wild_batch_or_row_leaves_repair_better_than_a_plain_cut(spoil, where, repair):
+    clean = after_a_window(lambda x: x, where, repair=repair)
+    assert after_a_window(spoil, where, repair=repair) < min(1.5 * clean, after_a_window(spoil, where, repair=False))
+
+
+def test_a_step_that_the_loop_skipped_leaves_no_trace():
+    errors = [after_a_window(spoil, 3, skip=True) for spoil in (lambda x: x + 2, lambda x: -x)]
+    assert errors[0] == errors[1] != after_a_window(lambda x: x + 2, 3)
+
+
+def test_padding_is_left_out_of_the_fit():
+    def run(padding):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(4, 12), nn.Tanh(), nn.Linear(12, 2)), torch.randn(64, 10, 4)
+        real = (torch.arange(10) < torch.randint(2, 6, (64, 1)))[..., None]
+        pruner = pk.Pruner(model, None, x, units=4)
+        with pruner.scoring():
+            (model(x.where(real, padding)).sin() * real).sum().backward()
+        pruner.prune()
+        return model.state_dict()
+
+    assert_same(run(0.0), run(3.0), 1e-6)

@@ -66,8 +66,8 @@ class Lit(lightning.LightningModule):
         return adam(self)
 
 
-def lightning_run(folder, resume=None, ranks=1):
-    model, saver = Lit(), ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+def lightning_run(folder, resume=None, ranks=1, kind=Lit, **options):
+    model, saver = kind(), ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=ranks,
@@ -75,7 +75,7 @@ def lightning_run(folder, resume=None, ranks=1):
         max_epochs=EPOCHS,
         accumulate_grad_batches=2 // ranks,
         use_distributed_sampler=False,
-        callbacks=[PruningCallback(images(), EVERY, **OPTIONS), saver],
+        callbacks=[PruningCallback(images(), EVERY, **OPTIONS, **options), saver],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -122,7 +122,7 @@ class InOrder(transformers.Trainer):
         return SequentialSampler(self.train_dataset)
 
 
-def trainer_run(folder, resume=None, ranks=1):
+def trainer_run(folder, resume=None, ranks=1, **options):
     model = WithLoss()
     arguments = transformers.TrainingArguments(
         folder,
@@ -137,7 +137,9 @@ def trainer_run(folder, resume=None, ranks=1):
         disable_tqdm=True,
     )
     trainer = InOrder(model, arguments, train_dataset=DATA, optimizers=(adam(model), None))
-    trainer.add_callback(huggingface.PruningCallback(trainer, {"x": X[:2], "labels": Y[:2]}, EVERY, **OPTIONS))
+    trainer.add_callback(
+        huggingface.PruningCallback(trainer, {"x": X[:2], "labels": Y[:2]}, EVERY, **OPTIONS, **options)
+    )
     trainer.train(resume_from_checkpoint=resume)
     assert any("prune/macs" in entry for entry in trainer.state.log_history)
     return model.net.state_dict()
@@ -165,6 +167,39 @@ def test_accelerate_matches_a_plain_loop():
 
 def test_trainer_matches_a_plain_loop_and_resumes(tmp_path):
     check_trainer(tmp_path)
+
+
+def taught_run(model, inputs, loss):
+    """Steps of two parts, as the trainers take them."""
+    optimizer = adam(model)
+    with pk.Pruner(model, optimizer, inputs(X[:2], Y[:2]), distill=True, **OPTIONS) as pruner:
+        for _ in range(EPOCHS):
+            for number, (x, y) in enumerate(zip(X.split(4), Y.split(4), strict=True)):
+                ((loss(x, y) + pruner.distillation_loss(inputs(x, y))) / 2).backward()
+                if number % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    pruner.prune_every(EVERY)
+    return model.net.state_dict()
+
+
+class CallsItsNetwork(Lit):
+    def training_step(self, examples):
+        return F.cross_entropy(self.net(examples["x"]), examples["labels"])
+
+
+@pytest.mark.parametrize("kind", [Lit, CallsItsNetwork])
+def test_lightning_distills_like_a_plain_loop_and_resumes(tmp_path, kind):
+    model, options = Lit(), {"kind": kind, "distill": True}
+    unbroken = lightning_run(tmp_path, **options)
+    assert_same(unbroken, taught_run(model, lambda x, y: x, lambda x, y: F.cross_entropy(model(x), y)), 1e-4)
+    assert_same(lightning_run(tmp_path / "again", tmp_path / "epoch=3.ckpt", **options), unbroken)
+
+
+def test_trainer_distills_like_a_plain_loop_and_resumes(tmp_path):
+    model, unbroken = WithLoss(), trainer_run(tmp_path, distill=True)
+    assert_same(unbroken, taught_run(model, lambda x, y: (x, y), lambda x, y: model(x, y)["loss"]), 1e-4)
+    assert_same(trainer_run(tmp_path / "again", str(tmp_path / "checkpoint-8"), distill=True), unbroken)
 
 
 def test_all_three_on_two_processes(tmp_path):

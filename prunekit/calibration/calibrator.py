@@ -1,11 +1,15 @@
 """When the hooks are on, and what they have gathered since the last prune."""
 
+import math
 import weakref
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from ..graph.graph import Graph
 from ..runtime.ranks import Ranks
@@ -14,6 +18,8 @@ from .gradients import GradientStatistics, Statistic
 from .hooks import Collector, ConsumerHooks, pooled_units
 from .inputs import InputStatistics, Source
 from .layout import layouts_of
+
+MOST_DETAILED = 1 << 23  # floats of the input statistics
 
 
 @dataclass(eq=False)
@@ -24,15 +30,20 @@ class Calibrator:
     graph: Graph
     statistic: Statistic | None
     repair: bool | None
+    in_rounds: bool
     scaler: Any
     ranks: Ranks
     gradients: GradientStatistics | None = None
     inputs: InputStatistics | None = None
     _collector: Collector | None = None
+    _stepped: set[int] = field(default_factory=set)  # the optimizers that have stepped since the last step ended
+    _step_hook: RemovableHandle | None = None
     _hooks: dict[ConsumerHooks, Attachment] = field(default_factory=dict)
 
     def emptied(self, **changes: Any) -> "Calibrator":
-        return replace(self, gradients=None, inputs=None, _collector=None, _hooks={}, **changes)
+        fresh: dict[str, Any] = dict.fromkeys(["gradients", "inputs", "_collector", "_step_hook"])
+        fresh |= {"_hooks": {}, "_stepped": set()}
+        return replace(self, **fresh | changes)
 
     def attach(self, mask: np.ndarray, groups: set[int], by_step: bool, any_mode: bool) -> None:
         if self.statistic is None:
@@ -45,6 +56,8 @@ class Calibrator:
             hooks = [each for each in self._hooks if each.groups & groups]
             units = {axis: self.graph.present(axis, mask) % len(mask) for each in hooks for axis in each.consumer.axes}
             self._collector = Collector(gradients, self.begin_inputs(mask, groups), units)
+            note = self._stepped.add
+            self._step_hook = register_optimizer_step_post_hook(lambda optimizer, *_: note(id(optimizer)))
             for each in hooks:
                 each.collector = weakref.ref(self._collector)
                 self._hooks[each].attach()
@@ -57,10 +70,15 @@ class Calibrator:
             self.gradients = GradientStatistics(pooled, self.statistic, device, self.scaler, self.ranks.count)
         return self.gradients
 
-    def begin_inputs(self, mask: np.ndarray, groups: set[int]) -> InputStatistics | None:
+    def begin_inputs(self, mask: np.ndarray, groups: set[int], detailed: bool | None = None) -> InputStatistics | None:
+        """By default they are detailed where that is cheap: for a small model that is pruned in rounds."""
+        full = bool(self.repair)
         if self.inputs is None and self.repair is not False:
-            layouts = layouts_of(self.model, self.graph, mask, groups, full=bool(self.repair))
-            self.inputs = InputStatistics(self.model, layouts, self.ranks.count, forward=bool(self.repair))
+            layouts = partial(layouts_of, self.model, self.graph, mask, groups, full)
+            if detailed is None:
+                sizes = (math.prod(layout.shape) for layout in layouts(detailed=True))
+                detailed = full or (self.in_rounds and sum(sizes) <= MOST_DETAILED)
+            self.inputs = InputStatistics(self.model, layouts(detailed), self.ranks.count, full, detailed)
         return self.inputs
 
     def detach(self) -> None:
@@ -68,23 +86,30 @@ class Calibrator:
         for each, attachment in self._hooks.items() if self._collector else ():
             attachment.detach()
             each.collector = lambda: None
-        self._collector = None
+        if self._step_hook:
+            self._step_hook.remove()
+        self._collector = self._step_hook = None
 
     def clear(self) -> None:
         self.detach()
         self.gradients = self.inputs = None
 
-    def end_step(self) -> None:
-        """Every rank calls this, even one that saw no backward pass."""
-        self.flush(force=bool(self._collector) and self.ranks.count > 1)
+    def end_step(self, of_optimizer: bool = False) -> None:
+        """Every rank calls this, even one that saw no backward pass. An optimizer's step may have been skipped."""
+        self.flush(bool(self._collector) and self.ranks.count > 1, stepped=bool(self._stepped) or not of_optimizer)
+        self._stepped.clear()
 
-    def flush(self, force: bool = False) -> None:
-        """Add the backward passes that have not been counted yet, if there are any."""
+    def flush(self, force: bool = False, stepped: bool = True) -> None:
+        """Add the passes that have not been counted yet, if there are any."""
         if self.gradients and (force or self.gradients.pending_step):
+            had_backward, stepped = self.gradients.pending_step, stepped or not self.gradients.by_step
+            counts = self.gradients.end_step(self.ranks.sum, stepped)
             if self.inputs:
-                self.inputs.steps += self.gradients.pending_step
+                self.inputs.steps += had_backward
+                self.inputs.commit(counts, stepped)
                 self.inputs.share(self.ranks.sum)
-            self.gradients.end_step(self.ranks.sum)
+        elif self.inputs:
+            self.inputs.commit()
 
     def means(self) -> np.ndarray | None:
         """The mean for each unit, or None if no backward pass counted. This is the one host sync."""
@@ -94,5 +119,6 @@ class Calibrator:
 
     def has_inputs(self) -> bool:
         """Whether a repair has something to fit from: a finite backward pass, or forward passes alone."""
-        forward = self.inputs and self.inputs.source is Source.FORWARD and self.inputs.correlations()
-        return bool(forward) or self.means() is not None
+        if self.means() is not None:
+            return True
+        return bool(self.inputs and self.inputs.source is Source.FORWARD and self.inputs.correlations())

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -21,7 +22,8 @@ class GradientStatistics:
 
     Contributions wait in `_pending` until their backward pass is over, since an example's sum runs
     over all of a group's consumers before it is squared. Row 0 of the sums is for training passes.
-    Row 1 is for those that may be something else (eval mode, `autograd.grad`), and counts only alone.
+    Row 1 is for those that may be something else (eval mode, `autograd.grad`, a step that the loop skipped), and
+    counts only alone.
     """
 
     def __init__(self, pooled: np.ndarray, statistic: Statistic, device: torch.device, scaler: Any, ranks: int) -> None:
@@ -70,13 +72,17 @@ class GradientStatistics:
         self._pending.clear()
         self._turns.clear()
 
-    def end_step(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
-        """Every rank gets the whole sums now, so that any one of them can save them."""
+    def end_step(self, sum_over_ranks: Callable[[Tensor], Tensor], stepped: bool) -> Tensor | None:
+        """Returns whether the step counts, where its passes stand or fall together.
+
+        Every rank gets the whole sums now, so that any one of them can save them.
+        """
         self.end_pass()
         step = torch.zeros_like(self.sums) if self._step is None else self._step
-        step = sum_over_ranks(step)
-        self.sums = self.sums + (self._counted(step) if self.by_step else step)
-        self._step = self._scale = None
+        step = sum_over_ranks(step if stepped else F.pad(step.sum(0, keepdim=True), (0, 0, 1, 0)))
+        step = self._counted(step) if self.by_step else step
+        self.sums, self._step, self._scale = self.sums + step, None, None
+        return step[:, -1].any() if self.by_step else None
 
     def _reduce(self, pending: dict[tuple[int, int], Tensor]) -> Tensor:
         # Ranks average their gradients, and a scaler multiplies them.

@@ -116,7 +116,7 @@ class ConsumerHooks:
         inputs, name = getattr(self.collector(), "inputs", None), self.consumer.layer.name
         # A pass on stand-in weights, as in a count, a plot or a timing, is not the user's data.
         if inputs and inputs.wants_forward(name) and isinstance(module.weight, nn.Parameter) and not is_transforming():
-            inputs.add(name, floats_in((args, kwargs))[0], Source.FORWARD)
+            inputs.add(name, floats_in((args, kwargs))[0], None, Source.FORWARD)
 
     def _begin(self) -> Collector | None:
         collector = self.collector()
@@ -175,10 +175,12 @@ class _Reader:
         if reading.example_dim is not None and x.dim() == reading.dims:
             dims.insert(0, reading.example_dim)
         if x.numel():
-            collector.add(reading.axis, reading.port.repeat, _sum_of_products(x, gradient, dims), turn, training)
-            if collector.inputs:
-                source = Source.TRAINING if collector.counts(training) else Source.OTHER_BACKWARD
-                collector.inputs.add(reading.axis.layer, x, source)
+            values = _sum_of_products(x, gradient, dims)
+            source = Source.TRAINING if collector.counts(training) else Source.OTHER_BACKWARD
+            weights = collector.inputs.add(reading.axis.layer, x, gradient, source) if collector.inputs else None
+            if weights is not None and values.shape[:-1] == weights.shape:
+                values = values * weights[:, None]
+            collector.add(reading.axis, reading.port.repeat, values, turn, training)
 
     def report(self, x: Tensor, gradient: Tensor, training: bool) -> None:
         """From compiled code, whose forward pass runs no Python to mark where a pass begins."""

@@ -1,6 +1,7 @@
 """Running sums of x x^T over each consumer's inputs, on its device, with no host sync."""
 
 import base64
+import math
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ..utils import get_attribute, join
 from .layout import InputLayout
 
 LEAST_RIDGE, SHARED_RIDGE = 1e-4, 0.5
+LARGEST_SIZE, FASTEST_GROWTH = 10.0, 4.0  # of an example's inputs over the usual ones, and of those from pass to pass
 
 
 class Source(IntEnum):
@@ -35,38 +37,74 @@ class Correlation(NamedTuple):
 
 
 class InputStatistics:
-    """Each block ends in a feature that is always 1, which gives the means and the count."""
+    """A step's sums are staged, and join the others once it is known that the step counts."""
 
-    def __init__(self, model: nn.Module, layouts: Iterable[InputLayout], ranks: int, forward: bool) -> None:
+    def __init__(
+        self, model: nn.Module, layouts: Iterable[InputLayout], ranks: int, forward: bool, detailed: bool
+    ) -> None:
+        self.detailed = detailed
         self.layouts = {layout.layer: layout for layout in layouts}
         self.steps = 0  # that had a backward pass; each samples other positions
         self.source = Source.FORWARD if forward else Source.OTHER_BACKWARD
         self._model, self._ranks = model, ranks
         self._sums: dict[str, Tensor] = {}  # the mean over the ranks
+        self._staged: dict[str, Tensor] = {}  # those of the step that is under way
+        self._staged_source = Source.FORWARD
+        self._usual: dict[str, tuple[Tensor, int]] = {}  # the log of the size of an example's inputs, and passes seen
         self._correlations: dict[InputLayout, Correlation] | None = None
 
     def wants_forward(self, layer: str) -> bool:
-        return self.source is Source.FORWARD and layer in self.layouts
+        return max(self.source, self._staged_source) is Source.FORWARD and layer in self.layouts
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def add(self, layer: str, x: Tensor, source: Source) -> None:
+    def add(self, layer: str, x: Tensor, gradient: Tensor | None, source: Source) -> Tensor | None:
+        """Returns how much each example counted: 1, unless its inputs are far larger than the others'."""
         layout = self.layouts.get(layer)
-        if layout is None or source < self.source or not x.numel():
-            return
-        if source > self.source:
-            self.source, self._sums = source, {}
-        sums, rows = self._sums_of(layout), layout.rows(x, self.steps)
+        if layout is None or source < max(self.source, self._staged_source) or not x.numel():
+            return None
+        if source > max(self.source, self._staged_source) == Source.FORWARD:
+            self._usual = {}  # or a batch would count twice
+        if source > self._staged_source:
+            self._staged_source, self._staged = source, {}
+        sums = self._sums_of(layout, self._staged)
+        rows = layout.rows(x, self.steps).to(sums.dtype)
+        weights = self._example_weights(layer, rows)
+        real = None if gradient is None else layout.real_rows(gradient, self.steps)
+        scale = weights[:, None, None] * (1 if real is None else real)
+        rows = rows.unflatten(2, (layout.copies, -1))
         if padding := layout.blocks * layout.size - rows.shape[-1]:
             rows = F.pad(rows, (0, padding))
-        rows = F.pad(rows.reshape(len(rows), -1, layout.size).to(sums.dtype), (0, 1), value=1.0)
-        rows = torch.where(rows.sum(-1, keepdim=True).abs() < torch.inf, rows, 0).transpose(0, 1)
+        rows = F.pad(rows.reshape(*rows.shape[:2], -1, layout.size), (0, 1), value=1.0)
+        rows = rows.mul_(scale[..., None]).nan_to_num_(0, 0, 0).flatten(0, 1).transpose(0, 1)
         sums.baddbmm_(rows.mT, rows)
-        self._correlations = None
+        return weights
+
+    @torch.inference_mode(False)
+    def commit(self, counts: Tensor | None = None, stepped: bool = True) -> None:
+        """Add what was staged, if `counts`. A step that no optimizer took counts only while no other has."""
+        source = self._staged_source if stepped else min(self._staged_source, Source.OTHER_BACKWARD)
+        if self._staged and source > self.source:
+            self.source, self._sums = source, {}
+        for name, staged in self._staged.items() if source == self.source else ():
+            staged = staged if counts is None else staged.mul_(counts.to(staged.device))
+            self._sums[name] = self._sums[name].add_(staged) if name in self._sums else staged
+            self._correlations = None
+        self._staged_source, self._staged = Source.FORWARD, {}
+
+    def _example_weights(self, layer: str, rows: Tensor) -> Tensor:
+        sizes = torch.linalg.vector_norm(rows, dim=(1, 2)).log_() - math.log(rows.shape[1]) / 2
+        usual = sizes.nan_to_num(math.nan, math.nan, math.nan).nanmean()
+        earlier, passes = self._usual.get(layer, (usual, 0))
+        # Earlier batches set a limit too, so that a whole wild one is noticed. The second batch judges the first.
+        for sums in (table[layer] for table in (self._sums, self._staged) if layer in table and passes == 1):
+            sums.mul_(_weights(earlier, usual.nan_to_num(math.inf)).square()).nan_to_num_(0, 0, 0)
+        self._usual[layer] = usual.fmin(earlier + math.log(FASTEST_GROWTH)), passes + 1
+        return _weights(sizes, self._usual[layer][0])
 
     def share(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
         if self._ranks > 1 and self.layouts:
-            sums = [self._sums_of(layout) for layout in self.layouts.values()]
+            sums = [self._sums_of(layout, self._sums) for layout in self.layouts.values()]
             together = sum_over_ranks(torch.cat([part.flatten() for part in sums])) / self._ranks
             for part, values in zip(sums, together.split([part.numel() for part in sums]), strict=True):
                 part.copy_(values.view_as(part))
@@ -86,24 +124,32 @@ class InputStatistics:
             name: [str(values.dtype), base64.b64encode(values.tobytes()).decode()]
             for name, values in ((name, sums.cpu().numpy()) for name, sums in self._sums.items())
         }
+        usual = {name: [size.item(), passes] for name, (size, passes) in self._usual.items() if size.isfinite()}
         flags = {"training": self.source is Source.TRAINING, "forward": self.source is Source.FORWARD}
-        return {"steps": self.steps, **flags, "ranks": self._ranks, "sums": sums}
+        flags["detailed"] = self.detailed
+        return {"steps": self.steps, **flags, "ranks": self._ranks, "sums": sums, "usual": usual}
 
     def adopt(self, plain: Mapping[str, Any]) -> None:
         self.steps = plain["steps"]
         self.source = Source.FORWARD if plain.get("forward") else Source(Source.OTHER_BACKWARD + plain["training"])
         for name in plain["sums"].keys() & self.layouts.keys():
             dtype, text = plain["sums"][name]
-            sums, values = self._sums_of(self.layouts[name]), np.frombuffer(base64.b64decode(text), dtype)
+            sums, values = self._sums_of(self.layouts[name], self._sums), np.frombuffer(base64.b64decode(text), dtype)
             sums.copy_(torch.from_numpy(values.reshape(sums.shape) * (plain["ranks"] / self._ranks)))
+            if name in plain.get("usual", ()):
+                self._usual[name] = sums.new_tensor(plain["usual"][name][0]), plain["usual"][name][1]
 
-    def _sums_of(self, layout: InputLayout) -> Tensor:
-        if layout.layer not in self._sums:
+    def _sums_of(self, layout: InputLayout, table: dict[str, Tensor]) -> Tensor:
+        if layout.layer not in table:
             weight = get_attribute(self._model, join(layout.layer, "weight"))
-            shape = layout.copies * layout.blocks, layout.size + 1, layout.size + 1
             dtype = torch.promote_types(weight.dtype, torch.float32)
-            self._sums[layout.layer] = torch.zeros(shape, dtype=dtype, device=weight.device)
-        return self._sums[layout.layer]
+            table[layout.layer] = torch.zeros(layout.shape, dtype=dtype, device=weight.device)
+        return table[layout.layer]
+
+
+def _weights(sizes: Tensor, usual: Tensor) -> Tensor:
+    """From logs. They fall with the square of the excess, so a wild example pulls less than a usual one."""
+    return (usual + math.log(LARGEST_SIZE) - sizes).mul_(2).clamp_(max=0).exp_().nan_to_num_(0)
 
 
 def to_host(parts: list[Tensor]) -> np.ndarray:

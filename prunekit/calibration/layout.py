@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,11 @@ class InputLayout:
         """Features a block."""
         return math.ceil(len(self.units) / self.blocks) * self.span
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of its sums. Each block ends in a feature that is always 1, which gives the means and the count."""
+        return self.copies * self.blocks, self.size + 1, self.size + 1
+
     def by_feature(self, by_channel: np.ndarray, padding: float) -> np.ndarray:
         """As [blocks, size]."""
         padded = np.full(self.blocks * self.size, padding, dtype=by_channel.dtype)
@@ -62,7 +67,7 @@ class InputLayout:
         return padded.reshape(self.blocks, self.size)
 
     def rows(self, x: Tensor, step: int) -> Tensor:
-        """[rows, conv groups, features]. All examples give the same positions, so batches can be split any way."""
+        """[examples, positions, features]. All examples give the same positions, so batches can be split any way."""
         if self.run > 1:
             x = x.reshape(-1, 1, x.shape[-1]) if self.spread else x.reshape(-1, len(self.units), self.run).mT
         elif self.patch is not None:
@@ -73,7 +78,15 @@ class InputLayout:
                 channels = (self.reading.port.dim or 0) % x.dim()
                 x = x.movedim(self.reading.example_dim - (self.reading.example_dim > channels), 0)
             x = x.reshape(len(x) if x.dim() > 1 else 1, -1, x.shape[-1])
-        return x[:, self._positions(x.shape[1], step)].reshape(-1, self.copies, x.shape[-1] // self.copies)
+        return x[:, self._positions(x.shape[1], step)]
+
+    def real_rows(self, gradient: Tensor, step: int) -> Tensor | None:
+        """[examples, positions, 1]: false for a token that is padding, which shows in that it gets no gradient."""
+        if gradient.dim() != 3 or self.run > 1 or (self.reading.port.dim or 0) % 3 != 2:
+            return None
+        reached = gradient.sum(-1, keepdim=True) != 0
+        # Where only a class token is read, the others still show what the layer's inputs are like.
+        return self.rows(reached | (reached.sum(int(not self.reading.example_dim), keepdim=True) <= 1), step)
 
     def matrix(self, weight: Tensor) -> Tensor:
         """A view as [outputs, inputs, taps...]."""
@@ -88,15 +101,26 @@ class InputLayout:
 
     def _patches(self, x: Tensor, step: int) -> Tensor:
         conv: Any = self.patch
-        axes = len(conv.kernel_size)
-        x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), [pad for pad in reversed(conv.padding) for _ in range(2)])
-        for axis, (size, stride, gap) in enumerate(zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)):
-            x = x.unfold(2 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
-        grid = x.shape[2 : 2 + axes]
+        x = windows(x, conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+        grid = x.shape[1 : 1 + len(conv.kernel_size)]
         chosen = torch.arange(grid.numel(), device=x.device)[self._positions(grid.numel(), step)]
-        places: list[Any] = [chosen // math.prod(grid[axis + 1 :]) % grid[axis] for axis in range(axes)]
-        picked = x.movedim(1, 1 + axes)[(slice(None), *places)]
-        return picked.reshape(-1, self.copies, len(self.units) * self.taps)
+        places: list[Any] = [chosen // math.prod(grid[axis + 1 :]) % grid[axis] for axis in range(len(grid))]
+        return x[(slice(None), *places)].flatten(2)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Hugging Face's Conv1D is a Linear with its weight transposed."""
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def windows(
+    x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], gaps: Sequence[int]
+) -> Tensor:
+    """What a conv reads, as a view: [examples, *output positions, channels, *kernel]."""
+    x = F.pad(x.reshape(-1, *x.shape[-len(kernel) - 1 :]), [pad for pad in reversed(padding) for _ in range(2)])
+    for axis, (size, step, gap) in enumerate(zip(kernel, stride, gaps, strict=True)):
+        x = x.unfold(2 + axis, (size - 1) * gap + 1, step)[..., ::gap]
+    return x.movedim(1, 1 + len(kernel))
 
 
 def refittable(model: nn.Module, graph: Graph) -> list[Consumer]:
@@ -105,8 +129,7 @@ def refittable(model: nn.Module, graph: Graph) -> list[Consumer]:
     found = []
     for consumer in graph.consumers:
         module, key = model.get_submodule(consumer.layer.name), join(consumer.layer.name, "weight")
-        # Hugging Face's Conv1D is a Linear with its weight transposed.
-        linear = isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or type(module).__name__ == "Conv1D"
+        linear = is_linear(module) or isinstance(module, nn.modules.conv._ConvNd)
         if linear and len(consumer.readings) == 1 and uses[key] == 1:
             columns = [(span.key, span.repeat, span.inner) for span in consumer.readings[0].axis.spans_of("column")]
             found += [consumer] if columns == [(key, 1, 1)] else []
@@ -123,8 +146,10 @@ def warn_of_unrepaired(model: nn.Module, graph: Graph, groups: set[int]) -> None
         warn(f"Repair refits Linear and conv layers with a plain, untied weight. These are only cut: {some(names)}.")
 
 
-def layouts_of(model: nn.Module, graph: Graph, mask: np.ndarray, groups: set, full: bool) -> Iterator[InputLayout]:
-    """A light repair leaves frozen layers as they are."""
+def layouts_of(
+    model: nn.Module, graph: Graph, mask: np.ndarray, groups: set[int], full: bool, detailed: bool
+) -> Iterator[InputLayout]:
+    """`detailed` fits each tap from large blocks. `full` also samples more positions, and refits frozen layers."""
     is_open = np.isin(graph.group_of, list(groups))
     single = np.array([group.channels_per_unit == 1 for group in graph.groups] + [False])[graph.group_of]
     for consumer in refittable(model, graph):
@@ -135,15 +160,18 @@ def layouts_of(model: nn.Module, graph: Graph, mask: np.ndarray, groups: set, fu
             continue
         run = _run(traced) if module.weight.dim() == 2 and single[traced].all() else 1
         taps = run * math.prod(module.weight.shape[2:])
-        windows = type(module) in _STOCK_CONVS and module.padding_mode == "zeros" and type(module.padding) is tuple
-        spread = full and 1 < taps <= MOST_TAPS and (run > 1 or windows)
+        stock = type(module) in _STOCK_CONVS and module.padding_mode == "zeros" and type(module.padding) is tuple
+        spread = detailed and 1 < taps <= MOST_TAPS and (run > 1 or stock)
         channels = len(units) // run
-        blocks = math.ceil(channels / ((FULL_BLOCK if full else LIGHT_BLOCK) // (taps if spread else 1)))
+        blocks = math.ceil(channels / ((FULL_BLOCK if detailed else LIGHT_BLOCK) // (taps if spread else 1)))
         # Not from the weight's shape: a state may be loaded before the model is resized.
         made = graph.layouts[join(name, "weight")].get(1 - dim)
         outputs = module.weight.shape[1 - dim] if made is None else int(mask[made].sum())
         work = outputs * taps / reading.port.repeat / math.prod(getattr(module, "stride", ()))
-        share, most = (1, FULL_POSITIONS) if full else (LIGHT_SHARE * work * blocks / channels, LIGHT_POSITIONS)
+        share, most = (
+            1 if detailed else LIGHT_SHARE * work * blocks / channels,
+            FULL_POSITIONS if full else LIGHT_POSITIONS,
+        )
         # Under a transposed conv a constant input is not a constant output.
         even = not getattr(module, "transposed", False)
         key = join(name, "bias")

@@ -56,6 +56,9 @@ def restore(folder: Path, job: Job) -> None:
     except Exception as error:
         raise PruneError(f"{path} is damaged ({brief(error)}). Start again with --overwrite.") from error
     _require_same_run(path, state, VERSION, job.config)
+    if job.config.distill and "distillation" not in state["pruner"] and state["step"] > job.schedule.dense:
+        job.model.load_state_dict(state["dense"])  # an earlier release kept the teacher only there
+        job.pruner.__enter__()
     load_state_dict(job.wrapped, state["model"])
     job.dense_model.load_state_dict(state["dense"])
     job.optimizer.load_state_dict(state["optimizer"])

@@ -18,7 +18,6 @@ from ..errors import PruneError, PruneWarning, warn
 from ..graph.profiling import count
 from ..inspection import Inspection
 from ..pruner import Pruner
-from ..recovery.distillation import Teacher, kl_loss
 from .batches import derived_seed
 from .config import Config
 from .launch import Process
@@ -35,7 +34,6 @@ class Job:
         self.config, self.process = config, process
         self.step = 0
         self.losses: list[tuple[int, float]] = []  # by step, from when pruning began
-        self.teacher: Teacher | None = None
         self.model, self.batches = prepare(config, process.device)
         if (size := self.batches.batch_size) < 2 * process.ranks:
             raise PruneError(f"A batch of {size} is too small for {process.ranks} processes. Use fewer.")
@@ -46,7 +44,9 @@ class Job:
         names = ("keep", "rounds", "score", "allocation", "round_to", "min_channels", "repair")
         self._options = {name: getattr(config, name) for name in names}
         examples = size if config.keep.per_batch else 2  # as the report times it
-        self.pruner = Pruner(self.wrapped, self.optimizer, self.batches.example(examples), **self._options)
+        self.pruner = Pruner(
+            self.wrapped, self.optimizer, self.batches.example(examples), distill=config.distill, **self._options
+        )
         self.pruner.__enter__()  # refuses an unreachable target before any training
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PruneWarning)
@@ -59,7 +59,6 @@ class Job:
         self._phase(*training, after_step)
         if self.step == self.schedule.dense:
             self.dense_model.load_state_dict(self.model.state_dict())
-        self.teacher = Teacher(self.dense_model, self.process.device) if self.config.distill else None
         with self.pruner:
             for phase in later:
                 self._phase(*phase, after_step)
@@ -90,8 +89,8 @@ class Job:
         self.optimizer.zero_grad()
         logits = heads(self.wrapped(x))
         loss, *auxiliary = (F.cross_entropy(head, y) for head in logits)
-        if self.teacher:
-            loss = (loss + kl_loss(logits[0], heads(self.teacher(x))[0])) / 2
+        if self.config.distill and step >= self.schedule.dense:
+            loss = loss + self.pruner.distillation_loss(x)
         (loss + AUXILIARY_WEIGHT * sum(auxiliary)).backward()
         self.optimizer.step()
         self.scheduler.step()

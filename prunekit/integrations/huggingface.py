@@ -1,14 +1,19 @@
 """Prune under Hugging Face's Trainer."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
 
 from ..errors import positive_integer
 from ..pruner import Pruner
-from ..surgery.loading import resize_on_load
+from ..surgery.loading import read_weights, resize_on_load
 from ..utils import map_tensors, require
 
 _Callback: Any = require("transformers", "huggingface").TrainerCallback
-_KEY = "prunekit"
+_KEY, _TEACHER = "prunekit", "prunekit-teacher.pt"
 
 
 class PruningCallback(_Callback):
@@ -18,7 +23,7 @@ class PruningCallback(_Callback):
         trainer: The trainer, since callbacks are shown neither its wrapped model nor its scaler.
         example: A batch as the model takes it. It is moved to the model's device.
         every: How many optimizer steps lie between two prunes.
-        **options: Those of `pk.Pruner`.
+        **options: Those of `pk.Pruner`. With `distill=True`, the distillation loss is added to the model's.
 
     Raises:
         PruneError: If `every` is no positive whole number. The options are checked when training starts.
@@ -41,9 +46,27 @@ class PruningCallback(_Callback):
         example = map_tensors(lambda tensor: tensor.to(args.device), self._example)
         options = {"scaler": trainer.accelerator.scaler, **self._options}
         self.pruner = Pruner(trainer.model_wrapped, trainer.optimizer, example, **options)
-        if _KEY in state.stateful_callbacks:
-            self.pruner.load_state_dict(state.stateful_callbacks[_KEY])
+        if saved := state.stateful_callbacks.get(_KEY):
+            if path := saved.get("distillation", {}).get("teacher"):
+                saved = saved | {"distillation": saved["distillation"] | {"teacher": read_weights(path)}}
+            self.pruner.load_state_dict(saved)
         self.pruner.__enter__()
+        self._teacher_file: Path | None = None
+        if self._options.get("distill"):
+            self._compute_loss = getattr(trainer.compute_loss, "plain", trainer.compute_loss)
+            trainer.compute_loss = partial(self._taught_loss)
+            trainer.compute_loss.plain = self._compute_loss
+
+    def _taught_loss(self, model: nn.Module, inputs: Any, return_outputs: bool = False, **options: Any) -> Any:
+        result, trainer = self._compute_loss(model, inputs, return_outputs=return_outputs, **options), self._trainer
+        if return_outputs or not model.training or not self.pruner:
+            return result
+        with trainer.accelerator.autocast():
+            term = self.pruner.distillation_loss(None)
+        # Given the number of items, the loss is already a share of the accumulated step's, and is not divided again.
+        counted = options.get("num_items_in_batch") is not None
+        shared = (trainer.model_accepts_loss_kwargs and counted) or trainer.compute_loss_func
+        return result + term / (trainer.current_gradient_accumulation_steps if shared else 1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.pruner and (event := self.pruner.prune_every(self._every)):
@@ -55,8 +78,17 @@ class PruningCallback(_Callback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A checkpoint may follow, and takes trainer_state.json with it."""
         if self.pruner and (control.should_save or control.should_evaluate):
-            state.stateful_callbacks[_KEY] = self.pruner.state_dict()
+            saved = state.stateful_callbacks[_KEY] = self.pruner.state_dict()
+            if teacher := saved.get("distillation", {}).get("teacher"):  # too large for JSON, and never changes
+                if self._teacher_file is None:
+                    self._teacher_file = Path(args.output_dir, _TEACHER).absolute()
+                    if args.should_save:
+                        self._teacher_file.parent.mkdir(parents=True, exist_ok=True)
+                        torch.save(teacher, self._teacher_file)
+                saved["distillation"]["teacher"] = str(self._teacher_file)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.pruner:
             self.pruner.close()
+        if hasattr(self._trainer.compute_loss, "plain"):
+            self._trainer.compute_loss = self._compute_loss

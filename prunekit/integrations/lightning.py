@@ -4,6 +4,8 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
+
 from ..errors import positive_integer
 from ..pruner import Pruner
 from ..surgery.loading import resize_on_load
@@ -21,7 +23,7 @@ class PruningCallback(_Callback):
     Args:
         example: A batch as the model takes it. It is moved to the model's device.
         every: How many optimizer steps lie between two prunes.
-        **options: Those of `pk.Pruner`.
+        **options: Those of `pk.Pruner`. With `distill=True`, the distillation loss is added to yours.
 
     Raises:
         PruneError: If `every` is no positive whole number. The options are checked when training starts.
@@ -56,6 +58,13 @@ class PruningCallback(_Callback):
             self.pruner.load_state_dict(state)
         self.pruner.__enter__()
         self._step = trainer.global_step
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
+        if self.pruner and self._options.get("distill"):
+            with trainer.precision_plugin.forward_context():
+                term = self.pruner.distillation_loss(None) / trainer.accumulate_grad_batches
+            scaler = getattr(trainer.precision_plugin, "scaler", None)  # it has scaled the loss already
+            loss.add_(scaler.scale(term) if scaler else term)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if self.pruner and trainer.global_step != self._step:  # not while gradients accumulate

@@ -1,18 +1,18 @@
 """One round, up to the cut: from statistics to a ranking, a plan and its event."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..calibration.inputs import Correlation
-from ..calibration.layout import InputLayout
+from ..calibration.inputs import InputStatistics
 from ..costs.cost import MeasuredCost
 from ..errors import PruneError, some
-from ..importance.criterion import Priority, ScoreInputs, score_for_cost
+from ..importance.criterion import Priority, ScoreInputs
 from ..importance.discount import discounted
+from ..importance.residual import residual_errors
 from ..records import PruneEvent
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Plan
@@ -28,6 +28,7 @@ class Ranking(NamedTuple):
     scores: dict[int, np.ndarray]
     skipped: dict[str, str]
     discounted: dict[int, np.ndarray]  # the scores less what repair restores, which is what planning goes by
+    estimated: Sequence[int] = ()  # the groups in which that is an estimate
 
     def describe_skipped(self) -> str:
         return some((f"`{name}`: {why}" for name, why in self.skipped.items()), 3, "; ")
@@ -38,7 +39,7 @@ class Ranking(NamedTuple):
             return self
         both = [[(n, values.tolist()) for n, values in part.items()] for part in (self.scores, self.discounted)]
         scores, discounted = ({n: np.array(values) for n, values in part} for part in ranks.first(both))
-        return Ranking(scores, ranks.first(self.skipped), discounted)
+        return Ranking(scores, ranks.first(self.skipped), discounted, ranks.first(self.estimated))
 
 
 def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
@@ -55,18 +56,23 @@ def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
     return ranking
 
 
-def discount(submodel: SubModel, ranking: Ranking, correlations: Mapping[InputLayout, Correlation]) -> Ranking:
-    scores = np.full(len(submodel.mask), np.inf)
+def discount(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs, statistics: InputStatistics) -> Ranking:
+    """Detailed statistics give the error that repair leaves, for most groups. For the rest it is estimated."""
+    correlations, scores = statistics.correlations(), np.full(len(submodel.mask), np.inf)
+    groups = ranking.scores.items() if statistics.detailed else ()
+    exact = {n: errors for n, own in groups if (errors := residual_errors(inputs, n, own, correlations)) is not None}
+    estimated = [number for number in ranking.scores if number not in exact]
     for number, values in ranking.scores.items():
         scores[submodel.units(number)] = values
-    scores = discounted(scores, submodel.graph, correlations)
-    return ranking._replace(discounted={number: scores[submodel.units(number)] for number in ranking.scores})
+    scores = discounted(scores, submodel.graph, correlations) if estimated else scores
+    by_group = {number: exact.get(number, scores[submodel.units(number)]) for number in ranking.scores}
+    return ranking._replace(discounted=by_group, estimated=estimated)
 
 
 def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: Ranks | None) -> Plan:
     """Without `ranks`, a measured cost is only estimated."""
     settings, cost, size, widths = submodel.settings, submodel.cost, submodel.size, submodel.widths()
-    dense, priority = submodel.dense[settings.measure], _priority(submodel)
+    dense, priority = submodel.dense[settings.measure], _priority(submodel, ranking)
     goal: float = settings.keep.budget(dense) if settings.keep else 0
     if settings.rounds:
         goal = round_goal(dense, int(goal), round_number, settings.rounds)
@@ -106,11 +112,10 @@ def describe(before: SubModel, plan: Plan, after: SubModel, ranking: Ranking, st
     )
 
 
-def _priority(submodel: SubModel) -> Priority:
+def _priority(submodel: SubModel, ranking: Ranking) -> Priority:
     settings, criterion = submodel.settings, submodel.settings.criterion
     if settings.allocation == "uniform":
         return largest_share(submodel.dense_widths)
     if criterion.priority:
         return criterion.priority(submodel.graph, submodel.widths())
-    counts_on_repair = criterion.discounted and settings.repair is not False
-    return wary_of_narrowing(submodel.dense_widths) if counts_on_repair else score_for_cost
+    return wary_of_narrowing({number: submodel.dense_widths[number] for number in ranking.estimated})

@@ -29,9 +29,9 @@ class Limits(NamedTuple):
         return min(width, -(-self.floor // self.multiple) * self.multiple if self.strict else self.floor)
 
 
-def wary_of_narrowing(dense_widths: Sequence[int]) -> Priority:
-    """Repair promises more than it keeps as a group runs out of channels, so a narrow one's units count for more."""
-    return lambda move: score_for_cost(move) * (dense_widths[move.group] / move.width) ** NARROWING
+def wary_of_narrowing(dense_widths: Mapping[int, int]) -> Priority:
+    """An estimate of repair is too hopeful as a group runs out of channels, so there a narrow one counts for more."""
+    return lambda move: score_for_cost(move) * (dense_widths.get(move.group, move.width) / move.width) ** NARROWING
 
 
 def largest_share(dense_widths: Sequence[int]) -> Priority:

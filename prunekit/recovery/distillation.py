@@ -89,7 +89,7 @@ def kl_loss(student: Any, teacher: Any, temperature: float = 4.0, dim: int = 1) 
             raise PruneError(
                 f"Shape {tuple(ours.shape)} has no classes along dim={dim}. Pass the logits alone, and their dim."
             )
-        losses.append(_divergence(widened(ours) / temperature, widened(theirs) / temperature, dim))
+        losses.append(divergence(widened(ours) / temperature, widened(theirs) / temperature, dim))
     if not losses:
         raise PruneError("The two outputs share no floating-point tensor. Pass the student's and the teacher's logits.")
     return torch.stack(losses).mean() * temperature**2
@@ -133,7 +133,7 @@ def class_centre_loss(student: Tensor, teacher: Tensor, labels: Tensor, ignore_i
             if kept.any():
                 centres, cosines = _centres_and_cosines(widened(ours), members, counts, kept)
                 their_centres, their_cosines = _centres_and_cosines(widened(theirs), members, counts, kept)
-                total = total + _divergence(centres, their_centres, 0) + F.mse_loss(cosines, their_cosines.to(cosines))
+                total = total + divergence(centres, their_centres, 0) + F.mse_loss(cosines, their_cosines.to(cosines))
     return total / len(student)
 
 
@@ -144,7 +144,7 @@ def _centres_and_cosines(logits: Tensor, members: Tensor, counts: Tensor, kept: 
     return centres, F.normalize(centres, dim=0, eps=1e-8).T @ logits / lengths
 
 
-def _divergence(student: Tensor, teacher: Tensor, dim: int) -> Tensor:
+def divergence(student: Tensor, teacher: Tensor, dim: int) -> Tensor:
     target = teacher.softmax(dim)
     # A class that both mask with -inf has no probability, and must add zero, not NaN.
     terms = torch.where(target > 0, target * (teacher.log_softmax(dim) - student.log_softmax(dim)), 0)

@@ -1,8 +1,9 @@
 """The processes that train one model together."""
 
+import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,13 @@ class Ranks:
         for group in self._groups:
             dist.all_reduce(tensor, group=group)
         return tensor
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give these the first rank's values."""
+        for tensor, group in itertools.product(tensors, self._groups):
+            values = tensor.detach().contiguous()
+            dist.broadcast(values, group_src=0, group=group)
+            tensor.detach().copy_(values)
 
     def first(self, value: Any) -> Any:
         """The first rank's value, which must fit JSON."""

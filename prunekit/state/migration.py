@@ -45,6 +45,8 @@ def migrate(old: dict[str, Any]) -> dict[str, Any]:
         "_followers": dict(list(old["_models"].items())[1:]),
         "_submodel": submodel,
         "_progress": progress.closed() if old["_closed"] else progress,
-        "_calibrator": Calibrator(window.model, graph, settings.statistic, settings.repair, window.scaler, Ranks()),
+        "_calibrator": Calibrator(
+            window.model, graph, settings.statistic, settings.repair, bool(settings.rounds), window.scaler, Ranks()
+        ),
         "_leaks": LeakDetector(),
     }

@@ -17,6 +17,7 @@ from ..errors import PruneError, brief, some, warn
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel
 from ..records import PruneEvent
+from ..recovery.distiller import Distiller
 from .phases import Phase, Progress
 
 FORMAT, VERSION = "prunekit.Pruner", 1
@@ -26,7 +27,7 @@ _OTHER_MODEL = "This state is from another model"
 _REMEDY = "Load it into a pruner for the model that it was saved with, dense or as it was then."
 
 
-def save(submodel: SubModel, progress: Progress, calibrator: Calibrator) -> dict[str, Any]:
+def save(submodel: SubModel, progress: Progress, calibrator: Calibrator, distiller: Distiller | None) -> dict[str, Any]:
     groups = {
         name: {
             "dense_width": submodel.dense_widths[number],
@@ -58,10 +59,11 @@ def save(submodel: SubModel, progress: Progress, calibrator: Calibrator) -> dict
         "progress": position | {"history": [asdict(event) for event in progress.history]},
         "gathered": gathered,
         "open": progress.phase.is_open,
+        **({"distillation": distiller.state()} if distiller else {}),
     }
 
 
-def load(state: Any, present: SubModel, calibrator: Calibrator) -> tuple[SubModel, Progress, Calibrator]:
+def load(state: Any, present: SubModel, calibrator: Calibrator) -> tuple[SubModel, Progress, Calibrator, Any]:
     """New parts for a pruner. The present ones are left as they are."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise PruneError("This is not a pruner's state. Pass what pruner.state_dict() returned.")
@@ -80,15 +82,17 @@ def load(state: Any, present: SubModel, calibrator: Calibrator) -> tuple[SubMode
         position = copy.deepcopy(state["progress"])
         position["history"] = [PruneEvent(**event) for event in position["history"]]
         progress = read_progress(position, state["open"], submodel)
-        calibrator = calibrator.emptied(statistic=saved.statistic, repair=saved.repair)
+        calibrator = calibrator.emptied(statistic=saved.statistic, repair=saved.repair, in_rounds=bool(saved.rounds))
         if state["gathered"]:
             _fill(calibrator, submodel, state["gathered"])
+        taught = state.get("distillation")
+        distiller = taught and Distiller.restored(calibrator.model, present.graph, taught)
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise PruneError(f"The pruner's state is damaged ({brief(error)}). Load an earlier checkpoint.") from error
     changed = [name for name, value in vars(present.settings).items() if value != getattr(saved, name)]
     if present.settings.keep and changed:
         warn(f"Going on with the saved settings: {some((f'{name}={getattr(saved, name)!r}' for name in changed), 8)}.")
-    return submodel, progress, calibrator
+    return submodel, progress, calibrator, distiller
 
 
 def read_progress(position: Mapping[str, Any], is_open: bool, submodel: SubModel) -> Progress:
@@ -135,5 +139,7 @@ def _fill(calibrator: Calibrator, submodel: SubModel, gathered: Mapping[str, Any
     sums[:, -1] = gathered["counts"]
     gradients.sums, gradients.passes = torch.from_numpy(sums).to(gradients.sums), gathered["passes"]
     gradients.unscored = {numbers[name]: why for name, why in gathered["blind"].items()}
-    if gathered["moments"] and (inputs := calibrator.begin_inputs(submodel.mask, set(submodel.limits))):
-        inputs.adopt(gathered["moments"])
+    if saved := gathered["moments"]:
+        detailed = saved.get("detailed", bool(calibrator.repair))
+        if inputs := calibrator.begin_inputs(submodel.mask, set(submodel.limits), detailed):
+            inputs.adopt(saved)

@@ -15,7 +15,7 @@ from ..errors import PruneError
 from ..graph.sandbox import sandbox
 from ..rules import KIND, Storage, is_depthwise, looks_depthwise, owner_path, refresh, renormalised_weights
 from ..runtime.distributed import gathered
-from ..utils import find_attribute, get_attribute
+from ..utils import find_attribute, get_attribute, stored_tensors
 from .journal import Cuts, Journal
 from .optimizers import restart_curvature, state_cuts
 from .plan import Plan
@@ -148,3 +148,11 @@ def _estimate_singular_vectors(journal: Journal, weight: Tensor, dim: int, u: Te
         left = F.normalize(matrix @ right, dim=0)
     journal.replace(u, left)
     journal.replace(v, right)
+
+
+@torch.no_grad()
+def set_values(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Of every parameter and buffer, by the keys of `stored_tensors`."""
+    for key, tensor in stored_tensors(model).items():
+        tensor.copy_(values[key])
+    rederive(model.modules())

@@ -1,9 +1,12 @@
-"""Imports by name: optional dependencies, and the files of a registry."""
+"""Optional dependencies, the files of a registry, and the progress bar."""
 
 import importlib
 import pkgutil
 import sys
+from collections.abc import Iterable
 from typing import Any
+
+from tqdm import tqdm
 
 from ..errors import PruneError
 
@@ -22,3 +25,8 @@ def import_submodules(package: str) -> None:
     """Import each file of a package, so that a new one registers itself with no edit elsewhere."""
     for module in pkgutil.iter_modules(sys.modules[package].__path__):
         importlib.import_module(f"{package}.{module.name}")
+
+
+def progress(items: Iterable[Any], label: str) -> Any:
+    """A bar that shows once the work has taken a few seconds."""
+    return tqdm(items, label, leave=False, delay=3, mininterval=1)

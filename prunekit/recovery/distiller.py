@@ -1,0 +1,174 @@
+"""The dense model as a teacher inside the user's loop: what `distill=True` holds."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..calibration.attachment import Attachment
+from ..errors import PruneError, brief
+from ..graph.example import Example
+from ..graph.graph import Graph
+from ..surgery.apply import apply, set_values
+from ..surgery.plan import Cut, Plan, plan_between
+from ..utils import get_attribute, stored_tensors, tensors_in
+from .distillation import Teacher
+from .features import Feature, capturing, kept_after
+from .matching import View, distances
+
+VERSION = 1
+OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 8.0
+
+
+class Distiller:
+    """Hooks note what the model's last forward pass gave. Like the scoring hooks, they are in no copy of the model."""
+
+    def __init__(self, model: nn.Module, graph: Graph, features: Sequence[Feature]) -> None:
+        self.model, self.graph, self.features = model, graph, features
+        self.teacher: Teacher | None = None
+        self.kept: dict[str, list[int]] = {}  # the teacher's channels that each feature still has
+        self._last = _LastPass()
+        self._attachments: list[Attachment] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": _LastPass(), "_attachments": []}
+
+    def __del__(self) -> None:
+        self.detach()
+
+    def follow(self, is_open: bool, is_closed: bool, started: bool) -> None:
+        """The teacher is copied when the scope opens. One that closes unused leaves none, as training may follow."""
+        if is_closed:
+            self.detach()
+            self.teacher = self.teacher if started else None
+        else:
+            self.attach()
+        if is_open:
+            self.copy_teacher()
+
+    def adopt(self, mask: np.ndarray) -> None:
+        """Go on from these units, with the teacher that there is or else the model as it is now."""
+        teacher = self.copy_teacher().model
+        plan = plan_between(self.graph, self.graph.whole(), mask)
+        whole = [cut for cut in plan.cuts if get_attribute(teacher, cut.key).shape[cut.dim] == cut.length]
+        self.kept = kept_after(plan._replace(cuts=whole), self.features, {})
+
+    def attach(self) -> None:
+        if self._attachments:
+            return
+        # A trainer's module may call its network directly, so the children are entries too.
+        for name, module in [("", self.model), *self.model.named_children()]:
+            hooks = partial(self._last.enter, name), partial(self._last.leave, name)
+            self._attachments.append(Attachment(module, *hooks, hooked=True))
+        for feature in self.features:
+            note = partial(self._last.note, feature.module)
+            self._attachments.append(Attachment(self.model.get_submodule(feature.module), None, note, hooked=True))
+        for attachment in self._attachments:
+            attachment.attach()
+
+    def detach(self) -> None:
+        while self._attachments:
+            self._attachments.pop().detach()
+        self.forget()
+
+    def forget(self) -> None:
+        self._last.clear()
+
+    def copy_teacher(self) -> Teacher:
+        self.teacher = self.teacher or Teacher(self.model)
+        return self.teacher
+
+    def loss(self, example: Example | None) -> Tensor:
+        """Without an example, the teacher gets the arguments that the model got."""
+        calls, ours, teacher = list(self._last.calls), dict(self._last.features), self.copy_teacher().model
+        self.forget()
+        if not calls and not ours:
+            raise PruneError(
+                "distillation_loss needs a forward pass of the model first, and one more for each further call. "
+                "Call it right after model(x), while the pruner is not closed."
+            )
+        if example is None and len(calls) != 1:
+            raise PruneError(
+                "The training step calls several parts of the model, so the teacher cannot repeat it. Call the "
+                "whole model there, or add pruner.distillation_loss(x) to the loss in a loop of your own."
+            )
+        name, args, kwargs, result = calls[-1] if calls else ("", (), {}, None)
+        with torch.no_grad(), capturing(teacher, self.features) as theirs, _explained():
+            taught = (
+                example.call(teacher, example.copied()) if example else teacher.get_submodule(name)(*args, **kwargs)
+            )
+        mask = kwargs.get("attention_mask")
+        masks = [mask.ne(0)] if isinstance(mask, Tensor) and mask.dim() == 2 else []
+        outer, inner = distances(View.of(result, ours), View.of(taught, theirs), self.features, self.kept, masks)
+        if not isinstance(outer + inner, Tensor):
+            raise PruneError("The teacher's results have other shapes than the model's. Pass the x that the model got.")
+        # The logarithm bounds the gradient where the model is far from its teacher.
+        return OUTPUT_WEIGHT * torch.as_tensor(outer).log1p() + FEATURE_WEIGHT * torch.as_tensor(inner).log1p()
+
+    def state(self) -> dict[str, Any]:
+        teacher = self.teacher and self.teacher.model
+        paths = (path for axis in self.graph.units for path in axis.attributes)
+        return {
+            "version": VERSION,
+            "features": [list(feature) for feature in self.features],
+            "kept": copy.deepcopy(self.kept),
+            "teacher": teacher and {key: tensor.detach() for key, tensor in stored_tensors(teacher).items()},
+            "sizes": teacher and {path: get_attribute(teacher, path) for path in paths},
+        }
+
+    @classmethod
+    def restored(cls, model: nn.Module, graph: Graph, state: Mapping[str, Any]) -> "Distiller":
+        """The model may be narrower than the teacher was, so its copy grows to the saved shapes."""
+        if state["version"] != VERSION:
+            raise PruneError(f"The saved teacher has format version {state['version']!r}. Upgrade prunekit.")
+        distiller = cls(model, graph, [Feature(*feature) for feature in state["features"]])
+        distiller.kept = copy.deepcopy(state["kept"])
+        if saved := state["teacher"]:
+            teacher = distiller.copy_teacher().model
+            cuts = [
+                Cut(key, dim, old, [0] * new)
+                for key, tensor in stored_tensors(teacher).items()
+                for dim, (old, new) in enumerate(zip(tensor.shape, saved[key].shape, strict=True))
+                if old != new
+            ]
+            apply(Plan({}, cuts, state["sizes"]), teacher)
+            set_values(teacher, saved)
+        return distiller
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise PruneError(f"The teacher does not run ({brief(error)}). Pass the x that the model got.") from error
+
+
+class _LastPass:
+    """Apart from the distiller, so that the model's hooks do not keep that alive."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Any, tuple, dict[str, Any], Any]] = []
+        self.features: dict[str, Tensor] = {}
+        self.inside_model = False
+
+    def clear(self) -> None:
+        self.calls, self.features, self.inside_model = [], {}, False
+
+    def enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if not name or (not self.inside_model and any(call[0] in ("", name) for call in self.calls)):
+            self.clear()  # another pass begins
+        self.inside_model |= not name
+
+    def leave(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        if not name or not self.inside_model:
+            self.calls.append((name, args, kwargs, result))
+            self.inside_model = False
+
+    def note(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        self.features[name] = next(tensors_in(result))

@@ -1,0 +1,114 @@
+"""Bring a pruned model back towards the dense one, with no labels: fit, refine, and keep what does best."""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..calibration.samples import Sample, can_split, split
+from ..errors import PruneWarning, brief, warn
+from ..graph.graph import Graph
+from ..surgery.apply import set_values, trial
+from ..surgery.plan import Plan
+from ..utils import stored_tensors, tensors_in
+from .distillation import Teacher
+from .features import capturing, find_features, kept_after
+from .fit import fit_in_order
+from .matching import View, distances
+from .refine import refine
+
+_log = logging.getLogger("prunekit")
+
+HELD_OUT, LEAST_ROWS = 16, 4  # one sample in this many, and the fewest rows in them that can judge a stage
+OUTPUT_WEIGHT, LOGITS_WEIGHT = 0.5, 1.0  # in refinement, beside the features' weight of 1
+MOST_STEPS, LEAST_STEPS = 300, 32
+CPU_MACS = 2e12  # by default, refinement on a CPU takes as many steps as the dense model would need for these
+CACHED_BYTES = 1 << 30  # of the dense model's results
+
+
+class Reconstruction:
+    """Make it while the model is dense and in eval mode. It holds a copy of that model."""
+
+    def __init__(self, model: nn.Module, graph: Graph, samples: Sequence[Sample]) -> None:
+        self.model, self.dense = model, Teacher(model).model
+        with torch.no_grad():
+            samples = split(samples) if can_split(self.dense, samples[0]) else samples
+        self.unseen = samples[::HELD_OUT]
+        self.seen = [sample for n, sample in enumerate(samples) if n % HELD_OUT]
+        self.features = find_features(model, graph, samples[0].run)
+        self.kept: dict[str, list[int]] = {}
+        self._targets: dict[int, View] = {}
+
+    @torch.no_grad()
+    def run(self, plan: Plan, steps: int | None) -> None:
+        """`plan` is the one that takes the dense model to the pruned one.
+
+        A stage stands only if it does better on the held-out samples than all before it, the plain cut included.
+        """
+        self.kept = kept_after(plan, self.features, {})
+        targets = [self._view(self.dense, sample) for sample in self.unseen]
+        with trial(plan, self.dense):
+            least, best = self._error(self.dense, targets), _host_copy(self.dense)
+        if not self.seen or sum(map(self._rows, targets)) < LEAST_ROWS:
+            set_values(self.model, best)
+            return warn("The batches hold too few examples to test a fit on, so the model is only cut. Pass hundreds.")
+        stages: dict[str, Callable[[], None]] = {
+            "repair": lambda: None,
+            "fit": partial(fit_in_order, self.model, self.dense, plan, self.seen, self.unseen),
+            "refinement": partial(self._refine, steps),
+        }
+        for name, stage in stages.items():
+            try:
+                stage()
+                error = self._error(self.model, targets)
+                _log.info("held-out error after %s: %.4g, against %.4g", name, error, least)
+                least, best = (error, _host_copy(self.model)) if error <= least else (least, best)
+            except PruneWarning:  # the user has made warnings errors
+                raise
+            except Exception as failure:
+                warn(f"The model is pruned, but its {name} failed and was undone ({brief(failure)}). Fine-tune it.")
+            finally:
+                set_values(self.model, best)
+
+    def _refine(self, steps: int | None) -> None:
+        if steps is None and next(self.model.parameters()).is_cpu:
+            with FlopCounterMode(display=False) as counter:
+                self.seen[0].run(self.dense)
+            steps = min(max(int(2 * CPU_MACS / (counter.get_total_flops() or 1)), LEAST_STEPS), MOST_STEPS)
+        if steps != 0:
+            generator = torch.Generator().manual_seed(0)
+            orders = (torch.randperm(len(self.seen), generator=generator).tolist() for _ in itertools.count())
+            refine(self.model, self._loss, (self.seen[n] for order in orders for n in order), steps or MOST_STEPS)
+
+    def _rows(self, view: View) -> int:
+        """How many examples or positions it holds."""
+        rows = [x.numel() // x.shape[f.dim] for f in self.features if (x := view.features.get(f.module)) is not None]
+        return max(rows + [x.shape[:-1].numel() for x in view.outputs], default=0)
+
+    def _view(self, model: nn.Module, sample: Sample) -> View:
+        with capturing(model, self.features) as features:
+            return View.of(sample.run(model), features)
+
+    def _error(self, model: nn.Module, targets: list[View]) -> float:
+        """Features count only where the outputs cannot be compared."""
+        pairs = zip(self.unseen, targets, strict=True)
+        errors = [distances(self._view(model, x), target, self.features, self.kept, x.masks) for x, target in pairs]
+        total = float(sum(outer or inner for outer, inner in errors))
+        return math.inf if math.isnan(total) else total
+
+    def _loss(self, sample: Sample) -> Tensor:
+        with torch.no_grad():
+            target = self._targets.get(id(sample)) or self._view(self.dense, sample)
+        if (len(self._targets) + 1) * sum(x.nbytes for x in tensors_in(target)) <= CACHED_BYTES:
+            self._targets[id(sample)] = target
+        outer, inner = distances(self._view(self.model, sample), target, self.features, self.kept, sample.masks)
+        return torch.as_tensor((LOGITS_WEIGHT if target.are_logits else OUTPUT_WEIGHT) * outer + inner)
+
+
+def _host_copy(model: nn.Module) -> dict[str, Tensor]:
+    return {key: tensor.detach().to("cpu", copy=True) for key, tensor in stored_tensors(model).items()}

@@ -1,0 +1,279 @@
+"""prune_once against least squares, against a plain cut, and on the inputs that users really have."""
+
+import copy
+import warnings
+from functools import wraps
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Residual, Wired, assert_same, chain, conv, hook_count, images
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import prunekit as pk
+from prunekit.calibration.samples import Sample
+from prunekit.calibration.tape import Replay, Tape
+from prunekit.recovery import fit, reconstruction
+from prunekit.surgery.plan import Plan
+
+pytestmark = pytest.mark.filterwarnings("ignore:The batches give too few rows")
+NO_CUT = Plan({}, [], {})
+
+
+def error(model, dense, x):
+    with torch.no_grad():
+        return ((model.eval()(x) - dense.eval()(x)).norm() / dense(x).norm()).item()
+
+
+def samples(*batches):
+    return [Sample(((x,), {}), []) for x in batches]
+
+
+def plain_cut(dense, pruner, example):
+    model = copy.deepcopy(dense)
+    by_hand = pk.Pruner(model, None, example, repair=False)
+    for before, after in zip(by_hand.groups, pruner.groups, strict=True):
+        if gone := sorted(set(before.original_indices) - set(after.original_indices)):
+            by_hand.remove(before.name, gone)
+    return model
+
+
+@torch.no_grad()
+def test_a_replay_gives_the_models_result_and_holds_little():
+    def wiring(m, x):
+        y = m.net(x).relu_()
+        y[:, 0] += 1
+        return torch.cat(y.chunk(2, 1)[::-1], 1).T * y.size(0)
+
+    model, x = Wired(wiring, net=Residual()).eval(), images()
+    with Tape() as tape:
+        result = model(x)
+    tape.keep(result)
+    model.net.head.weight.mul_(2)
+    replay = Replay(tape).run_to(len(tape.operations))
+    assert_same(list(replay.values.values()), [model(x)])
+
+
+LAYERS = {
+    "3x3": lambda: [conv(6, 4)],
+    "strided, dilated and grouped": lambda: [conv(6, 4, stride=2, dilation=2, groups=2)],
+    "same padding, even kernel": lambda: [nn.Conv2d(6, 4, 2, padding="same")],
+    "reflected padding": lambda: [conv(6, 4, padding_mode="reflect")],
+    "depthwise": lambda: [conv(6, 6, groups=6)],
+    "no bias, before a norm": lambda: [conv(6, 4, bias=False, padding=0), nn.BatchNorm2d(4)],
+    "1-D": lambda: [nn.Flatten(2), nn.Conv1d(6, 4, 3)],
+    "linear": lambda: [nn.Linear(6, 4)],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_makes_up_for_a_change_before_it(name):
+    """Its inputs are doubled and, where no padding would show that, shifted. Least squares can undo both."""
+    dense = nn.Sequential(Wired(lambda m, x: x * m.gain + m.shift, gain=torch.ones(()), shift=torch.zeros(())))
+    dense = dense.extend(LAYERS[name]()).double().eval()
+    changed = copy.deepcopy(dense)
+    changed[0].gain *= 2
+    changed[0].shift += name in ("no bias, before a norm", "linear", "reflected padding")
+    data = samples(*images(256, 6).double().split(32))
+    fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
+    assert error(changed, dense, images(8, 6).double()) < 2e-3
+
+
+def test_a_branch_corrects_the_drift_of_its_shortcut():
+    def wiring(m, x):
+        return m.norm(m.branch(x)) + x * m.gain
+
+    dense = Wired(wiring, branch=conv(3, 3, bias=False), norm=nn.BatchNorm2d(3), gain=torch.ones(())).eval()
+    nn.init.uniform_(dense.norm.weight, 0.5, 2)
+    changed, data = copy.deepcopy(dense), samples(*images(128).split(16))
+    changed.gain /= 2
+    fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
+    assert error(changed, dense, images()) < 2e-3
+
+
+def test_the_fit_equals_least_squares():
+    dense = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 3)).double()
+    model, x = copy.deepcopy(dense), torch.randn(4096, 6).double()
+    pk.prune_once(model, x[:2], x.split(512), keep=pk.Channels(0.5), refine=0)
+    with torch.no_grad():
+        features = F.pad(model[:2](x), (0, 1), value=1)
+        best = features @ torch.tensor(np.linalg.lstsq(features.numpy(), dense(x).numpy(), rcond=None)[0])
+        assert error(model, dense, x) < 1.02 * (best - dense(x)).norm() / dense(x).norm()
+
+
+def test_units_go_in_the_order_of_the_error_that_least_squares_leaves():
+    model, x = nn.Sequential(nn.Linear(5, 20), nn.Tanh(), nn.Linear(20, 4)).double(), torch.randn(20_000, 5).double()
+    with torch.no_grad():
+        model[0].weight.mul_(4)
+        hidden, result = model[:2](x).numpy(), model(x).numpy()
+
+    def left(kept):
+        return np.linalg.lstsq(np.c_[hidden[:, kept], np.ones(len(x))], result, rcond=None)[1].sum()
+
+    kept = list(range(20))
+    for _ in range(10):
+        kept.remove(min(kept, key=lambda unit: left([other for other in kept if other != unit])))
+    pruner = pk.prune_once(model, x[:2], [x], keep=pk.Channels(0.5), rounds=1, refine=0)
+    assert left(pruner.groups[0].original_indices) < 1.02 * left(kept)
+
+
+def test_each_stage_improves_on_the_last():
+    dense, data, fresh = chain(12, 12), images(512).split(64), images(256)
+    errors = []
+    for options in ({"repair": False}, {"refine": 0}, {"refine": 60}):
+        model = copy.deepcopy(dense)
+        pruner = pk.prune_once(model, images(), data, keep=pk.Macs(0.3), **options)
+        errors.append(error(model, dense, fresh))
+        assert pruner.done and hook_count(model) == 0 and all(p.grad is None for p in model.parameters())
+    assert errors == sorted(set(errors), reverse=True)
+
+
+def test_the_work_is_linear_in_depth(monkeypatch):
+    def convolutions(depth):
+        dense, calls = chain(*[4] * depth), []
+        real = torch.conv2d
+        with monkeypatch.context() as patch:
+            patch.setattr(F, "conv2d", wraps(real)(lambda *args: calls.append(0) or real(*args)))
+            fit.fit_in_order(copy.deepcopy(dense), dense, NO_CUT, samples(images()), samples(images()))
+        return len(calls)
+
+    assert convolutions(16) == 4 * convolutions(4) > 0
+
+
+def test_more_samples_join_as_the_activations_shrink(monkeypatch):
+    dense = nn.Sequential(conv(3, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 4), nn.Linear(4, 2))
+    data, counts, regress = samples(*images(64, size=16).split(4)), [], fit.regress
+    monkeypatch.setattr(fit, "MOST_BYTES", 200_000)
+    monkeypatch.setattr(fit, "regress", lambda seen, *rest: counts.append(len(seen.lengths)) or regress(seen, *rest))
+    changed = copy.deepcopy(dense)
+    changed.insert(0, Wired(lambda m, x: 2 * x)), dense.insert(0, nn.Identity())
+    fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
+    assert counts[0] < 15 * 4 * 256 / 3 and counts[-1] == 15 * 4
+
+
+@pytest.mark.parametrize("count", [1, 2, 6, 40])
+@pytest.mark.parametrize("seed", range(3))
+def test_it_is_no_worse_than_a_plain_cut_with_few_examples(count, seed):
+    torch.manual_seed(seed)
+    dense = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 16))
+    model, x = copy.deepcopy(dense), torch.randn(count, 256)
+    with pytest.warns(pk.PruneWarning, match="too few"):
+        pruner = pk.prune_once(model, x, [x], keep=pk.Macs(0.7), refine=10)
+    fresh = torch.randn(1024, 256)
+    assert error(model, dense, fresh) < 1.05 * error(plain_cut(dense, pruner, x), dense, fresh)
+
+
+def test_the_warning_says_how_many_examples_would_do():
+    model, x = nn.Sequential(nn.Linear(8, 128), nn.ReLU(), nn.Linear(128, 4)), torch.randn(4096, 8)
+    with pytest.warns(pk.PruneWarning, match=r"refit 2 well.*32 examples") as caught:
+        pk.prune_once(copy.deepcopy(model), x[:2], [x[:32]], keep=pk.Channels(0.5), refine=0)
+    enough = int(str(caught[0].message).partition("about ")[2].split()[0])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        pk.prune_once(model, x[:2], [x[: enough + 8]], keep=pk.Channels(0.5), refine=0)
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.up, self.down = nn.Embedding(50, 6), nn.Linear(6, 24), nn.Linear(24, 6)
+
+    def forward(self, input_ids, attention_mask):
+        x = self.embed(input_ids)
+        return x + self.down(self.up(x).relu())
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_what_padding_holds_makes_no_difference(own_loss):
+    def loss(model, batch):
+        return (model(**batch).sin() * batch["attention_mask"][..., None]).sum()
+
+    def run(padding):
+        torch.manual_seed(0)
+        model, tokens = Pooled().double(), torch.randint(2, 50, (64, 12))
+        mask = torch.arange(12) < torch.randint(2, 7, (64, 1))
+        batch = {"input_ids": tokens.where(mask, padding), "attention_mask": mask.long()}
+        options = {"keep": pk.Channels(0.5), "refine": 5, "ignore": ["embed"]}
+        pk.prune_once(model, batch, [batch], loss if own_loss else None, **options)
+        return model.state_dict()
+
+    assert_same(run(0), run(1), 1e-6)
+
+
+def test_one_outlier_row_does_little_harm():
+    dense, x = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4)), torch.randn(1024, 8)
+    errors = []
+    for data in (x, x.index_fill(0, torch.tensor([5]), -99999.0), x.index_fill(0, torch.tensor([1020]), -99999.0)):
+        model = copy.deepcopy(dense)
+        pk.prune_once(model, x[:2], data.split(128), keep=pk.Channels(0.5), refine=20)
+        errors.append(error(model, dense, x))
+    assert max(errors) < 1.2 * errors[0]
+
+
+@pytest.mark.parametrize("kind", ["loader", "labelled loader", "iterator"])
+def test_batches_of_any_kind_give_the_same_model(kind):
+    def run(batches):
+        torch.manual_seed(0)
+        model = chain(8, 8)
+        pk.prune_once(model, x[:2], batches, keep=pk.Macs(0.5), refine=3)
+        return model.state_dict()
+
+    x = images(64)
+    loaders = {"loader": TensorDataset(x), "labelled loader": TensorDataset(x, torch.zeros(64))}
+    assert_same(run(DataLoader(loaders[kind], 16) if kind in loaders else iter(x.split(16))), run(x.split(16)))
+
+
+def test_a_loss_may_run_the_parts_instead_of_the_model():
+    dense, data = Residual().eval(), images(256).split(16)
+    model = copy.deepcopy(dense)
+
+    def loss(model, x):
+        return Residual.forward(model, x).square().sum()
+
+    pruner, fresh = pk.prune_once(model, images(), data, loss, keep=pk.Macs(0.5), refine=5), images(64)
+    assert error(model, dense, fresh) < error(plain_cut(dense, pruner, images()), dense, fresh)
+
+
+def test_half_precision_weights_are_refined():
+    dense = Residual().bfloat16().eval()
+    models, data = [copy.deepcopy(dense) for _ in range(2)], images(256).bfloat16().split(32)
+    for model, steps in zip(models, (0, 40), strict=True):
+        pk.prune_once(model, data[0], data, keep=pk.Macs(0.5), refine=steps)
+    assert error(models[1], dense, data[0]) < error(models[0], dense, data[0])
+
+
+@pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
+def test_a_failure_in_refinement_leaves_the_fitted_model(monkeypatch, failure):
+    def spoil(model, *_):
+        model.head.weight.mul_(torch.nan)
+        raise failure
+
+    dense, data = Residual(), images(128).split(32)
+    fitted, model = copy.deepcopy(dense), copy.deepcopy(dense)
+    pk.prune_once(fitted, images(), data, keep=pk.Macs(0.5), refine=0)
+    monkeypatch.setattr(reconstruction, "refine", spoil)
+    with pytest.raises(failure) if failure is KeyboardInterrupt else pytest.warns(pk.PruneWarning, match="refinement"):
+        pk.prune_once(model, images(), data, keep=pk.Macs(0.5))
+    assert_same(model.state_dict(), fitted.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"refine": -1}, "refine must be"),
+        ({"refine": True}, "refine must be"),
+        ({"refine": 5, "repair": False}, "refine needs"),
+        ({"distill": True}, "distill"),
+        ({"batches": [images(channels=5)]}, "each batch is an input"),
+        ({"batches": images()}, r"x\.split"),
+    ],
+)
+def test_bad_input_changes_nothing(options, words):
+    model = Residual()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(pk.PruneError, match=words):
+        pk.prune_once(model, images(), **{"batches": [images()], "keep": pk.Macs(0.5), **options})
+    assert_same(model.state_dict(), before)
