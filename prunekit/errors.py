@@ -29,7 +29,9 @@ def warn(message: str) -> None:
     """Warn at the first caller outside this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("prunekit", "contextlib"):
+    while frame and f"{frame.f_globals.get('__name__')}.".startswith(
+        ("prunekit.", "contextlib.", "torch.utils._contextlib.")
+    ):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, PruneWarning, stacklevel=level)
 

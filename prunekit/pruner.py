@@ -79,7 +79,8 @@ class Pruner:
         min_channels: The fewest channels that a group keeps, or a mapping from group names to that number.
         ignore: Group names, or modules. A module protects what it returns and every group that starts inside it.
         window: How many steps before each prune are scored. The others run with no hooks.
-        repair: Whether layers that read a removed unit are refitted: None lightly, True fully, False not at all.
+        repair: Whether layers that read a removed unit are refitted: None as far as is cheap, True fully, False
+            not at all.
         followers: Copies of the model, such as an EMA, that shrink in step.
         scaler: The loop's `GradScaler`, so that scores do not depend on its scale and skipped steps do not count.
         forward: A function `forward(model, example)`, for a model that a plain call does not run.

@@ -107,7 +107,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allocation", choices=["global", "uniform"], default="global", help="(global)")
     add("--round-to", type=count, help="make widths a multiple of this (by each group's width)")
     add("--min-channels", type=count, default=1, help="the narrowest width (1)")
-    add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (lightly)")
+    add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")
 
     add = parser.add_argument_group("training").add_argument
     add("--epochs", type=at_least(0), help="before pruning (6; 2 if pretrained; 0 with --weights; all x4 for digits)")

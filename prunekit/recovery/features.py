@@ -28,22 +28,27 @@ class Feature(NamedTuple):
 
 
 def find_features(model: nn.Module, graph: Graph, run: Callable[[nn.Module], Any]) -> list[Feature]:
-    """The end of each stage: for each grid of positions, the last of the outermost modules that give it."""
+    """The end of each stage: for each grid of positions, the last of the outermost modules that give it.
+
+    A result's channels are taken to be those of the last layer that ran, if their number fits.
+    """
     found: list[tuple[torch.Size, Feature, Any]] = []
     calls: Counter[str] = Counter()
     latest: list[LayerAxis] = []
 
     def around(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
-        result, layer = forward(*args, **kwargs), graph.layers.get(name)
-        latest.extend(axis for axis in (layer.axes if layer else ()) if axis.spec.outputs and axis.spans)
+        result, axes = forward(*args, **kwargs), graph.layers[name].axes if name in graph.layers else ()
+        if made := [axis for axis in axes if axis.spec.outputs and axis.spans]:
+            latest[:] = made if any(axis.spec.inputs for axis in axes) else []  # an embedding has nothing to learn from
         calls[name] += 1
         x = next(tensors_in(result), None)
-        if x is not None and x.is_floating_point() and latest:
-            span, port = latest[-1].spans[0], latest[-1].spec.outputs[0]
-            dim = graph.port_dims.get(latest[-1], -1) if port.dim is None else port.dim
+        if x is not None and x.is_floating_point() and x.dim() > 1 and latest:
+            span, own = latest[-1].spans[0], latest[-1].spec.outputs[0].dim
+            own = graph.port_dims.get(latest[-1], -1) if own is None else own
             length = get_attribute(model, span.key).shape[span.dim]
-            if -x.dim() <= dim < x.dim() and x.shape[dim] == length:
-                feature = Feature(name, dim % x.dim(), graph.canonical[span.key], span.dim)
+            # A block may move its channels to the other end after its last layer.
+            for dim in [dim % x.dim() for dim in (own, 1, -1) if x.shape[dim % x.dim()] == length][:1]:
+                feature = Feature(name, dim, graph.canonical[span.key], span.dim)
                 found.append((x.select(dim, 0).shape, feature, weakref.ref(x)))
         return result
 
@@ -51,15 +56,14 @@ def find_features(model: nn.Module, graph: Graph, run: Callable[[nn.Module], Any
         for name, module in itertools.islice(model.eval().named_modules(), 1, None):
             intercept(module, partial(around, name))
         outputs = list(tensors_in(run(model)))
-    inner = [(grid, f) for grid, f, x in found if calls[f.module] == 1 and not any(x() is y for y in outputs)]
     stages: dict[torch.Size, Feature] = {}
-    for grid, feature in inner:
-        if grid not in stages or feature.module.count(".") <= stages[grid].module.count("."):
+    for grid, feature, x in found:
+        outermost = grid not in stages or feature.module.count(".") <= stages[grid].module.count(".")
+        if outermost and calls[feature.module] == 1 and not any(x() is output for output in outputs):
+            stages.pop(grid, None)  # so that they stay in the order in which they ran
             stages[grid] = feature
     # A pooled vector says less than the map that it came from.
-    maps = [feature for grid, feature in stages.items() if grid[1:].numel() > 1]
-    order = [feature for _, feature in inner]
-    return sorted(maps or stages.values(), key=order.index)
+    return [feature for grid, feature in stages.items() if grid[1:].numel() > 1] or list(stages.values())
 
 
 @contextmanager
