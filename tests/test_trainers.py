@@ -208,6 +208,8 @@ def test_all_three_on_two_processes(tmp_path):
 
 if __name__ == "__main__":
     check_lightning(sys.argv[1], ranks=2)
+    taught = [lightning_run(sys.argv[1], ranks=2, kind=kind, distill=True) for kind in (Lit, CallsItsNetwork)]
+    assert_same(*taught)
     check_accelerate(ranks=2)
     check_trainer(sys.argv[1], ranks=2)
     print("all three match")

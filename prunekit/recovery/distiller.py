@@ -14,6 +14,7 @@ from ..calibration.attachment import Attachment
 from ..errors import PruneError, brief
 from ..graph.example import Example
 from ..graph.graph import Graph
+from ..runtime.wrappers import is_redirected
 from ..surgery.apply import apply, set_values
 from ..surgery.plan import Cut, Plan, plan_between
 from ..utils import get_attribute, stored_tensors, tensors_in
@@ -156,17 +157,23 @@ class _LastPass:
         self.calls: list[tuple[Any, tuple, dict[str, Any], Any]] = []
         self.features: dict[str, Tensor] = {}
         self.inside_model = False
+        self.redirected: tuple | None = None  # the arguments of a call that is no forward pass
 
     def clear(self) -> None:
         self.calls, self.features, self.inside_model = [], {}, False
 
     def enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if is_redirected(module):
+            self.redirected = args
+            return self.clear()
         if not name or (not self.inside_model and any(call[0] in ("", name) for call in self.calls)):
             self.clear()  # another pass begins
         self.inside_model |= not name
 
     def leave(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-        if not name or not self.inside_model:
+        if args is self.redirected:
+            self.redirected = None
+        elif not name or not self.inside_model:
             self.calls.append((name, args, kwargs, result))
             self.inside_model = False
 

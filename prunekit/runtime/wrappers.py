@@ -83,6 +83,11 @@ class Wrappers:
             distributed.replace_sharded(tensor, shard.clone())
 
 
+def is_redirected(module: nn.Module) -> bool:
+    """Under DDP, Lightning runs `training_step` by calling the module with another `forward`."""
+    return getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
+
+
 def _is_a(module: nn.Module, class_name: str) -> bool:
     return any(base.__name__ == class_name for base in type(module).__mro__)
 
