@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .calibration.samples import Sample, SampleRecorder
 from .costs.cost import Target
@@ -15,11 +16,11 @@ from .errors import PruneError, brief, warn
 from .graph.example import Example
 from .graph.graph import Graph
 from .pruner import Pruner
-from .recovery.matching import random_probe
+from .recovery.matching import View, random_probe
 from .recovery.reconstruction import Reconstruction
 from .runtime.wrappers import Wrappers
 from .surgery.plan import plan_between
-from .utils import map_tensors, progress, stored_tensors, tensors_in
+from .utils import map_tensors, progress, stored_tensors, tensors_in, widened
 
 _OWN_LOSS = (
     "loss(model, batch) fails, or gives no scalar with a gradient: {}. "
@@ -78,7 +79,7 @@ def prune_once(
     with _evaluating(model), pruner:
         while not pruner.done:
             reconstructs = options["repair"] and not pruner.history
-            with pruner.scoring():
+            with pruner.scoring(), _levelling(wrappers.model) if loss and options["repair"] else nullcontext():
                 for batch in progress(batches, f"scoring, round {len(pruner.history) + 1}"):
                     call = partial(_call, score, batch)
                     with recorder.recording(call) if reconstructs else nullcontext():
@@ -129,6 +130,24 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # it has no backward pass in eval mode
         yield
+
+
+def _levelling(model: nn.Module) -> RemovableHandle:
+    """Give each example's gradient at the output the same length.
+
+    A trained model has almost no loss on its training data, so the few examples that it gets wrong would decide alone.
+    """
+
+    def level(gradient: Tensor) -> Tensor:
+        lengths = torch.linalg.vector_norm(widened(gradient), dim=list(range(1, gradient.dim())), keepdim=True)
+        return torch.where(lengths > 0, gradient / lengths, gradient).to(gradient.dtype)
+
+    def note(module: nn.Module, args: Any, result: Any) -> None:
+        outputs = View.of(result, {}).outputs
+        if len(outputs) == 1 and outputs[0].requires_grad and outputs[0].dim() > 1:  # several have their own weights
+            outputs[0].register_hook(level)
+
+    return model.register_forward_hook(note)
 
 
 def _output_loss(example: Example, generator: torch.Generator, model: nn.Module, batch: Any) -> Tensor:

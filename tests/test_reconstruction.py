@@ -226,6 +226,16 @@ def test_batches_of_any_kind_give_the_same_model(kind):
     assert_same(run(DataLoader(loaders[kind], 16) if kind in loaders else iter(x.split(16))), run(x.split(16)))
 
 
+def test_examples_count_alike_whatever_their_loss():
+    def removed(weights):
+        torch.manual_seed(0)
+        model, x = chain(8, 8).double(), images(64).double()
+        pruner = pk.prune_once(model, x, [x], lambda m, x: (m(x).sin() * weights).sum(), keep=pk.Macs(0.5), refine=0)
+        return [event.scores for event in pruner.history]
+
+    assert_same(removed(torch.logspace(-6, 0, 64)[:, None]), removed(1.0), 1e-6)
+
+
 def test_a_loss_may_run_the_parts_instead_of_the_model():
     dense, data = Residual().eval(), images(256).split(16)
     model = copy.deepcopy(dense)

@@ -17,7 +17,7 @@ from ..utils import get_attribute, join
 
 # A channel is fitted from the others in its block, which keeps memory and time linear in the width.
 LIGHT_BLOCK, FULL_BLOCK = 64, 1152  # features
-LIGHT_POSITIONS, FULL_POSITIONS = 16, 64  # the most that are sampled from one example
+LIGHT_POSITIONS, FULL_POSITIONS, FULL_WINDOWS = 16, 64, 32  # the most that are sampled from one example
 MOST_TAPS = 27
 LIGHT_SHARE = 0.1  # of the layer's own forward MACs
 _STOCK_CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -172,6 +172,7 @@ def layouts_of(
             1 if detailed else LIGHT_SHARE * work * blocks / channels,
             FULL_POSITIONS if full else LIGHT_POSITIONS,
         )
+        most = min(most, FULL_WINDOWS) if spread else most
         # Under a transposed conv a constant input is not a constant output.
         even = not getattr(module, "transposed", False)
         key = join(name, "bias")
