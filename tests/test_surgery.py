@@ -45,7 +45,7 @@ def optimizers():
                 if name in options
             }
             yield pytest.param(kind, base, id=kind.__name__)
-            for flavour in {"foreach", "fused"} & set(options):
+            for flavour in sorted({"foreach", "fused"} & set(options)):
                 yield pytest.param(kind, base | {flavour: True}, id=f"{kind.__name__}-{flavour}")
 
 
