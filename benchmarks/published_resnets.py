@@ -17,7 +17,7 @@ STEPS, RATE, PERIOD = 300, 0.01, 8
 
 def peer(model, example, keep):
     """Uniform L2 magnitude inside the blocks, which is torch-pruning's best setting on these models."""
-    whole = [model.conv1, model.linear, *(m.conv2 for m in model.modules() if isinstance(m, cifar.Block))]
+    whole = [model.conv1, model.linear, *(m for name, m in model.named_modules() if name.endswith(".conv2"))]
     importance = tp.importance.GroupMagnitudeImportance()
     tp.pruner.BasePruner(model, example, importance, pruning_ratio=1 - keep, ignored_layers=whole).step()
     return model.to(memory_format=torch.channels_last)

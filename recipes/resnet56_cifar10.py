@@ -1,19 +1,27 @@
-"""ResNet-56 on CIFAR-10, pruned to 2.51 times fewer MACs. These settings have NOT been run or tuned on that data.
+"""Prune a ResNet-56 on CIFAR-10 to 2.51 times fewer MACs, in 10 epochs with the dense model as its teacher.
 
-The mark to meet is DepGraph's (Fang et al., 2023): 93.53% to 93.36% at that size, without sparsity training.
-It needs a GPU. Any option of `prunekit run` may follow, and takes precedence.
+    python recipes/resnet56_cifar10.py --published resnet56-4bfd9763.th
+
+That checkpoint is Idelbayev's, from github.com/akamaster/pytorch_resnet_cifar10. Without it, a dense model is first
+trained for 200 epochs. Any option of `prunekit run` may follow, and takes precedence.
 """
 
+import argparse
 import sys
 
 from prunekit.__main__ import main
 
+PUBLISHED = "--model published_resnet:build --size 32 --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225 --weights"
+FROM_SCRATCH = "--model resnet56 --epochs 200 --lr 0.1"
 SETTINGS = """
-    --model resnet56 --data cifar10 --batch-size 128
-    --epochs 200 --lr 0.1
-    --keep macs=0.398 --rounds 10 --repair
-    --prune-epochs 5 --finetune-epochs 95 --finetune-lr 0.02
+    --data cifar10
+    --keep macs=0.398 --round-to 2 --rounds 4 --repair --distill
+    --prune-epochs 0.1 --finetune-epochs 9.9 --finetune-lr 0.02 --weight-decay 1e-4
 """
 
 if __name__ == "__main__":
-    sys.exit(main(["run", *SETTINGS.split(), *sys.argv[1:]]))
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--published")
+    given, others = parser.parse_known_args()
+    dense = [*PUBLISHED.split(), given.published] if given.published else FROM_SCRATCH.split()
+    sys.exit(main(["run", *dense, *SETTINGS.split(), *others]))

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import onnxruntime
+import published_resnet
 import pytest
 import torch
 import torchvision
@@ -248,6 +249,32 @@ def test_the_cifar_settings_run(tmp_path):
     subprocess.run(command, check=True, capture_output=True)
     report = report_in(tmp_path)
     assert report["dense"]["macs"] / report["pruned"]["macs"] >= 2.51
+
+
+def test_a_published_checkpoint_with_its_own_class_and_normalisation(tmp_path):
+    weights = {f"module.{key}": value for key, value in published_resnet.build(8).state_dict().items()}
+    torch.save({"state_dict": weights, "best_prec1": 90.0}, tmp_path / "published.th")
+    (tmp_path / "mine.py").write_text("from published_resnet import build\ndef small():\n    return build(8)\n")
+    shorter = "--model mine:small --data digits --size 8 --prune-epochs 0.2 --finetune-epochs 0.1 --out out".split()
+    command = [sys.executable, ROOT / "recipes" / "resnet56_cifar10.py", "--published", "published.th", *shorter]
+    subprocess.run(command, check=True, capture_output=True, cwd=tmp_path)
+    report, dense = report_in(tmp_path / "out"), torch.load(tmp_path / "out" / "dense.pt", weights_only=True)
+    assert report["input"] == {"shape": [3, 8, 8], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    assert_same(list(dense.values()), list(weights.values()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("--mean 0.5", "both --mean and --std"),
+        ("--mean 0.5,0.5 --std 0.5,0.5", "three numbers each"),
+        ("--weights-key ema", "pass that as --weights"),
+        ("--model published_resnet:build --width 2", "Leave out --pretrained and --width"),
+        ("--model torchvision.models:resnet18 --mean 0,0,0 --std 1,1,1", "one logit for each class"),
+    ],
+)
+def test_settings_for_an_own_model_are_checked(settings, words, tmp_path, capsys):
+    assert run(tmp_path, settings) == 1 and words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("recipe", ["vgg", "resnet"])

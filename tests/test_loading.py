@@ -1,5 +1,6 @@
 """A pruned state dict loads into a fresh dense model, or changes nothing."""
 
+import argparse
 import copy
 
 import pytest
@@ -44,6 +45,23 @@ def test_files_and_the_models_own_type(pruned, save, tmp_path):
     assert fresh.wide[0].weight.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.parametrize("entry", ["state_dict", "model_state_dict", "model"])
+def test_a_training_checkpoint(pruned, entry, tmp_path):
+    weights = {f"module.{key}": value for key, value in pruned.state_dict().items()}
+    optimizer = torch.optim.Adam(pruned.parameters()).state_dict()
+    torch.save(
+        {"epoch": 3, "args": argparse.Namespace(lr=1), "optimizer": optimizer, entry: weights}, tmp_path / "last"
+    )
+    assert_same(pk.load_state_dict(Residual(), tmp_path / "last").state_dict(), pruned.state_dict())
+
+
+def test_a_key_chooses_between_two_models(pruned):
+    checkpoint = {"model": Residual().state_dict(), "ema": pruned.state_dict()}
+    assert_same(pk.load_state_dict(Residual(), checkpoint, key="ema").state_dict(), pruned.state_dict())
+    with pytest.raises(pk.PruneError, match=r"no state dict under 'average'\. Its keys are model, ema"):
+        pk.load_state_dict(Residual(), checkpoint, key="average")
+
+
 def test_a_tie_that_safetensors_stored_once(tmp_path):
     def build():
         model = Wired(lambda m, x: m.out(m.table(x)), table=nn.Embedding(9, 6), out=nn.Linear(6, 9))
@@ -71,7 +89,7 @@ def narrower_head(state):
         (narrower_head, r"outputs go from.*head\.weight"),
         (lambda s: {key: value for key, value in s.items() if key != "back.bias"}, r"lacks back\.bias"),
         (lambda s: s | {"extra": torch.ones(1)}, "unknown keys extra"),
-        (lambda s: {"model": s, "epoch": 3}, r"state\['model'\]"),
+        (lambda s: {"model": s, "ema": s, "epoch": 3}, "under 'model' and 'ema'.*key='model'"),
         (lambda s: "absent.pt", "Cannot read absent.pt"),
         (lambda s: None, "state dict"),
     ],

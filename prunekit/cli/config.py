@@ -30,7 +30,12 @@ class Config(argparse.Namespace):
         def default(name: str, value: Any) -> None:
             given[name] = value if given[name] is None else given[name]
 
-        default("pretrained", "." in given["model"] and not given["weights"])  # a timm tag names its weights
+        has_tag = "." in given["model"] and ":" not in given["model"]  # a timm tag names its weights
+        default("pretrained", has_tag and not given["weights"])
+        if given["weights_key"] and not given["weights"]:
+            raise PruneError("--weights-key names an entry of a checkpoint, so pass that as --weights FILE.")
+        if (given["mean"] is None) != (given["std"] is None):
+            raise PruneError("Pass both --mean and --std, or neither.")
         if given["pretrained"] and given["weights"]:
             raise PruneError("Pass either --pretrained or --weights, not both.")
         if given["resume"] and (given["overwrite"] or not given["out"]):
@@ -80,6 +85,10 @@ def at_least(least: float, kind: type = float, strictly: bool = False) -> Callab
     return parse
 
 
+def _numbers(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
+    return lambda text: [parse(part) for part in text.split(",")]
+
+
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -87,15 +96,19 @@ def _path(text: str) -> Path:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     positive, count = at_least(0, strictly=True), at_least(1, int)
     add = parser.add_argument_group("model").add_argument
-    add("--model", default="resnet20", help=f"{', '.join(networks.NAMES)}, or a torchvision or timm name (resnet20)")
+    names = ", ".join(networks.NAMES)
+    add("--model", default="resnet20", help=f"{names}, a torchvision or timm name, or module:factory (resnet20)")
     add("--width", type=positive, default=1.0, help="width multiplier of the small-image models (1)")
     add("--pretrained", action=argparse.BooleanOptionalAction, help="start from published weights (for a timm tag)")
-    add("--weights", type=_path, metavar="FILE", help="start from a state dict, from torch.save or safetensors")
+    add("--weights", type=_path, metavar="FILE", help="start from a checkpoint, from torch.save or safetensors")
+    add("--weights-key", metavar="KEY", help="which entry of the checkpoint, if it holds several models")
 
     add = parser.add_argument_group("data").add_argument
     add("--data", default="digits", help=f"{', '.join(datasets.NAMES)}, or a folder of class folders (digits)")
     add("--data-dir", type=_path, metavar="DIR", help="where the files of a named set are (download them)")
     add("--size", type=count, help="resize images to this many pixels a side")
+    add("--mean", type=_numbers(at_least(0)), metavar="R,G,B", help="of pixels from 0 to 1 (the model's or the data's)")
+    add("--std", type=_numbers(positive), metavar="R,G,B", help="what they are then divided by")
     add("--validation", action="store_true", help="evaluate on a tenth of the training data, to tune settings")
 
     add = parser.add_argument_group("pruning").add_argument

@@ -1,13 +1,9 @@
 """`prunekit inspect`: what can be pruned in a model, and why the rest cannot."""
 
 import argparse
-import os
-import pkgutil
 import re
-import sys
 
 import torch
-from torch import nn
 
 from ..errors import ExampleError, PruneError, brief
 from ..layers.adapting import adapt
@@ -30,7 +26,7 @@ def inspect(model: str, input_shape: list[str] | None, tokens: bool, classes: in
     if ":" in model:
         if shape is None:
             raise PruneError("A model of your own needs --input-shape, such as --input-shape 1,3,224,224.")
-        network = _call_factory(model)
+        network = models.call_factory(model)
     else:
         classifier = models.build(model, shape[-3] if shape and len(shape) > 2 else 3, classes)
         network, size = classifier.model, classifier.size or 32
@@ -60,20 +56,3 @@ def _parse_shape(words: list[str]) -> list[int]:
     if not all(part.isdecimal() and int(part) for part in parts):
         raise PruneError(f"Cannot read the shape {' '.join(words)!r}. Write positive sizes, such as 1,3,224,224.")
     return [int(part) for part in parts]
-
-
-def _call_factory(name: str) -> nn.Module:
-    sys.path.insert(0, os.getcwd())  # as under `python -m`
-    try:
-        found = pkgutil.resolve_name(name)
-        model = found if isinstance(found, nn.Module) else found()
-    except Exception as error:
-        raise PruneError(
-            f"Cannot build {name}: {brief(error)}. Name a module that imports from here, and a function or class "
-            "in it that takes no arguments, as in models.detector:build."
-        ) from error
-    finally:
-        sys.path.remove(os.getcwd())
-    if not isinstance(model, nn.Module):
-        raise PruneError(f"{name} returned {type(model).__name__}. It must return a torch.nn.Module.")
-    return model

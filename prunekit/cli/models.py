@@ -1,5 +1,8 @@
-"""Classifiers by name: our own, torchvision's and timm's."""
+"""Classifiers by name: our own, torchvision's, timm's and the user's."""
 
+import os
+import pkgutil
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +28,10 @@ class Classifier:
 
 def build(name: str, channels: int, classes: int, width: float = 1.0, pretrained: bool = False) -> Classifier:
     """`torchvision/` or `timm/` before a name says whose it is. Otherwise the first that knows it builds it."""
+    if ":" in name:
+        if pretrained or width != 1:
+            raise PruneError(f"{name} builds the model itself. Leave out --pretrained and --width.")
+        return Classifier(call_factory(name), channels)
     if name in networks.NAMES:
         if pretrained:
             raise PruneError(
@@ -76,3 +83,20 @@ def _from_timm(name: str, classes: int, pretrained: bool) -> Classifier:
     channels, size, _ = config.get("input_size", (3, 224, 224))
     mean, deviation = config.get("mean", _IMAGENET[0]), config.get("std", _IMAGENET[1])
     return Classifier(model, channels, size, (list(mean), list(deviation)))
+
+
+def call_factory(name: str) -> nn.Module:
+    sys.path.insert(0, os.getcwd())  # as under `python -m`
+    try:
+        found = pkgutil.resolve_name(name)
+        model = found if isinstance(found, nn.Module) else found()
+    except Exception as error:
+        raise PruneError(
+            f"Cannot build {name}: {brief(error)}. Name a module that imports from here, and a function or class "
+            "in it that takes no arguments, as in models.detector:build."
+        ) from error
+    finally:
+        sys.path.remove(os.getcwd())
+    if not isinstance(model, nn.Module):
+        raise PruneError(f"{name} returned {type(model).__name__}. It must return a torch.nn.Module.")
+    return model

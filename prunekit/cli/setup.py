@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..errors import PruneError, brief, closest
+from ..errors import PruneError, brief, closest, warn
 from ..graph.sandbox import sandbox
 from ..layers.adapting import adaptations
 from ..surgery.loading import load_state_dict
@@ -14,6 +14,7 @@ from . import datasets, folders, models, networks
 from .batches import Batches
 from .config import Config
 from .data import Data
+from .measuring import heads
 
 
 def prepare(config: Config, device: torch.device) -> tuple[nn.Module, Batches]:
@@ -27,7 +28,7 @@ def prepare(config: Config, device: torch.device) -> tuple[nn.Module, Batches]:
     model = classifier.model.to(device)
     for change in adaptations(model):
         setattr(*change)
-    statistics = classifier.statistics or data.statistics()
+    statistics = _statistics(config, classifier, data)
     batches = Batches(data, min(config.batch_size, len(data.train)), native_size, statistics, device, config.seed)
 
     # Published models get the smallest size at which they run: a stamp blown up to 224 pixels only costs time.
@@ -38,7 +39,7 @@ def prepare(config: Config, device: torch.device) -> tuple[nn.Module, Batches]:
     for batches.size in sizes:
         try:
             with sandbox(model):
-                model.train()(batches.example(2))
+                logits = heads(model.train()(batches.example(2)))[0]
             break
         except Exception as error:
             failure = error
@@ -46,9 +47,24 @@ def prepare(config: Config, device: torch.device) -> tuple[nn.Module, Batches]:
         raise PruneError(
             f"{config.model} does not run at {batches.size} pixels ({brief(failure)}). Pass another --size."
         )
+    if logits.shape != (2, len(data.classes)):
+        raise PruneError(
+            f"{config.model} gives shape {tuple(logits.shape)} for 2 images, and the data has {len(data.classes)} "
+            "classes. Build it with one logit for each class."
+        )
     if config.weights:
-        load_state_dict(model, config.weights, example=batches.example(2))
+        load_state_dict(model, config.weights, example=batches.example(2), key=config.weights_key)
     return model, batches
+
+
+def _statistics(config: Config, classifier: models.Classifier, data: Data) -> models.Statistics:
+    if config.mean is None:
+        if ":" in config.model and config.weights:
+            warn(f"Images are normalised by their own statistics. Pass --mean and --std if {config.model} has its own.")
+        return classifier.statistics or data.statistics()
+    if len(config.mean) != len(config.std) or len(config.mean) not in (1, 3):
+        raise PruneError("--mean and --std need three numbers each, such as 0.485,0.456,0.406, or one each for grey.")
+    return config.mean, config.std
 
 
 def _load(config: Config) -> Data:

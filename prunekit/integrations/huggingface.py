@@ -9,7 +9,8 @@ from torch import nn
 
 from ..errors import positive_integer
 from ..pruner import Pruner
-from ..surgery.loading import read_weights, resize_on_load
+from ..surgery.checkpoints import read_weights
+from ..surgery.loading import resize_on_load
 from ..utils import map_tensors, require
 
 _Callback: Any = require("transformers", "huggingface").TrainerCallback

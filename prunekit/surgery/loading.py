@@ -1,13 +1,11 @@
 """Load a pruned state dict into a dense model."""
 
 import os
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -17,22 +15,26 @@ from ..graph.profiling import profile, profile_example
 from ..layers.adapting import adaptations, prunable_equal
 from ..rules import Layer, LayerAxis, layers_of
 from ..runtime.wrappers import Wrappers
-from ..utils import get_attribute, plain_name, require
+from ..utils import get_attribute
 from .apply import apply, rederive
+from .checkpoints import SAME_MODEL, match_keys, read_weights
 from .journal import transaction
 from .plan import Cut, Plan
 
 _M = TypeVar("_M", bound=nn.Module)
-_SAME_MODEL = "Build the model as it was before pruning."
 
 
-def load_state_dict(model: _M, state: Mapping[str, Any] | str | os.PathLike, *, example: Any = None) -> _M:
+def load_state_dict(
+    model: _M, state: Mapping[str, Any] | str | os.PathLike, *, example: Any = None, key: str | None = None
+) -> _M:
     """Shrink a fresh model to the shapes of a pruned state dict, and load that.
 
     Args:
         model: The model as it was built before pruning.
-        state: A state dict, or the path of one that `torch.save` or safetensors wrote.
+        state: A state dict, a training checkpoint that holds one, or the path of either, from `torch.save` or
+            safetensors.
         example: A batch. With it, the model must also run afterwards, and its outputs must keep their shapes.
+        key: Which entry of a checkpoint to load, where several fit, such as a model and its EMA.
 
     Returns:
         The same model, resized and loaded.
@@ -46,7 +48,7 @@ def load_state_dict(model: _M, state: Mapping[str, Any] | str | os.PathLike, *, 
         30
     """
     state = read_weights(state) if isinstance(state, str | os.PathLike) else state
-    with resized(model, state, example) as (unwrapped, values):
+    with resized(model, state, example, key) as (unwrapped, values):
         unwrapped.load_state_dict(values, strict=False)
     return model
 
@@ -65,14 +67,16 @@ def _resize_hook(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: An
 
 
 @contextmanager
-def resized(model: nn.Module, state: Mapping[str, Any], example: Any) -> Iterator[tuple[nn.Module, Mapping[str, Any]]]:
+def resized(
+    model: nn.Module, state: Mapping[str, Any], example: Any, entry: str | None = None
+) -> Iterator[tuple[nn.Module, Mapping[str, Any]]]:
     """The unwrapped model at the state's shapes, and the state under its keys. An error undoes the resize."""
     wrappers = Wrappers(model)
     model = wrappers.model
     if wrappers.sharded:
         raise PruneError("This model is sharded. Load the full state dict first, and call fully_shard afterwards.")
     own = model.state_dict(keep_vars=True)
-    values = _match_keys(own, state)
+    values = match_keys(own, state, entry)
     shapes = _Shapes(own, values)
     layers = layers_of(model)
     sizes = shapes.axis_sizes(model, layers, trust_free_tensors=example is not None)
@@ -93,31 +97,6 @@ def resized(model: nn.Module, state: Mapping[str, Any], example: Any) -> Iterato
         values._metadata = own._metadata  # type: ignore[attr-defined]
         yield model, values
         rederive(model.modules())
-
-
-def _match_keys(own: Mapping[str, Any], state: Any) -> "OrderedDict[str, Any]":
-    """The state under the model's own keys."""
-    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
-        raise PruneError(f"state must be a state dict or the path of one, not {type(state).__name__}.")
-    names = {plain_name(key): key for key in own}
-    found = {plain_name(key): value for key, value in state.items()}
-    while found and found.keys() - names.keys() and all(key.startswith("module.") for key in found):
-        found = {key.removeprefix("module."): value for key, value in found.items()}
-    values = OrderedDict((names[key], value) for key, value in found.items() if key in names)
-
-    # safetensors stores a tied tensor once.
-    stored = {id(own[key]) for key in values}
-    missing = [key for key in own if id(own[key]) not in stored and not key.endswith("num_batches_tracked")]
-    extra = [key for key in found if key not in names]
-    nested = [key for key in extra if isinstance(found[key], Mapping)]
-    if nested and not values:
-        raise PruneError(
-            f"This looks like a whole checkpoint. Pass the model's part of it, such as state[{nested[0]!r}]."
-        )
-    if missing or extra:
-        parts = [f"{how} {some(keys)}" for how, keys in (("lacks", missing), ("has unknown keys", extra)) if keys]
-        raise PruneError(f"The state dict {' and '.join(parts)}. {_SAME_MODEL}")
-    return values
 
 
 class _Shapes:
@@ -153,7 +132,7 @@ class _Shapes:
         return f"`{key}` has shape {self.after[key]} in the state dict and {self.before[key]} in the model"
 
     def mismatch(self, key: str, why: str) -> PruneError:
-        return PruneError(f"{self.describe(key)}: {why}. {_SAME_MODEL}")
+        return PruneError(f"{self.describe(key)}: {why}. {SAME_MODEL}")
 
     def axis_sizes(self, model: nn.Module, layers: dict[str, Layer], trust_free_tensors: bool) -> dict[LayerAxis, int]:
         """The new length of each axis that shrinks."""
@@ -204,23 +183,4 @@ def _check_outputs(model: nn.Module, example: Any, dense: list[tuple[int, ...]],
         keys = (span.key for name in reversed(reached) for axis in layers[name].axes for span in axis.spans)
         suspect = next((key for key in keys if key in shapes.changed.values()), None)
         hint = f" Nearest to that, {shapes.describe(suspect)}." if suspect else ""
-        raise PruneError(f"With these shapes {fault}.{hint} {_SAME_MODEL}")
-
-
-def read_weights(path: str | os.PathLike) -> Any:
-    """A file from `torch.save` or safetensors, told apart by content."""
-    try:
-        with open(path, "rb") as file:
-            if file.read(9)[8:] != b"{":
-                file.seek(0)
-                return torch.load(file, map_location="cpu", weights_only=True)
-        return require("safetensors.torch").load_file(path)
-    except PruneError:
-        raise
-    except OSError as error:
-        raise PruneError(f"Cannot read {os.fspath(path)}: {error.strerror or error}. Check the path.") from error
-    except Exception as error:
-        raise PruneError(
-            f"{os.fspath(path)} holds no plain weights ({brief(error)[:120]}). "
-            "Write it with torch.save(model.state_dict(), path) or with safetensors."
-        ) from error
+        raise PruneError(f"With these shapes {fault}.{hint} {SAME_MODEL}")
