@@ -30,7 +30,7 @@ class Inspection:
 
     def __init__(self, pruner: Pruner) -> None:
         self._pruner, self._submodel, self._model = pruner, pruner._submodel, pruner._wrappers.model
-        self._graph = self._submodel.graph
+        self._graph = self._submodel.present
 
     def run(self) -> dict[str, Any]:
         widths = self._submodel.dense_widths

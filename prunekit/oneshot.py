@@ -1,7 +1,7 @@
 """Prune with a few hundred examples and no training."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -10,15 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .calibration.samples import Sample, SampleRecorder
+from .calibration.samples import SampleRecorder
 from .costs.cost import Target
-from .errors import PruneError, brief, warn
+from .errors import PruneError, brief
 from .graph.example import Example
-from .graph.graph import Graph
 from .pruner import Pruner
 from .recovery.matching import View, random_probe
-from .recovery.reconstruction import Reconstruction
-from .runtime.wrappers import Wrappers
+from .recovery.reconstruction import evaluating, prepare
 from .surgery.plan import plan_between
 from .utils import map_tensors, progress, stored_tensors, tensors_in, widened
 
@@ -54,8 +52,8 @@ def prune_once(
             their effect on the model's outputs.
         keep: How much to keep, such as `pk.Macs(0.5)`.
         rounds: How many prunes reach `keep`. Each runs every batch forward and backward.
-        refine: How many steps of refinement follow the fit; 0 for none. The default is 300, and fewer for a large
-            model on a CPU.
+        refine: How many steps of refinement follow the fit; 0 for none. The default is 300, or 900 for images that can
+            be augmented, and fewer for a large model on a CPU.
         **options: Those of `pk.Pruner`. With `repair=False` the model is only cut.
 
     Returns:
@@ -74,9 +72,10 @@ def prune_once(
         raise PruneError("prune_once needs at least one batch, for the model or for loss(model, batch).")
     pruner = Pruner(model, None, example, keep=keep, rounds=rounds, **options)
     wrappers, graph = pruner._wrappers, pruner._submodel.graph
+    pruner._calibrator.keeps_inputs = False  # the reconstruction comes once, at the end
     score = loss or partial(_output_loss, Example(example, options.get("forward")), torch.Generator().manual_seed(0))
     recorder, reconstruction = SampleRecorder(wrappers.model), None
-    with _evaluating(model), pruner:
+    with evaluating(model), pruner:
         while not pruner.done:
             reconstructs = options["repair"] and not pruner.history
             with pruner.scoring(), _levelling(wrappers.model) if loss and options["repair"] else nullcontext():
@@ -85,7 +84,7 @@ def prune_once(
                     with recorder.recording(call) if reconstructs else nullcontext():
                         _backward(model, call, _OWN_LOSS if loss else _NO_LOSS)
             if reconstructs:
-                reconstruction = _prepare(model, graph, recorder.samples)
+                reconstruction = prepare(model, graph, recorder.samples)
             pruner.prune()
         if reconstruction:
             reconstruction.run(plan_between(graph, graph.whole(), pruner._submodel.mask), refine)
@@ -104,32 +103,6 @@ def _check(batches: Any, loss: Any, refine: Any, options: Mapping[str, Any]) -> 
         raise PruneError("refine needs the full repair. Leave out either it or `repair`.")
     if options.get("distill"):
         raise PruneError("prune_once learns from the dense model anyway. Leave out distill, which is for a loop.")
-
-
-def _prepare(model: nn.Module, graph: Graph, samples: list[Sample]) -> Reconstruction | None:
-    try:
-        return Reconstruction(Wrappers(model).model, graph, samples)
-    except Exception as error:  # such as a model that is sharded, or holds something that cannot be copied
-        warn(f"Reconstruction cannot use a copy of this model ({brief(error)}), so each layer is repaired by itself.")
-        return None
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """In eval mode, eagerly, and with gradients for every weight."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-        for parameter in model.parameters():
-            stack.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_(parameter.is_floating_point())
-        model.eval()
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # it has no backward pass in eval mode
-        yield
 
 
 def _levelling(model: nn.Module) -> RemovableHandle:

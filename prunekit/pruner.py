@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,17 +15,19 @@ from torch.optim import Optimizer
 from .calibration.calibrator import Calibrator
 from .calibration.layout import warn_of_unrepaired
 from .costs.cost import CostContext, Target
+from .costs.latency import disappointment
 from .errors import PruneError, positive_integer, warn
 from .graph.example import Example, Forward
 from .importance.criterion import ScoreInputs
 from .planning.ignoring import open_groups, read_ignored
-from .planning.reach import require_reachable
+from .planning.reach import require_reachable, warn_if_no_blocks
 from .planning.rounds import NoScoredGroups, Ranking, describe, discount, plan_round, rank
 from .planning.settings import Settings
 from .planning.submodel import SubModel
 from .records import Group, History, PruneEvent
 from .recovery.distiller import Distiller
 from .recovery.features import find_features, kept_after
+from .recovery.in_loop import reconstructing
 from .recovery.refit import refitting
 from .runtime.compiling import require_scorable
 from .runtime.gauges import LeakDetector
@@ -85,6 +87,7 @@ class Pruner:
         scaler: The loop's `GradScaler`, so that scores do not depend on its scale and skipped steps do not count.
         forward: A function `forward(model, example)`, for a model that a plain call does not run.
         distill: Whether to keep a copy of the dense model as the teacher for `distillation_loss`.
+        blocks: Whether whole residual blocks may go too. Each then appears as a group of one unit.
 
     Raises:
         PruneError: If an option is invalid, or the model is unsupported or does not run on the example.
@@ -122,27 +125,35 @@ class Pruner:
         scaler: torch.amp.GradScaler | None = None,
         forward: Forward | None = None,
         distill: bool = False,
+        blocks: bool = False,
     ) -> None:
         if scaler is not None and not hasattr(scaler, "scale"):
             raise PruneError(f"scaler must be the loop's torch.amp.GradScaler, not {type(scaler).__name__}.")
         if not isinstance(distill, bool):
             raise PruneError(f"distill must be True or False, not {distill!r}. The teacher is the dense model itself.")
-        settings = Settings(keep, rounds, units, score, allocation, round_to, min_channels, window, repair)
+        settings = Settings(keep, rounds, units, score, allocation, round_to, min_channels, window, repair, blocks)
         self._wrappers = Wrappers(model)
         model, ranks, example = self._wrappers.model, self._wrappers.ranks, Example(example, forward)
         if self._wrappers.compiled and settings.statistic:
             require_scorable()
         if distill and self._wrappers.sharded:
             raise PruneError("distill=True cannot copy a sharded model. Make a pk.distill.Teacher before fully_shard.")
+        if blocks and self._wrappers.sharded:
+            raise PruneError(
+                "blocks=True cannot prove or remove the blocks of a sharded model. Prune before fully_shard."
+            )
         self._followers, self._optimizers = unwrap_followers(model, followers), gather_optimizers(optimizer, model)
         ignored = read_ignored(model, ignore)
-        graph = analyse(model, example, {entry.module for entry in ignored if entry.module is not None}, ranks)
+        graph = analyse(model, example, {entry.module for entry in ignored if entry.module is not None}, ranks, blocks)
+        if blocks:
+            warn_if_no_blocks(graph)
         context = CostContext(model, example, graph, self._optimizers, ranks)
-        self._submodel = SubModel.whole(context, settings, open_groups(graph, ignored))
+        self._submodel = SubModel.whole(context, settings, open_groups(graph, ignored, settings.min_channels))
         if repair:
             warn_of_unrepaired(model, graph, set(self._submodel.limits))
         self._progress = Progress(ranks.first(torch.initial_seed()), settings.window)
         self._calibrator = Calibrator(model, graph, settings.statistic, repair, bool(settings.rounds), scaler, ranks)
+        self._calibrator.keeps_inputs = settings.keeps_inputs
         self._forward, self._leaks, self._scoring_blocks = forward, LeakDetector(), 0
         if distill:
             self._distiller = Distiller(model, graph, find_features(model, graph, partial(example.run, training=False)))
@@ -477,7 +488,7 @@ class Pruner:
             return None
         unscored = calibrator.gradients.unscored if calibrator.gradients else {}
         seed = self._progress.seed, len(self._progress.history)
-        return ScoreInputs(self._wrappers.model, submodel.graph, submodel.mask, submodel.view, means, unscored, seed)
+        return ScoreInputs(self._wrappers.model, submodel.present, submodel.mask, submodel.view, means, unscored, seed)
 
     def _required_inputs(self) -> ScoreInputs:
         if (inputs := self._score_inputs()) is None:
@@ -519,21 +530,33 @@ class Pruner:
         self._calibrator.detach()
         if self._distiller:
             self._distiller.copy_teacher()
-        statistics = self._calibrator.inputs if is_round or after.settings.repair else None
-        with transaction(self._wrappers) as journal, full_precision(model):
-            with refitting(journal, [model, *self._followers.values()], statistics, plan):
-                apply(plan, model, journal, self._optimizers, self._followers)
-            event = replace(event, seconds=time.perf_counter() - start)
-            if distiller := self._distiller:
-                journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))
-            journal.assign(self, "_submodel", after)
-            journal.assign(self, "_progress", self._progress.pruned(event, is_round, after.done))
-            journal.assign(self._calibrator, "gradients", None)
-            journal.assign(self._calibrator, "inputs", None)
-        del statistics
+        repairs = is_round or after.settings.repair
+        statistics, recent = (self._calibrator.inputs, self._calibrator.recent) if repairs else (None, None)
+        with ExitStack() as stack:
+            if plan.skips and recent:
+                if self._distiller:
+                    self._distiller.detach()
+                parts = self._wrappers, self._followers, self._submodel.present
+                stack.enter_context(reconstructing(*parts, recent.samples(), plan))
+            with transaction(self._wrappers) as journal, full_precision(model):
+                with refitting(journal, [model, *self._followers.values()], statistics, plan):
+                    apply(plan, model, journal, self._optimizers, self._followers)
+                if distiller := self._distiller:
+                    journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))
+                journal.assign(self, "_submodel", after)
+                journal.assign(self, "_progress", self._progress.pruned(event, is_round, after.done))
+                for gathered in ("gradients", "inputs", "recent"):
+                    journal.assign(self._calibrator, gathered, None)
+        del statistics, recent
+        event = replace(event, seconds=time.perf_counter() - start)
+        self._progress = replace(self._progress, history=(*self._progress.history[:-1], event))
         event.memory.update(self._leaks.read(model))  # now that the removed slices are freed
         units = sum(map(len, event.removed.values()))
         message = "step %d: removed %d units, leaving %d MACs and %d parameters"
         _log.info(message, event.step, units, event.macs, event.params, extra={"metrics": event.metrics()})
         self._move_to(self._progress)
+        if after.done and event.latency_ms is not None:
+            shares = after.size / after.dense["latency"], event.macs / (after.dense["macs"] or 1)
+            if advice := disappointment(*shares, after.settings.blocks):
+                warn(advice)
         return event

@@ -18,6 +18,7 @@ class Group:
         original_indices: Which of the dense model's units remain.
         exact: Whether removing a unit equals zeroing it.
         locked: None, or why it cannot shrink and what to change.
+        is_block: Whether it is a residual block, under `blocks=True`. Its width is 1, and 0 once it is removed.
 
     Example:
         >>> pruner.groups[0]
@@ -30,6 +31,7 @@ class Group:
     original_indices: list[int] = field(repr=False)
     exact: bool
     locked: str | None
+    is_block: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class PruneEvent:
         macs: The model's multiply-accumulates for one example.
         params: Its parameters.
         bytes: The size of its parameters and buffers.
-        seconds: How long ranking, planning and cutting took.
+        seconds: How long ranking, planning, cutting and refitting took.
         skipped: The groups that had no scores, and why.
         memory: Bytes: `resident`, `allocated` on an accelerator, and `training_step` under `pk.TrainingMemory`.
         latency_ms: The measured time under `pk.Latency`, otherwise None.

@@ -169,6 +169,16 @@ def resume_from_the_first_ranks_state():
     assert_same(resumed.state_dict(), unbroken.state_dict())
 
 
+def blocks():
+    model, options = build(), {"keep": pk.Macs(0.1), "min_channels": 3, "blocks": True}
+    pruner = train(DistributedDataParallel(model), mine(), **options)
+    assert pruner.done and not model.b.weight.numel() and pruner.history[-1].step < 11
+    for parameter in model.parameters():
+        theirs = parameter.detach().clone()
+        dist.broadcast(theirs, 0)
+        assert_same(parameter, theirs)
+
+
 def disagreement_is_refused():
     pruner = pk.Pruner(DistributedDataParallel(build()), None, images().double())
     try:
@@ -225,7 +235,7 @@ def fsdp_gathers_one_tensor_at_a_time():
 CASES = [
     *(ddp, static_graph, bucket_views_and_no_sync, unused_parameters, comm_hook, compressing_hooks, zero_redundancy),
     *(compiled_ddp, scores_that_differ_by_rank, resume_from_the_first_ranks_state, disagreement_is_refused),
-    *(static_graph_with_bucket_views, distilled, pruned_once),
+    *(static_graph_with_bucket_views, distilled, pruned_once, blocks),
     *(fsdp, fsdp_by_magnitude_down_to_one_channel, fsdp_gathers_one_tensor_at_a_time),
 ]
 

@@ -51,6 +51,26 @@ class Residual(nn.Module):
         return self.head(self.wide(x + self.back(self.inner(x))).flatten(1))
 
 
+class Basic(nn.Module):
+    """As torchvision writes it: one ReLU for two places, and a sum in place. Its shortcut may be a projection."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.conv1, self.bn1 = conv(inputs, 6, bias=False), nn.BatchNorm2d(6)
+        self.conv2, self.bn2 = conv(6, outputs, bias=False), nn.BatchNorm2d(outputs)
+        self.relu, self.down = nn.ReLU(inplace=True), conv(inputs, outputs, 1) if inputs != outputs else nn.Identity()
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        y += self.down(x)
+        return self.relu(y)
+
+
+def network():
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(12, 5)
+    return nn.Sequential(block(3, 8), Basic(8, 8), Basic(8, 12), Basic(12, 12), *head)
+
+
 def chain(*widths):
     """Convs with no norm, so that examples do not affect one another."""
     layers = [part for a, b in zip((3, *widths), widths, strict=False) for part in (conv(a, b), nn.Tanh())]

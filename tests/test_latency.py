@@ -3,15 +3,18 @@
 import copy
 import math
 import random
+import sys
 import types
 
+import onnx
 import pytest
 import torch
-from support import assert_same, backward, chain, images
+from support import Wired, assert_same, backward, chain, conv, images, network
 from torch import nn
 
 import prunekit as pk
 from prunekit.costs import stopwatch
+from prunekit.costs.onnx_stopwatch import OnnxStopwatch
 
 
 class Device:
@@ -87,3 +90,65 @@ def test_timing_leaves_the_model_as_it_was(monkeypatch):
     pk.Pruner(model, None, x, keep=pk.Latency(0.9))
     assert_same(model.state_dict(), before)
     assert repr(model) == text and model.training and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_block_goes_where_width_saves_no_time(monkeypatch):
+    device, model = Device(64), network()
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: device.now))
+    convs = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    for layer in convs:
+        layer.register_forward_hook(lambda layer, *_: device.run(layer) if layer.weight.numel() else None)
+    with pytest.raises(pk.PruneError, match="least that can be reached"):
+        pk.Pruner(model, None, images(), keep=pk.Latency(0.6)).__enter__()
+    options = {"keep": pk.Latency(0.6), "blocks": True, "score": "l2", "repair": False}
+    first = pk.Pruner(model, None, images(), **options)
+    first.prune()
+    second = pk.Pruner(model, None, images(), **options)  # traced without the block that has gone
+    second.load_state_dict(first.state_dict())
+    second.prune()
+    assert second.done and [len(convs), sum(layer.weight.numel() > 0 for layer in convs)] == [8, 4]
+    assert second.history[-1].latency_ms == pytest.approx(4000 * device.cost(convs[0]), rel=0.05)
+
+
+def test_a_warning_when_little_time_is_saved(simulated):
+    device, model = simulated(1)
+    device.cost = lambda conv: 1e-3 + 1e-7 * conv.weight.shape[:2].numel()
+    with pytest.warns(pk.PruneWarning, match=r"of the MACs but takes 7\d% of the time.*blocks=True"):
+        pk.Pruner(model, None, images(), keep=pk.Latency(0.75), rounds=1, score="l2").prune()
+
+
+@pytest.mark.filterwarnings("ignore::prunekit.PruneWarning")
+def test_time_in_onnx_runtime(monkeypatch):
+    """The runtime really runs each export, and the clock counts the weights that it was given."""
+    session, run = OnnxStopwatch._session, OnnxStopwatch._run
+    monkeypatch.setattr(stopwatch, "LEAST_SECONDS", 0)
+
+    def sized(program, *profile):
+        made = session(program, *profile)
+        made.seconds = 1e-6 * sum(math.prod(x.dims) for x in onnx.load_from_string(program[0]).graph.initializer)
+        return made
+
+    monkeypatch.setattr(OnnxStopwatch, "_session", staticmethod(sized))
+    monkeypatch.setattr(OnnxStopwatch, "_run", staticmethod(lambda made, inputs: run(made, inputs) and made.seconds))
+    model, keep = chain(32, 32), pk.Latency(0.6, runtime="onnxruntime")
+    dense = pk.count(model, images()).params
+    pruner = pk.Pruner(model, None, {"input": images()}, keep=keep, rounds=1, score="l2")
+    assert pruner._submodel.cost._stopwatch.by_layer([32, 32, 5]).keys() == {"0", "2", "6"}
+    event = pruner.prune()
+    assert pruner.done and 0.4 < event.params / dense <= 0.6
+    assert event.latency_ms == pytest.approx(event.params / 1000, rel=0.01)
+    with pytest.raises(pk.PruneError, match=r"runtime='onnxruntime'.*Pass it again"):
+        pk.Pruner(model, None, images(), keep=pk.Latency(0.6)).load_state_dict(pruner.state_dict())
+
+
+def test_a_runtime_that_cannot_be_used_is_refused(monkeypatch):
+    with pytest.raises(pk.PruneError, match="Did you mean 'onnxruntime'"):
+        pk.Latency(0.5, runtime="onnx_runtime")
+    model = Wired(lambda m, x: m.b(m.a(x)) if x.sum() > -1e9 else x, a=conv(3, 8), b=conv(8, 2))
+    options = {"keep": pk.Latency(0.5, runtime="onnxruntime"), "score": "l2"}
+    with pytest.raises(pk.PruneError, match="cannot export the model"):
+        pk.Pruner(model, None, images(), **options)
+    assert model.training and isinstance(model.a.weight, nn.Parameter) and model.a.weight.requires_grad
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(pk.PruneError, match=r"needs onnxruntime.*prunekit\[onnx\]"):
+        pk.Pruner(model, None, images(), **options)

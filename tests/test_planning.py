@@ -191,3 +191,15 @@ def test_remove_uses_present_indices_and_reports_original_ones():
 def test_bad_options_are_named(options, words):
     with pytest.raises(pk.PruneError, match=words):
         pk.Pruner(Residual(), None, images(), **options())
+
+
+def test_default_widths_are_multiples_of_8_where_those_are_small_steps():
+    def pruned(depth, share):
+        model = chain(*[32] * depth)
+        pruner = finish(pk.Pruner(model, None, images(), keep=pk.Macs(share), score="l2"))
+        return list(widths(pruner).values()), pruner.history[-1].macs / pk.count(chain(*[32] * depth), images()).macs
+
+    deep, shallow, harsh = pruned(30, 0.5), pruned(2, 0.5), pruned(30, 0.01)
+    assert all(width % 8 == 0 or width in (1, 2, 4) for width in deep[0])
+    assert any(width % 8 for width in shallow[0])
+    assert min(deep[1], shallow[1]) >= 0.475 and max(deep[1], shallow[1]) <= 0.5 and 0.009 < harsh[1] <= 0.01

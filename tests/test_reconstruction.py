@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import prunekit as pk
 from prunekit.calibration.samples import Sample
-from prunekit.calibration.tape import Replay, Tape
-from prunekit.recovery import fit, reconstruction
+from prunekit.graph.tape import Replay, Tape
+from prunekit.recovery import augmentation, fit, reconstruction
 from prunekit.surgery.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:The batches give too few rows")
@@ -287,3 +287,17 @@ def test_bad_input_changes_nothing(options, words):
     with pytest.raises(pk.PruneError, match=words):
         pk.prune_once(model, images(), **{"batches": [images()], "keep": pk.Macs(0.5), **options})
     assert_same(model.state_dict(), before)
+
+
+def test_images_are_augmented_only_in_ways_that_the_model_ignores():
+    x = torch.randn(32, 3, 1, 1) + 0.1 * images(32, size=16)
+    by_position = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 5))
+    with torch.no_grad():
+        by_position[1].weight -= by_position[1].weight.view(5, 3, -1).mean(2).repeat_interleave(256, 1)
+    (sample,) = samples(x.contiguous(memory_format=torch.channels_last))
+    changes = augmentation.harmless_augmentations(chain(8), sample)
+    assert len(changes) == 3 and not augmentation.harmless_augmentations(by_position, sample)
+    assert not augmentation.harmless_augmentations(chain(8), *samples(images(32)))
+    (new,), _ = augmentation.augmented(sample, changes[:2], torch.Generator().manual_seed(0)).arguments
+    assert new.is_contiguous(memory_format=torch.channels_last) and not torch.equal(new, x)
+    assert all(torch.isin(a, b).all() for a, b in zip(new, x, strict=True))

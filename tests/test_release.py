@@ -86,7 +86,7 @@ def test_a_run_resumes_from_its_checkpoint(tmp_path):
     shutil.copy(SAMPLES / "checkpoint.pt", tmp_path)
     assert resolve("prunekit.__main__:main")([*released.RUN.split(), "--out", str(tmp_path), "--resume"]) == 0
     now, then = (json.loads((folder / "report.json").read_text()) for folder in (tmp_path, SAMPLES))
-    assert now["history"][0] == then["history"][0] and now["settings"] == then["settings"]
+    assert now["history"][0] == then["history"][0] and now["settings"].items() >= then["settings"].items()
     assert now["pruned"]["macs"] <= 0.8 * then["dense"]["macs"]
 
 

@@ -285,3 +285,19 @@ def test_padding_is_left_out_of_the_fit():
         return model.state_dict()
 
     assert_same(run(0.0), run(3.0), 1e-6)
+
+
+def test_a_fit_that_fails_on_the_last_step_is_not_used():
+    def repaired(last_sign):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 2, bias=False))
+        nn.init.eye_(model[0].weight)
+        plain = model[1].weight[:, :2].clone()
+        pruner = pk.Pruner(model, None, torch.ones(2, 3), repair=True)
+        for sign in (1, 1, 1, last_sign):
+            x = torch.randn(8, 2)
+            observe(pruner, model, torch.cat([x, sign * x[:, :1]], 1))
+        pruner.remove("0", [2])
+        return not torch.equal(model[1].weight, plain)
+
+    assert repaired(1) and not repaired(-1)

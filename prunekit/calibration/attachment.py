@@ -13,7 +13,7 @@ _TABLES = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hoo
 _ours: set[int] = set()
 
 Before = Callable[[nn.Module, tuple, dict[str, Any]], Any]
-After = Callable[[nn.Module, tuple, dict[str, Any], Any], None]
+After = Callable[[nn.Module, tuple, dict[str, Any], Any], Any]
 
 
 class Attachment:

@@ -15,9 +15,10 @@ from ..graph.graph import Graph
 from ..runtime.ranks import Ranks
 from .attachment import Attachment
 from .gradients import GradientStatistics, Statistic
-from .hooks import Collector, ConsumerHooks, pooled_units
+from .hooks import BlockHooks, Collector, ConsumerHooks, pooled_units
 from .inputs import InputStatistics, Source
 from .layout import layouts_of
+from .recent import RecentInputs
 
 MOST_DETAILED = 1 << 23  # floats of the input statistics
 
@@ -33,6 +34,8 @@ class Calibrator:
     in_rounds: bool
     scaler: Any
     ranks: Ranks
+    keeps_inputs: bool = False
+    recent: RecentInputs | None = None
     gradients: GradientStatistics | None = None
     inputs: InputStatistics | None = None
     _collector: Collector | None = None
@@ -41,20 +44,26 @@ class Calibrator:
     _hooks: dict[ConsumerHooks, Attachment] = field(default_factory=dict)
 
     def emptied(self, **changes: Any) -> "Calibrator":
-        fresh: dict[str, Any] = dict.fromkeys(["gradients", "inputs", "_collector", "_step_hook"])
+        fresh: dict[str, Any] = dict.fromkeys(["recent", "gradients", "inputs", "_collector", "_step_hook"])
         fresh |= {"_hooks": {}, "_stepped": set()}
         return replace(self, **fresh | changes)
 
     def attach(self, mask: np.ndarray, groups: set[int], by_step: bool, any_mode: bool) -> None:
+        if self.keeps_inputs:
+            self.recent = self.recent or RecentInputs(self.model)
+            self.recent.attach()
         if self.statistic is None:
             return
         gradients = self.begin_gradients()
         if not self._hooks:
             hooks = [ConsumerHooks(self.graph, consumer) for consumer in self.graph.consumers]
+            hooks += [BlockHooks(self.graph, n, end) for n, block in self.graph.blocks.items() for end in block.ends]
             self._hooks = {each: each.attachment(self.model) for each in hooks}
         if self._collector is None:
+            absent = set(self.graph.absent_blocks(mask))
             hooks = [each for each in self._hooks if each.groups & groups]
-            units = {axis: self.graph.present(axis, mask) % len(mask) for each in hooks for axis in each.consumer.axes}
+            hooks = [each for each in hooks if absent.isdisjoint(self.graph.blocks_of(each.consumer.layer.name))]
+            units = {axis: x for each in hooks for axis, x in each.units(self.graph, mask).items()}
             self._collector = Collector(gradients, self.begin_inputs(mask, groups), units)
             note = self._stepped.add
             self._step_hook = register_optimizer_step_post_hook(lambda optimizer, *_: note(id(optimizer)))
@@ -74,7 +83,7 @@ class Calibrator:
         """By default they are detailed where that is cheap: for a small model that is pruned in rounds."""
         full = bool(self.repair)
         if self.inputs is None and self.repair is not False:
-            layouts = partial(layouts_of, self.model, self.graph, mask, groups, full)
+            layouts = partial(layouts_of, self.model, self.graph.at(mask), mask, groups, full)
             if detailed is None:
                 sizes = (math.prod(layout.shape) for layout in layouts(detailed=True))
                 detailed = full or (self.in_rounds and sum(sizes) <= MOST_DETAILED)
@@ -86,13 +95,15 @@ class Calibrator:
         for each, attachment in self._hooks.items() if self._collector else ():
             attachment.detach()
             each.collector = lambda: None
+        if self.recent:
+            self.recent.detach()
         if self._step_hook:
             self._step_hook.remove()
         self._collector = self._step_hook = None
 
     def clear(self) -> None:
         self.detach()
-        self.gradients = self.inputs = None
+        self.recent = self.gradients = self.inputs = None
 
     def end_step(self, of_optimizer: bool = False) -> None:
         """Every rank calls this, even one that saw no backward pass. An optimizer's step may have been skipped."""
@@ -101,6 +112,8 @@ class Calibrator:
 
     def flush(self, force: bool = False, stepped: bool = True) -> None:
         """Add the passes that have not been counted yet, if there are any."""
+        if self.recent:
+            self.recent.end_step(stepped or not (self.gradients and self.gradients.by_step))
         if self.gradients and (force or self.gradients.pending_step):
             had_backward, stepped = self.gradients.pending_step, stepped or not self.gradients.by_step
             counts = self.gradients.end_step(self.ranks.sum, stepped)

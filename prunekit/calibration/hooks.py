@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..graph.graph import Consumer, ConsumerInput, Graph
-from ..rules import At, LayerAxis, Span
+from ..graph.graph import BlockEnd, Consumer, ConsumerInput, Graph
+from ..rules import At, Axis, Layer, LayerAxis, Span
 from ..runtime.autograd import accumulates_gradients, backward_pass_id, is_transforming
 from ..utils import floats_in, get_attribute, widened
 from .attachment import Attachment
@@ -30,6 +30,8 @@ def pooled_units(graph: Graph) -> np.ndarray:
         axes = [reading.axis for reading in consumer.readings if reading.example_dim is None]
         for axis in axes + [axis for axis, _ in consumer.weights]:
             pooled[graph.units[axis]] = True
+    for number, block in graph.blocks.items():
+        pooled[graph.groups[number].units] = any(end.example_dim is None for end in block.ends)
     return pooled
 
 
@@ -62,11 +64,14 @@ class ConsumerHooks:
     def __init__(self, graph: Graph, consumer: Consumer) -> None:
         self.consumer = consumer
         self.collector: Any = lambda: None
-        self.groups = {int(g) for axis in consumer.axes for g in np.unique(graph.group_of[graph.units[axis]])}
+        self.groups = {int(g) for x in self.units(graph, graph.whole()).values() for g in np.unique(graph.group_of[x])}
         self.readers = {(r.axis, r.port.where): _Reader(self, r) for r in consumer.readings}
         self.keys = {where: reader.key for (_, where), reader in self.readers.items()}
         self.keys |= {name: self.keys[n] for n, name in enumerate(consumer.layer.arguments) if n in self.keys}
         self.anchor = torch.zeros((), requires_grad=True)
+
+    def units(self, graph: Graph, mask: np.ndarray) -> AxisUnits:
+        return {axis: graph.present(axis, mask) % len(mask) for axis in self.consumer.axes}
 
     def attachment(self, model: nn.Module) -> Attachment:
         consumer = self.consumer
@@ -152,6 +157,34 @@ class ConsumerHooks:
         if not x.requires_grad and not any(parameter.requires_grad for parameter in module.parameters()):
             return x
         return TraceableIdentity.apply(x, self.anchor, self.keys[where], module.training)
+
+
+class BlockHooks(ConsumerHooks):
+    """Reads result x gradient at the end of a residual branch: the first-order change in loss if the branch went."""
+
+    def __init__(self, graph: Graph, number: int, end: BlockEnd) -> None:
+        self.end, self.unit = end, np.array([graph.groups[number].start])
+        axis = LayerAxis(graph.groups[number].name, Axis(1), (), {})
+        reading = ConsumerInput(axis, At(0, -1), end.example_dim, end.dims)
+        super().__init__(graph, Consumer(Layer(end.module, (), ()), (reading,), (), True, False))
+        (self.reader,) = self.readers.values()
+
+    def units(self, graph: Graph, mask: np.ndarray) -> AxisUnits:
+        return {self.consumer.readings[0].axis: self.unit}
+
+    def attachment(self, model: nn.Module) -> Attachment:
+        return Attachment(model.get_submodule(self.end.module), None, self.wrap, hooked=True)
+
+    def wrap(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> Any:
+        x = result[self.end.position] if isinstance(result, tuple) else result
+        if not isinstance(x, Tensor) or not x.requires_grad or torch.compiler.is_exporting():
+            return None
+        if torch.compiler.is_compiling():
+            x = TraceableIdentity.apply(x, self.anchor, self.keys[0], module.training)
+        elif self._begin():
+            x = _Identity.apply(x, None, self.reader, module.training)
+        x = x.clone()  # the sum may be written into it
+        return x if isinstance(result, Tensor) else (*result[: self.end.position], x, *result[self.end.position + 1 :])
 
 
 class _Reader:

@@ -49,6 +49,7 @@ class InputStatistics:
         self._model, self._ranks = model, ranks
         self._sums: dict[str, Tensor] = {}  # the mean over the ranks
         self._staged: dict[str, Tensor] = {}  # those of the step that is under way
+        self._earlier: dict[str, Tensor] = {}  # the sums before the last step, until the next one begins
         self._staged_source = Source.FORWARD
         self._usual: dict[str, tuple[Tensor, int]] = {}  # the log of the size of an example's inputs, and passes seen
         self._correlations: dict[InputLayout, Correlation] | None = None
@@ -67,6 +68,7 @@ class InputStatistics:
             self._usual = {}  # or a batch would count twice
         if source > self._staged_source:
             self._staged_source, self._staged = source, {}
+        self._earlier = {}
         sums = self._sums_of(layout, self._staged)
         rows = layout.rows(x, self.steps).to(sums.dtype)
         weights = self._example_weights(layer, rows)
@@ -88,7 +90,10 @@ class InputStatistics:
             self.source, self._sums = source, {}
         for name, staged in self._staged.items() if source == self.source else ():
             staged = staged if counts is None else staged.mul_(counts.to(staged.device))
-            self._sums[name] = self._sums[name].add_(staged) if name in self._sums else staged
+            if name in self._sums:
+                self._earlier[name] = self._sums[name]
+                staged.add_(self._sums[name])
+            self._sums[name] = staged
             self._correlations = None
         self._staged_source, self._staged = Source.FORWARD, {}
 
@@ -118,6 +123,12 @@ class InputStatistics:
             pairs = zip(seen, counts.tolist(), strict=True)
             self._correlations = {each: _correlation(each, seen[each], rows) for each, rows in pairs if rows > 1}
         return self._correlations
+
+    def held_out(self, layout: InputLayout, rows: float) -> tuple[Correlation, Tensor] | None:
+        """The correlation without the last step, and that step's sums. `rows` counts those of all steps."""
+        if (earlier := self._earlier.get(layout.layer)) is None:
+            return None
+        return _correlation(layout, earlier, rows * (1 - 1 / max(self.steps, 2))), self._sums[layout.layer] - earlier
 
     def plain(self) -> dict[str, Any]:
         sums = {

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import some, warn
 from ..graph.graph import Consumer, ConsumerInput, Graph
-from ..utils import get_attribute, join
+from ..utils import get_attribute, is_stock, join
 
 # A channel is fitted from the others in its block, which keeps memory and time linear in the width.
 LIGHT_BLOCK, FULL_BLOCK = 64, 1152  # features
@@ -160,7 +160,8 @@ def layouts_of(
             continue
         run = _run(traced) if module.weight.dim() == 2 and single[traced].all() else 1
         taps = run * math.prod(module.weight.shape[2:])
-        stock = type(module) in _STOCK_CONVS and module.padding_mode == "zeros" and type(module.padding) is tuple
+        stock = isinstance(module, _STOCK_CONVS) and is_stock(module)
+        stock = stock and module.padding_mode == "zeros" and type(module.padding) is tuple
         spread = detailed and 1 < taps <= MOST_TAPS and (run > 1 or stock)
         channels = len(units) // run
         blocks = math.ceil(channels / ((FULL_BLOCK if detailed else LIGHT_BLOCK) // (taps if spread else 1)))

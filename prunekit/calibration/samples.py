@@ -22,6 +22,7 @@ class Sample:
     arguments: tuple[tuple, dict[str, Any]]
     masks: Sequence[Tensor]  # [examples, positions], true where the loss depends on the position
     call: Callable[[nn.Module], Any] | None = None  # for a loss that runs the model's parts instead of the model
+    entry: str = ""  # the part of the model that takes the arguments
 
     @property
     def size(self) -> int:
@@ -29,12 +30,12 @@ class Sample:
 
     def run(self, model: nn.Module) -> Any:
         args, kwargs = map_tensors(Tensor.clone, self.arguments)  # the model may write to its input
-        return self.call(model) if self.call else model(*args, **kwargs)
+        return self.call(model) if self.call else model.get_submodule(self.entry)(*args, **kwargs)
 
     def part(self, rows: slice) -> "Sample":
         size = self.size
         parts = map_tensors(lambda x: x[rows] if x.dim() and len(x) == size else x, (self.arguments, list(self.masks)))
-        return Sample(*parts)
+        return Sample(parts[0], parts[1], entry=self.entry)
 
 
 class SampleRecorder:

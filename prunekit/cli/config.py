@@ -4,11 +4,13 @@ import argparse
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..costs.cost import TARGETS, Target
 from ..costs.counts import Macs, Params
+from ..costs.latency import STOPWATCHES, Latency
 from ..errors import PruneError
 from ..importance.criterion import CRITERIA
 from ..planning.settings import DEFAULT_ROUNDS
@@ -40,6 +42,10 @@ class Config(argparse.Namespace):
             raise PruneError("Pass either --pretrained or --weights, not both.")
         if given["resume"] and (given["overwrite"] or not given["out"]):
             raise PruneError("--resume goes on with the run in a folder, so pass --out DIR and leave out --overwrite.")
+        if given["runtime"] != "torch":
+            if not isinstance(given["keep"], Latency):
+                raise PruneError("--runtime says where time is measured, so pass a target such as --keep latency=0.6.")
+            given["keep"] = replace(given["keep"], runtime=given["runtime"])
         scale = 4 if given["data"] == "digits" else 1
         default("epochs", 0 if given["weights"] else scale * (2 if given["pretrained"] else 6))
         default("prune_epochs", scale)
@@ -120,6 +126,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allocation", choices=["global", "uniform"], default="global", help="(global)")
     add("--round-to", type=count, help="make widths a multiple of this (by each group's width)")
     add("--min-channels", type=count, default=1, help="the narrowest width (1)")
+    add("--blocks", action="store_true", help="whole residual blocks may go too, which saves the most time")
+    add("--runtime", choices=list(STOPWATCHES), default="torch", help="where --keep latency=... is measured (torch)")
     add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")
 
     add = parser.add_argument_group("training").add_argument

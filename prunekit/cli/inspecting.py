@@ -18,10 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input-shape", "--shape", nargs="+", metavar="N", help="such as 1,3,224,224 or 3x224x224")
     add("--tokens", action="store_true", help="the input holds token numbers, not floats")
     add("--classes", type=at_least(1, int), default=10, help="for a model by name (10)")
+    add("--blocks", action="store_true", help="list the residual blocks too")
     add("--adapt", action="store_true", help="apply pk.adapt first")
 
 
-def inspect(model: str, input_shape: list[str] | None, tokens: bool, classes: int, adapt_first: bool) -> None:
+def inspect(
+    model: str, input_shape: list[str] | None, tokens: bool, classes: int, adapt_first: bool, blocks: bool
+) -> None:
     shape = _parse_shape(input_shape) if input_shape else None
     if ":" in model:
         if shape is None:
@@ -38,7 +41,7 @@ def inspect(model: str, input_shape: list[str] | None, tokens: bool, classes: in
     for full in (shape, [1, *shape]):  # people give a shape with its batch size or without
         example = torch.ones(full, dtype=torch.long).to(parameter.device) if tokens else torch.randn(full).to(parameter)
         try:
-            summary = Pruner(network, None, example).summary()
+            summary = Pruner(network, None, example, blocks=blocks).summary()
         except PruneError as error:
             failures.append(error)
         else:

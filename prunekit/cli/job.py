@@ -41,7 +41,7 @@ class Job:
         self.dense_model = copy.deepcopy(self.model).cpu()
         self.wrapped = process.wrap(self.model)
         self.optimizer = _OPTIMIZERS[config.optimizer](self.model.parameters(), weight_decay=config.weight_decay)
-        names = ("keep", "rounds", "score", "allocation", "round_to", "min_channels", "repair")
+        names = ("keep", "rounds", "score", "allocation", "round_to", "min_channels", "repair", "blocks")
         self._options = {name: getattr(config, name) for name in names}
         examples = size if config.keep.per_batch else 2  # as the report times it
         self.pruner = Pruner(

@@ -4,9 +4,9 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
-from ..errors import PruneError
+from ..errors import PruneError, warn
 from ..integrations import onnx
-from ..reporting.page import comparison
+from ..reporting.page import comparison, speed_advice
 from ..utils import require, table
 from . import checkpoints, output
 from .config import Config
@@ -50,5 +50,7 @@ def _run(config: Config, process: Process) -> None:
         output.write_results(folder, job.model, output.host_copy(job.dense_model), report)
     print(table(comparison(report)))
     print(f"\nWrote {output.WEIGHTS}, {output.REPORT} and {output.PAGE} to {folder} in {report['seconds']:.0f} s.")
+    if advice := speed_advice(report):
+        warn(advice)
     if not job.pruner.done:
         raise PruneError(f"The run ended short of keep={config.keep}. See the warnings above, or try --score l2.")

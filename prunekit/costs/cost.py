@@ -16,6 +16,8 @@ from ..graph.example import Example
 from ..graph.graph import Extent, Graph, Term
 from ..runtime.ranks import Ranks
 
+LARGEST_STEP = 0.02  # of the dense model's MACs
+
 
 class CostContext(NamedTuple):
     """What a cost may be worked out from, when a pruner is constructed."""
@@ -91,6 +93,19 @@ def natural_multiple(channels: int, step: int | None) -> int:
     """A power of two that leaves a group several widths to choose from. `step` is the device's, if it was measured."""
     most = min(step, max(channels // 4, 8), channels // 2) if step else min(channels // 16, 16)
     return 1 << max(most, 1).bit_length() - 1
+
+
+def kernel_multiples(graph: Graph, macs: Cost) -> list[int]:
+    """Kernels work on 8 channels at a time, so a narrow group moves by 8 too, unless that step is a large one.
+
+    A plan made of a few large steps fits the scores badly, and loses more accuracy than it gains time.
+    """
+    running, multiples = RunningCost(macs, graph.traced_widths), []
+    for number, group in enumerate(graph.groups):
+        a_channel = running.saving(number, 1) / group.channels_per_unit
+        steps = (step for step in (8, 4, 2) if 2 * step <= group.width * group.channels_per_unit)
+        multiples.append(next((step for step in steps if step * a_channel <= LARGEST_STEP * running.total), 1))
+    return multiples
 
 
 TARGETS: dict[str, type["Target"]] = {}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from ..graph.graph import Extent, Term
+from ..graph.graph import Graph, Term, factors
 from ..utils import stored_tensors
 from .cost import Cost, CostContext, Target
 
@@ -64,8 +64,13 @@ def stored_bytes(tensor: Tensor) -> int:
 
 
 class ChannelCost(Cost):
+    graph: Graph | None = None
+
     def for_groups(self, numbers: Iterable[int]) -> Cost:
-        return ChannelCost(Term(1, (Extent(0, ((number, 1),)),)) for number in numbers)
+        blocks, around = (self.graph.blocks, self.graph.around) if self.graph else ({}, {})
+        cost = ChannelCost(Term(1, factors([n, *around.get(n, ())])) for n in numbers if n not in blocks)
+        cost.graph = self.graph
+        return cost
 
 
 class Channels(Target):
@@ -87,4 +92,6 @@ class Channels(Target):
 
     @staticmethod
     def _cost(context: CostContext) -> Cost:
-        return ChannelCost(())
+        cost = ChannelCost(())
+        cost.graph = context.graph
+        return cost

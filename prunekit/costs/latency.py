@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ..graph.graph import Extent, Graph, Term, terms_from_lists
+from ..errors import PruneError, closest
+from ..graph.graph import Extent, Graph, Term, factors, terms_from_lists
 from .cost import Cost, CostContext, MeasuredCost, Target, natural_multiple
+from .onnx_stopwatch import OnnxStopwatch
 from .stopwatch import Stopwatch
 
+STOPWATCHES = {"torch": Stopwatch, "onnxruntime": OnnxStopwatch}
 STEPS = (1, 2, 4, 8, 16, 32, 64)
 TOLERANCE = 1.03
 CAREFUL = 3  # times the usual number of turns
 
 
+@dataclass(frozen=True, repr=False)
 class Latency(Target):
     """A target in the measured time of one forward pass on the example, in eval mode.
 
@@ -21,9 +26,10 @@ class Latency(Target):
     Args:
         share: The part to keep, above 0 and up to 1, of the model as it is when the pruner is made.
         count: A budget in milliseconds. Pass it instead of `share`.
+        runtime: "torch" for eager PyTorch, or "onnxruntime" to time the exported model in ONNX Runtime on the CPU.
 
     Raises:
-        PruneError: If both or neither are given, or the number is out of range.
+        PruneError: If both or neither are given, the number is out of range, or the runtime is unknown.
 
     Example:
         >>> pk.Latency(0.5), pk.Latency(count=5)
@@ -31,6 +37,17 @@ class Latency(Target):
     """
 
     measure, noun, per_batch = "latency", "nanoseconds of a forward pass", True
+    runtime: str = field(default="torch", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.runtime not in list(STOPWATCHES):
+            raise PruneError(f"pk.Latency knows no runtime {self.runtime!r}. {closest(str(self.runtime), STOPWATCHES)}")
+
+    def __repr__(self) -> str:
+        return (
+            super().__repr__() if self.runtime == "torch" else f"{super().__repr__()[:-1]}, runtime={self.runtime!r})"
+        )
 
     def budget(self, dense: int) -> int:
         """Give the most that the pruned model may cost.
@@ -47,9 +64,8 @@ class Latency(Target):
         """
         return math.floor(self.count * 1e6) if self.count else super().budget(dense)
 
-    @staticmethod
-    def _cost(context: CostContext) -> Cost:
-        stopwatch, graph, first = Stopwatch(*context[:3]), context.graph, context.ranks.first
+    def _cost(self, context: CostContext) -> Cost:  # type: ignore[override]
+        stopwatch, graph, first = STOPWATCHES[self.runtime](*context[:3]), context.graph, context.ranks.first
         cost = LatencyCost(terms_from_lists(first(_terms(stopwatch, graph))), stopwatch)
         cost.alignment = first(_alignment(stopwatch, graph, cost))
         return cost
@@ -97,7 +113,8 @@ def _terms(stopwatch: Stopwatch, graph: Graph) -> list[Term]:
         fixed = 1 if mean == 1 else max(found - mean, 0) / (1 - mean)
         parts: list[tuple[float, tuple[Extent, ...]]] = [(arithmetic, extents), (fixed, ())]
         parts += [((1 - arithmetic - fixed) / len(extents), (extent,)) for extent in extents]
-        terms += [Term.scaled_to(part * seconds * 1e9, factors, full) for part, factors in parts]
+        present = factors(graph.blocks_of(name))
+        terms += [Term.scaled_to(part * seconds * 1e9, lengths + present, full) for part, lengths in parts]
     return terms
 
 
@@ -118,3 +135,14 @@ def _odd_multiples(graph: Graph, step: int) -> Sequence[int]:
         width = (int(0.75 * group.width / units) | 1) * units
         widths.append(group.width if group.locked else max(min(width, group.width), group.least))
     return widths
+
+
+def disappointment(time: float, macs: float, blocks: bool) -> str | None:
+    """Given what is left of each, a message if the time has fallen much less than the MACs."""
+    if 1 - time >= (1 - macs) / 2 or time - macs < 0.2:
+        return None
+    remedy = "Time a larger batch, or another runtime" if blocks else "Remove whole blocks (blocks=True, or --blocks)"
+    return (
+        f"The pruned model has {macs:.0%} of the MACs but takes {time:.0%} of the time, since a narrow layer still "
+        f"pays for its calls and its memory traffic. {remedy}, and ask for time with pk.Latency (--keep latency=0.6)."
+    )

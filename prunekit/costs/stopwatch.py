@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -16,8 +17,9 @@ from ..graph.example import Example
 from ..graph.graph import Graph
 from ..graph.sandbox import intercept, sandbox, snapshot
 from ..surgery.apply import apply
-from ..surgery.plan import Cut, Plan
-from ..utils import slots
+from ..surgery.blocks import restore_modules
+from ..surgery.plan import Cut, Plan, plan_between
+from ..utils import get_attribute, slots
 
 LEAST_TURNS, LEAST_SECONDS = 5, 0.15
 
@@ -34,12 +36,12 @@ class Stopwatch:
     def share(self, widths: Sequence[int], reference: Sequence[int], effort: int = 1) -> float:
         """The two take turns, and the median of their ratios counts, so a busy moment slows both or is outvoted."""
         with self._borrowed():
-            times = self._turns([self._at(widths), self._at(reference)], effort)
+            times = self._turns([widths, reference], effort)
         return statistics.median(ours / theirs for ours, theirs in times)
 
     def seconds(self, widths: Sequence[int]) -> float:
         with self._borrowed():
-            return statistics.median(taken for (taken,) in self._turns([self._at(widths)], 2))
+            return statistics.median(taken for (taken,) in self._turns([widths], 2))
 
     def by_layer(self, widths: Sequence[int]) -> dict[str, float]:
         """Seconds from each layer's start to the next one's, so that activations count with the layer before them."""
@@ -69,6 +71,8 @@ class Stopwatch:
             with sandbox(self._model, fused=True):
                 self._model.eval()
                 yield
+        except PruneError:
+            raise
         except Exception as error:
             raise PruneError(
                 f"pk.Latency cannot time the model on the example: {brief(error)}. Keep the example on the model's "
@@ -78,7 +82,13 @@ class Stopwatch:
     def _at(self, widths: Sequence[int]) -> Setup:
         """Entries are repeated where a width exceeds the present one, as the dense reference's do after a prune."""
         graph, cuts, sizes = self._graph, [], dict[str, Any]()
+        absent = [number for number in graph.blocks if not widths[number]]
+        mask = ~np.isin(graph.group_of, absent)
         with sandbox(self._model, fused=True):
+            for block in graph.blocks.values():
+                restore_modules(self._model, block.skips, block.tensors)
+            graph, gone = graph.at(mask), plan_between(graph, graph.whole(), mask)
+            cuts += [cut._replace(length=get_attribute(self._model, cut.key).shape[cut.dim]) for cut in gone.cuts]
             for key, table, name in slots(self._model):
                 for dim, units in graph.layouts.get(key, {}).items():
                     length, wanted = table[name].shape[dim], round(graph.extent(units).at(widths))
@@ -87,12 +97,14 @@ class Stopwatch:
                     table[name] = table[name].clone()  # the model may write to it
             for axis, units in graph.units.items():
                 sizes |= axis.attributes_at(round(graph.extent(units).at(widths)))
-            apply(Plan({}, cuts, sizes), self._model)
+            apply(Plan({}, cuts, sizes, gone.skips), self._model)
             return snapshot(self._model)
 
-    def _turns(self, models: list[Setup], effort: int) -> list[list[float]]:
-        timers = [partial(self._time, setup) for setup in models]
-        return take_turns(timers, LEAST_TURNS * effort, LEAST_SECONDS * effort, warm_up=2)
+    def _turns(self, models: list[Sequence[int]], effort: int) -> list[list[float]]:
+        return take_turns(list(map(self._timer, models)), LEAST_TURNS * effort, LEAST_SECONDS * effort, warm_up=2)
+
+    def _timer(self, widths: Sequence[int]) -> Callable[[], float]:
+        return partial(self._time, self._at(widths))
 
     def _time(self, setup: Setup) -> float:
         setup()

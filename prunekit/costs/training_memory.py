@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ..errors import PruneError, brief
 from ..graph.example import Example
-from ..graph.graph import Extent, Graph, Term, terms_from_lists
+from ..graph.graph import Graph, Term, factors, terms_from_lists
 from ..graph.sandbox import Deterministic
 from ..surgery.apply import trial
 from ..surgery.plan import plan_between
@@ -68,7 +68,7 @@ def _activation_terms(model: nn.Module, example: Example, graph: Graph) -> list[
         for number, width in enumerate(graph.traced_widths):
             if narrow[number] < width:
                 slope = saved([*narrow[:number], narrow[number] + 1, *narrow[number + 1 :]]) - base
-                terms.append(Term(slope, (Extent(0, ((number, 1),)),)))
+                terms.append(Term(slope, factors([number, *graph.around.get(number, ())])))
                 constant -= slope * width
     except Exception as error:
         raise PruneError(

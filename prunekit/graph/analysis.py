@@ -10,17 +10,20 @@ from torch import nn
 from ..errors import PruneError, brief
 from ..rules import At, Layer, LayerAxis, layers_of
 from ..utils import stored_tensors
+from .branches import find_branches
 from .example import Example
 from .flow import Flow
-from .graph import Consumer, ConsumerInput, Graph, Term
-from .grouping import find_groups
+from .graph import Consumer, ConsumerInput, Graph, Term, factors
+from .grouping import find_groups, with_blocks
 from .labels import FREE, is_channel
 from .profiling import Profile, profile, profile_example
 from .recording import Recorder, Usage
 from .sandbox import sandbox
 
 
-def trace_model(model: nn.Module, example: Example, watched: Collection[str] = ()) -> tuple[Graph, Example, Usage]:
+def trace_model(
+    model: nn.Module, example: Example, watched: Collection[str] = (), blocks: bool = False
+) -> tuple[Graph, Example, Usage]:
     """The graph, not yet proven; a small batch to prove it with; and how the layers were called.
 
     `watched` names the modules whose results should be told apart by group.
@@ -47,6 +50,9 @@ def trace_model(model: nn.Module, example: Example, watched: Collection[str] = (
     flow.follow(steps)
     del steps, recorder
     graph, unit_of = find_groups(model, layers, flow, usage)
+    if blocks:
+        graph = with_blocks(graph, find_branches(model, small))
+        given = profile(model, layers, example, inside={path for b in graph.blocks.values() for path in b.skips})
     consumers = _consumers(graph, usage, small.size, other, other_size)
     norm_after = {  # a norm that serves other layers too has no mean of this one's alone
         name: norms[0]
@@ -55,6 +61,8 @@ def trace_model(model: nn.Module, example: Example, watched: Collection[str] = (
     }
     products = [(n / small.size, unit_of[np.where(is_channel(x), x, FREE)]) for n, x in flow.operations.products]
     macs, own_macs = _macs(graph, {source: macs / example.size for source, macs in given.macs.items()}, products)
+    for path, amount in given.unowned.items():
+        macs += [Term(amount / example.size, factors(graph.blocks_of(path))), Term(-amount / example.size, ())]
     return replace(graph, consumers=consumers, norm_after=norm_after, macs=macs, own_macs=own_macs), small, usage
 
 
@@ -111,8 +119,11 @@ def _macs(
             by_weight[graph.canonical[source]].append(terms[-1])
         else:
             heads = (graph.extent(graph.units[source]),) if source and source in graph.units else ()
-            terms.append(Term.scaled_to(amount, heads, widths))
+            keys = [span.key for span in source.spans_of("filter")] if source else []
+            terms.append(Term.scaled_to(amount, heads + factors(graph.blocks_of(keys[0]) if keys else ()), widths))
     for amount, units in products:  # the profile counted these as constant
-        terms += [Term.scaled_to(amount, (graph.extent(units),), widths), Term(-amount, ())]
+        extent = graph.extent(units)
+        present = factors({block for number, _ in extent.slopes for block in graph.around.get(number, ())})
+        terms += [Term.scaled_to(amount, (extent, *present), widths), Term(-amount, present)]
     filters = ([graph.canonical[s.key] for axis in g.axes for s in axis.spans_of("filter")] for g in graph.groups)
     return terms, [[term for key in dict.fromkeys(keys) for term in by_weight[key]] for keys in filters]

@@ -2,8 +2,11 @@
 
 Units are numbered across the whole model, group after group. A model's state is a mask over them,
 with one more entry that is always true: index -1 marks what belongs to no group.
+
+A residual block is a group of one unit. Each cost inside the block has that group's width as a factor.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -45,6 +48,24 @@ RETURNED = "it is an output of the model"
 UNREAD = "no layer reads it, so it is taken for an output of the model"
 
 
+class BlockEnd(NamedTuple):
+    """A module whose result reaches the residual sum."""
+
+    module: str
+    position: int  # of that result, if the module returns a tuple
+    example_dim: int | None
+    dims: int
+
+
+class Block(NamedTuple):
+    """A residual branch."""
+
+    module: str  # the innermost one that holds its weights
+    skips: Mapping[str, str]  # its outermost modules, each with the marker that it gets
+    tensors: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # by key: its traced shape and memory order
+    ends: Sequence[BlockEnd]  # several, if it is the sum of parallel parts
+
+
 @dataclass(frozen=True)
 class ChannelGroup:
     """A group, at the width that it had when it was traced."""
@@ -59,6 +80,12 @@ class ChannelGroup:
     suspects: Sequence[str]  # the lines that rearrange its channels
     least: int = 1  # the narrowest width that is known to work
     least_because: str = "it could not be proven with a single unit"
+    block: Block | None = None
+
+    @property
+    def is_block(self) -> bool:
+        """Also true of one that was gone before the model was traced, and is known only by its name."""
+        return self.name.rsplit("#", 1)[0].endswith("(block)")
 
     @property
     def units(self) -> slice:
@@ -102,6 +129,7 @@ class Graph:
     macs: Sequence[Term] = ()  # of one example
     own_macs: Sequence[Sequence[Term]] = ()  # by group: those of its producers
     norm_after: Mapping[str, str] = field(default_factory=dict)  # the BatchNorm that takes a layer's output as it is
+    emptied: frozenset[str] = frozenset()  # the tensors of absent blocks, which a rule around them may still name
 
     @cached_property
     def group_of(self) -> np.ndarray:
@@ -112,7 +140,7 @@ class Graph:
         """Tensor -> dimension -> the unit of each entry."""
         layouts: dict[str, dict[int, np.ndarray]] = {}
         for axis, units in self.units.items():
-            for span in axis.spans:
+            for span in (span for span in axis.spans if span.key not in self.emptied):
                 key = self.canonical.get(span.key, span.key)
                 layouts.setdefault(key, {})[span.dim] = spread(units, span.repeat, span.inner)
         return layouts
@@ -132,6 +160,63 @@ class Graph:
     @cached_property
     def numbers(self) -> dict[str, int]:
         return {group.name: number for number, group in enumerate(self.groups)}
+
+    @cached_property
+    def blocks(self) -> dict[int, Block]:
+        return {number: group.block for number, group in enumerate(self.groups) if group.block}
+
+    @cached_property
+    def around(self) -> dict[int, list[int]]:
+        """For each group or block that exists only inside blocks, those blocks."""
+        found = {}
+        for number, group in enumerate(self.groups if self.blocks else ()):
+            paths = group.block.tensors if group.block else [span.key for axis in group.axes for span in axis.spans]
+            holders = [set(self.blocks_of(path)) for path in paths]
+            if outer := sorted(set.intersection(*holders) - {number} if holders else ()):
+                found[number] = outer
+        return found
+
+    @cached_property
+    def inner(self) -> dict[int, list[int]]:
+        """For each block, the groups and blocks that go with it."""
+        return {block: [number for number, outer in self.around.items() if block in outer] for block in self.blocks}
+
+    @cached_property
+    def _blocks_by_path(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for number, block in self.blocks.items():
+            for path in (*block.skips, *block.tensors):
+                found.setdefault(path, []).append(number)
+        return found
+
+    def blocks_of(self, path: str) -> list[int]:
+        """Those that a module or a tensor goes with."""
+        prefixes = itertools.accumulate(path.split("."), "{}.{}".format) if self.blocks else ()
+        return sorted({number for prefix in prefixes for number in self._blocks_by_path.get(prefix, ())})
+
+    def closed(self, mask: np.ndarray) -> np.ndarray:
+        """The mask, less the units inside its absent blocks."""
+        inside = [number for block in self.absent_blocks(mask) for number in self.inner[block]]
+        return mask & ~np.isin(self.group_of, inside) if inside else mask
+
+    def absent_blocks(self, mask: np.ndarray) -> list[int]:
+        return [number for number in self.blocks if not mask[self.groups[number].start]]
+
+    def at(self, mask: np.ndarray) -> "Graph":
+        """Without the layers of absent blocks. Groups and units keep their numbers."""
+        absent = set(self.absent_blocks(mask))
+        if not absent:
+            return self
+        layers = {name: layer for name, layer in self.layers.items() if absent.isdisjoint(self.blocks_of(name))}
+        emptied = frozenset(key for number in absent for key in self.blocks[number].tensors)
+        units = {
+            axis: x
+            for axis, x in self.units.items()
+            if absent.isdisjoint(self.blocks_of(axis.layer)) and not emptied & {s.key for s in axis.spans_of("filter")}
+        }
+        groups = [replace(group, axes=[axis for axis in group.axes if axis in units]) for group in self.groups]
+        consumers = [each for each in self.consumers if all(axis in units for axis in each.axes)]
+        return replace(self, layers=layers, units=units, groups=groups, consumers=consumers, emptied=emptied)
 
     def number(self, name: str, option: str) -> int:
         if not isinstance(name, str) or name not in self.numbers:
@@ -162,4 +247,10 @@ class Graph:
     def tensor_term(self, amount: float, key: str) -> Term:
         """An amount that is proportional to the size of a stored tensor."""
         extents = tuple(map(self.extent, self.layouts.get(self.canonical[key], {}).values()))
-        return Term.scaled_to(amount, extents, self.traced_widths)
+        blocks = (number for number in self.blocks_of(key) if key in self.blocks[number].tensors)
+        return Term.scaled_to(amount, extents + factors(blocks), self.traced_widths)
+
+
+def factors(groups: Iterable[int]) -> tuple[Extent, ...]:
+    """Each group's width. A block's is 1, and 0 once it is removed."""
+    return tuple(Extent(0, ((number, 1),)) for number in groups)

@@ -6,7 +6,7 @@ often, and share a fate, form a group.
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..errors import some
 from ..rules import Axis, Layer, LayerAxis, Span
 from ..utils import plain_name
 from .flow import Flow
-from .graph import UNREAD, ChannelGroup, Graph
+from .graph import UNREAD, Block, ChannelGroup, Graph
 from .labels import FREE, compact, is_channel
 from .recording import Usage
 
@@ -69,7 +69,7 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
     for labels, place in flow.couplings.rewirings:
         for number in groups_in(labels):
             suspects[number][place] = None
-    names = _names([group.name for group in groups], type(model).__name__)
+    names = unique_names([plain_name(group.name) or type(model).__name__ for group in groups])
     groups = [replace(g, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n])) for n, g in enumerate(groups)]
     watched = {name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()}
     return replace(graph, groups=tuple(_described(group, units, usage) for group in groups), watched=watched), unit_of
@@ -124,6 +124,20 @@ def _lock(group: ChannelGroup, usage: Usage) -> str | None:
     return "it has a single unit" if group.width == 1 else None
 
 
-def _names(layers: list[str], root_name: str) -> list[str]:
-    totals, seen = Counter(layers), defaultdict[str, Iterator[int]](itertools.count)
-    return [(plain_name(name) or root_name) + (f"#{next(seen[name])}" if totals[name] > 1 else "") for name in layers]
+def block_name(block: Block) -> str:
+    return f"{plain_name(block.module)} (block)".lstrip()
+
+
+def unique_names(names: list[str]) -> list[str]:
+    totals, seen = Counter(names), defaultdict[str, Iterator[int]](itertools.count)
+    return [name + (f"#{next(seen[name])}" if totals[name] > 1 else "") for name in names]
+
+
+def with_blocks(graph: Graph, branches: Sequence[tuple[Block, str | None]]) -> Graph:
+    """Each block becomes a group of one unit, after the groups of channels."""
+    names, first = unique_names([block_name(block) for block, _ in branches]), len(graph.group_of) - 1
+    added = (
+        ChannelGroup(name, start, 1, 1, True, lock, (), (), block=block)
+        for start, (name, (block, lock)) in enumerate(zip(names, branches, strict=True), first)
+    )
+    return replace(graph, groups=(*graph.groups, *added))

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -52,6 +52,8 @@ def count(model: nn.Module, example: Any, *, forward: Forward | None = None) -> 
 class Profile:
     # Keyed by the weight or the axis that the work is proportional to; None for the rest.
     macs: Counter[str | LayerAxis | None] = field(default_factory=Counter)
+    # The part of the rest that each module named in `inside` did.
+    unowned: Counter[str] = field(default_factory=Counter)
     # The first shape that each layer met at each port, in the order of the calls.
     shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
     outputs: list[tuple[int, ...]] = field(default_factory=list)
@@ -78,7 +80,13 @@ def profile_example(model: nn.Module, layers: dict[str, Layer], example: Example
     return found, replace(example, size=max(size, 1), batch_dim=batch_dim)
 
 
-def profile(model: nn.Module, layers: dict[str, Layer], example: Example, reached: list[str] | None = None) -> Profile:
+def profile(
+    model: nn.Module,
+    layers: dict[str, Layer],
+    example: Example,
+    reached: list[str] | None = None,
+    inside: Iterable[str] = (),
+) -> Profile:
     """`reached` gathers the layers as they are called, and so tells how far a failing pass came."""
     found = Profile()
     reached = [] if reached is None else reached
@@ -106,8 +114,16 @@ def profile(model: nn.Module, layers: dict[str, Layer], example: Example, reache
                 found.norms[layer.name].append(None)
             return result
 
+        def within(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+            before = found.macs[None] - found.unowned.total()
+            result = forward(*args, **kwargs)
+            found.unowned[name] += found.macs[None] - found.unowned.total() - before
+            return result
+
         for name, layer in layers.items():
             intercept(model.get_submodule(name), partial(around, layer))
+        for name in inside:
+            intercept(model.get_submodule(name), partial(within, name))
         with Deterministic(model), counter:
             found.outputs = [tuple(tensor.shape) for tensor in tensors_in(example.run(model, training=False))]
     return found

@@ -46,6 +46,7 @@ class Criterion(NamedTuple):
     statistic: Statistic | None = None  # what it needs from backward passes
     priority: Callable[[Graph, Sequence[int]], Priority] | None = None  # at given widths, instead of score for cost
     discounted: bool = False  # whether planning takes off what repair will restore
+    scores_blocks: bool = False  # otherwise a block gets the sum of the scores inside it
     needs_layers: bool = False  # whether it skips groups by their layers, which can be checked before training
 
 

@@ -14,8 +14,8 @@ from .criterion import Priority, ScoreInputs, criterion
 FLOPS_PENALTY = 1e-3
 
 
-@criterion("taylor", statistic=Statistic(torch.square), discounted=True)
-@criterion("molchanov2019", statistic=Statistic(torch.square, per_example=False))
+@criterion("taylor", statistic=Statistic(torch.square), discounted=True, scores_blocks=True)
+@criterion("molchanov2019", statistic=Statistic(torch.square, per_example=False), scores_blocks=True)
 def _gradient_means(inputs: ScoreInputs, number: int) -> np.ndarray | str:
     assert inputs.means is not None
     group = inputs.graph.groups[number]

@@ -1,7 +1,5 @@
 """Export a classifier to ONNX, and check the file in ONNX Runtime."""
 
-import logging
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,28 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import PruneError, brief
+from ..runtime.exporting import onnx_program
 from ..utils import require, tensors_in
 
 
 def export(model: nn.Module, example: Tensor, path: Path) -> None:
     """One self-contained file that takes `images` in batches of any size and gives `logits`."""
-    model.eval()
     options = {"input_names": ["images"], "output_names": ["logits"], "dynamic_shapes": ({0: "batch"},)}
-    chatter = logging.getLogger("torch.onnx")
-    level = chatter.level
     try:
-        chatter.setLevel(logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            program = torch.onnx.export(model, (example,), dynamo=True, verbose=False, **options)  # type: ignore[arg-type]
-        assert program
-        path.write_bytes(program.model_proto.SerializeToString())
+        path.write_bytes(onnx_program(model, (example,), **options).model_proto.SerializeToString())
         session = require("onnxruntime", "onnx").InferenceSession(str(path), providers=["CPUExecutionProvider"])
         got = session.run(None, {"images": example.cpu().numpy()})[0]
     except Exception as error:
         raise PruneError(f"The ONNX export failed: {brief(error)}. Finish with --resume and no --onnx.") from error
-    finally:
-        chatter.setLevel(level)
     with torch.no_grad():
         want = next(tensors_in(model(example))).cpu().numpy()
     if not np.allclose(got, want, atol=1e-2 * np.abs(want).max()):  # accelerators may multiply in TF32

@@ -1,6 +1,6 @@
 """Which groups the `ignore` option means."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -31,9 +31,11 @@ def read_ignored(model: nn.Module, ignore: Any) -> list[Ignored]:
     return entries
 
 
-def open_groups(graph: Graph, ignored: Iterable[Ignored]) -> list[int]:
-    """The numbers of those that are neither locked nor ignored."""
+def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: int | Mapping[str, int]) -> list[int]:
+    """The numbers of those that are neither locked nor ignored. A block stays if a group in it is to keep channels."""
     whole = {number for entry in ignored for number in _meant_by(graph, *entry)}
+    named = [] if isinstance(floors, int) else [graph.number(name, "min_channels") for name in floors]
+    whole |= {block for number in (*whole, *named) for block in graph.around.get(number, ())}
     return [number for number, group in enumerate(graph.groups) if not group.locked and number not in whole]
 
 
@@ -41,9 +43,9 @@ def _meant_by(graph: Graph, name: str | None, path: str | None) -> set[int]:
     """The named group; or the groups that a module returns, or that start inside it."""
     if path is None or name in graph.numbers:
         return {graph.number(name or "", "ignore")}
-    found = set(graph.watched.get(path, ()))
+    found = {*graph.watched.get(path, ()), *graph.blocks_of(path)}
     for number, group in enumerate(graph.groups):
-        layers = (axis.layer for axis in group.axes if axis.spec.filters)
+        layers = group.block.skips if group.block else [axis.layer for axis in group.axes if axis.spec.filters]
         if any(not path or layer == path or layer.startswith(f"{path}.") for layer in layers):
             found.add(number)
     if not found:

@@ -1,8 +1,8 @@
 """Refuse a target that cannot be reached, and say what holds it up."""
 
 from ..costs.cost import MeasuredCost, RunningCost
-from ..errors import PruneError, some
-from ..graph.graph import RETURNED, UNREAD
+from ..errors import PruneError, some, warn
+from ..graph.graph import RETURNED, UNREAD, Graph
 from .submodel import SubModel
 
 
@@ -29,3 +29,11 @@ def require_reachable(submodel: SubModel) -> None:
         f"{problem}. What holds it up: {holders}. "
         "Keep more, lower min_channels or round_to, ignore less, or mend a lock; summary() lists them all."
     )
+
+
+def warn_if_no_blocks(graph: Graph) -> None:
+    groups = [graph.groups[number] for number in graph.blocks]
+    if not groups:
+        warn("blocks=True found no residual branch, such as the f in x + f(x), so only channels will go.")
+    elif all(group.locked for group in groups):
+        warn(f"blocks=True found no block that can go, so only channels will. `{groups[0].name}`: {groups[0].locked}.")

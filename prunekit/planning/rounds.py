@@ -29,6 +29,7 @@ class Ranking(NamedTuple):
     skipped: dict[str, str]
     discounted: dict[int, np.ndarray]  # the scores less what repair restores, which is what planning goes by
     estimated: Sequence[int] = ()  # the groups in which that is an estimate
+    exact: Sequence[int] = ()  # and those in which it is the error that repair leaves
 
     def describe_skipped(self) -> str:
         return some((f"`{name}`: {why}" for name, why in self.skipped.items()), 3, "; ")
@@ -39,13 +40,14 @@ class Ranking(NamedTuple):
             return self
         both = [[(n, values.tolist()) for n, values in part.items()] for part in (self.scores, self.discounted)]
         scores, discounted = ({n: np.array(values) for n, values in part} for part in ranks.first(both))
-        return Ranking(scores, ranks.first(self.skipped), discounted, ranks.first(self.estimated))
+        return Ranking(scores, ranks.first(self.skipped), discounted, *ranks.first([self.estimated, self.exact]))
 
 
 def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
     ranking, widths, score = Ranking({}, {}, {}), submodel.widths(), submodel.settings.criterion.score
     for number, limits in submodel.limits.items():
-        scores = score(inputs, number)
+        by_parts = number in submodel.graph.blocks and not submodel.settings.criterion.scores_blocks
+        scores = _sum_inside(submodel, ranking, number) if by_parts else score(inputs, number)
         if isinstance(scores, str):
             if limits.step(widths[number]):  # a group at its floor needs none, and under BatchNorm has none
                 ranking.skipped[submodel.name(number)] = scores
@@ -56,29 +58,37 @@ def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
     return ranking
 
 
+def _sum_inside(submodel: SubModel, ranking: Ranking, block: int) -> np.ndarray | str:
+    """Blocks come after the groups inside them, which are scored by now."""
+    sums = [ranking.scores[number].sum() for number in submodel.graph.inner[block] if number in ranking.scores]
+    return np.sum(sums, keepdims=True) if sums else "it has no channels of its own to score. Use score='taylor'"
+
+
 def discount(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs, statistics: InputStatistics) -> Ranking:
     """Detailed statistics give the error that repair leaves, for most groups. For the rest it is estimated."""
     correlations, scores = statistics.correlations(), np.full(len(submodel.mask), np.inf)
-    groups = ranking.scores.items() if statistics.detailed else ()
+    channels = {number: own for number, own in ranking.scores.items() if number not in submodel.graph.blocks}
+    groups = channels.items() if statistics.detailed else ()
     exact = {n: errors for n, own in groups if (errors := residual_errors(inputs, n, own, correlations)) is not None}
-    estimated = [number for number in ranking.scores if number not in exact]
-    for number, values in ranking.scores.items():
+    estimated = [number for number in channels if number not in exact]
+    for number, values in channels.items():
         scores[submodel.units(number)] = values
-    scores = discounted(scores, submodel.graph, correlations) if estimated else scores
-    by_group = {number: exact.get(number, scores[submodel.units(number)]) for number in ranking.scores}
-    return ranking._replace(discounted=by_group, estimated=estimated)
+    scores = discounted(scores, submodel.present, correlations) if estimated else scores
+    by_group = ranking.scores | {number: exact.get(number, scores[submodel.units(number)]) for number in channels}
+    return ranking._replace(discounted=by_group, estimated=estimated, exact=list(exact))
 
 
 def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: Ranks | None) -> Plan:
     """Without `ranks`, a measured cost is only estimated."""
     settings, cost, size, widths = submodel.settings, submodel.cost, submodel.size, submodel.widths()
     dense, priority = submodel.dense[settings.measure], _priority(submodel, ranking)
-    goal: float = settings.keep.budget(dense) if settings.keep else 0
-    if settings.rounds:
-        goal = round_goal(dense, int(goal), round_number, settings.rounds)
+    budget = settings.keep.budget(dense) if settings.keep else 0
+    goal = round_goal(dense, budget, round_number, settings.rounds) if settings.rounds else budget
 
     def down_to(fitted: float) -> Removal:
-        return select(ranking.discounted, widths, submodel.limits, cost, priority, fitted, settings.units or math.inf)
+        most, inner = settings.units or math.inf, submodel.graph.inner
+        target = fitted * (budget / goal) if goal else 0
+        return select(ranking.discounted, widths, submodel.limits, cost, priority, fitted, most, inner, target)
 
     def measured(ranks: Ranks, fitted: float) -> tuple[Removal, float]:
         removal = down_to(fitted)
@@ -118,4 +128,7 @@ def _priority(submodel: SubModel, ranking: Ranking) -> Priority:
         return largest_share(submodel.dense_widths)
     if criterion.priority:
         return criterion.priority(submodel.graph, submodel.widths())
-    return wary_of_narrowing({number: submodel.dense_widths[number] for number in ranking.estimated})
+    # The errors of several consumers add up along a residual stream, which the error of each alone does not show.
+    graph = submodel.present
+    shared = [n for n in ranking.exact if graph.consumer_counts[graph.groups[n].start] > 1]
+    return wary_of_narrowing({number: submodel.dense_widths[number] for number in (*ranking.estimated, *shared)})

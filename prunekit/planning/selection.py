@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -11,6 +11,8 @@ from ..costs.cost import Cost, RunningCost
 from ..importance.criterion import Move, Priority, score_for_cost
 
 NARROWING = 2
+LEAST_OF_TARGET = 0.95
+LEAST_LEFT = 0.25  # of a block's score, however many of its channels have gone
 
 
 class Limits(NamedTuple):
@@ -18,12 +20,14 @@ class Limits(NamedTuple):
 
     floor: int
     multiple: int
-    strict: bool = True  # otherwise it goes on below its last multiple, one unit at a time
+    strict: bool = True  # otherwise it goes on below its last multiple, by halves
 
     def step(self, width: int) -> int:
         """How many units lie between this width and the next smaller one; 0 at the end."""
         smaller = (width - 1) // self.multiple * self.multiple
-        return width - smaller if smaller >= self.floor else int(not self.strict and width > self.floor)
+        if smaller >= self.floor:
+            return width - smaller
+        return 0 if self.strict or width <= self.floor else width - max(1 << (width - 1).bit_length() - 1, self.floor)
 
     def least(self, width: int) -> int:
         return min(width, -(-self.floor // self.multiple) * self.multiple if self.strict else self.floor)
@@ -31,7 +35,11 @@ class Limits(NamedTuple):
 
 def wary_of_narrowing(dense_widths: Mapping[int, int]) -> Priority:
     """An estimate of repair is too hopeful as a group runs out of channels, so there a narrow one counts for more."""
-    return lambda move: score_for_cost(move) * (dense_widths.get(move.group, move.width) / move.width) ** NARROWING
+
+    def narrowing(move: Move) -> float:
+        return dense_widths[move.group] / (move.width - move.units + 1) if move.group in dense_widths else 1
+
+    return lambda move: score_for_cost(move) * narrowing(move) ** NARROWING
 
 
 def largest_share(dense_widths: Sequence[int]) -> Priority:
@@ -51,8 +59,15 @@ def select(
     priority: Priority,
     goal: float,
     most_units: float,
+    inner: Mapping[int, Sequence[int]] | None = None,
+    target: float = 0,
 ) -> dict[int, np.ndarray]:
-    """The present indices to remove from each group: until the cost meets the goal or enough units are taken."""
+    """The present indices to remove from each group: until the cost meets the goal or enough units are taken.
+
+    `inner` lists the groups inside each block. Those that have been narrowed leave the block less to lose and to save.
+    `target` is the goal of the last round. A default multiple gives way where it would overshoot that by much.
+    """
+    inner = inner or {}
     running = RunningCost(cost, widths)
     order = {group: np.argsort(values, kind="stable") for group, values in scores.items()}
     # Dividing a negative score by its saving would favour the smallest saving.
@@ -63,24 +78,54 @@ def select(
     def next_move(group: int) -> Move | None:
         width = widths[group] - taken[group]
         units = limits[group].step(width)
-        saving = running.saving(group, units)
+        saving, coarse = running.saving(group, units), units > 1 and not limits[group].strict
         score = sum(ranked[group][taken[group] : taken[group] + units])
+        if group in inner:
+            score = max(score - sum(sum(ranked[n][: taken[n]]) for n in inner[group] if n in taken), LEAST_LEFT * score)
+        if coarse or group in inner:
+            saving = min(saving, running.total - target)  # what it saves beyond the target is of no use
         return Move(group, width, units, score, saving) if saving > 0 else None
 
     queue = [(priority(move), group) for group in scores if (move := next_move(group))]
     heapq.heapify(queue)
-    total = 0
+    total, made = 0, list[tuple[int, int]]()
     while queue and round(running.total) > goal and total < most_units:
         queued, group = heapq.heappop(queue)
         move = next_move(group)
         if move and priority(move) <= queued:  # otherwise its neighbours have shrunk since, and it queues again
-            running.shrink(group, move.units)
-            taken[group] += move.units
-            total += move.units
+            units = move.units if limits[group].strict or cost.alignment else _without_overshoot(running, move, target)
+            running.shrink(group, units)
+            taken[group] += units
+            total += units
+            made.append((group, units))
             move = next_move(group)
         if move:
             heapq.heappush(queue, (priority(move), group))
-    return {group: np.sort(order[group][:count]) for group, count in taken.items() if count}
+    if made and goal == target and (made[-1][0] in inner or (made[-1][1] > 1 and not limits[made[-1][0]].strict)):
+        for group, units in _needless(running, made, goal):
+            taken[group] -= units
+    inside = {number for block in inner if taken.get(block) for number in inner[block]}
+    return {group: np.sort(order[group][:count]) for group, count in taken.items() if count and group not in inside}
+
+
+def _needless(running: RunningCost, made: Sequence[tuple[int, int]], goal: float) -> Iterator[tuple[int, int]]:
+    """A large last move leaves room to take earlier ones back, the dearest first."""
+    settled = set()
+    for group, units in reversed(made):
+        if group in settled or round(running.total - running.saving(group, -units)) > goal:
+            settled.add(group)
+        else:
+            running.shrink(group, -units)
+            yield group, units
+
+
+def _without_overshoot(running: RunningCost, move: Move, target: float) -> int:
+    """The move's units, or else fewer that still meet the target and leave the roundest width."""
+    units, part = move.units, 1 << (move.units - 1).bit_length()
+    while (part := part // 2) and running.total - running.saving(move.group, units) < LEAST_OF_TARGET * target:
+        if units > part and running.total - running.saving(move.group, units - part) <= target:
+            units -= part
+    return units
 
 
 _T = TypeVar("_T")

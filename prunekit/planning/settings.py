@@ -10,6 +10,7 @@ import torch
 from ..calibration.gradients import Statistic
 from ..costs.cost import TARGETS, Target
 from ..costs.counts import Channels
+from ..costs.latency import Latency
 from ..errors import PruneError, closest, positive_integer
 from ..importance.criterion import CRITERIA, Criterion, ask
 
@@ -27,6 +28,7 @@ class Settings:
     min_channels: int | Mapping[str, int]
     window: int
     repair: bool | None
+    blocks: bool = False
 
     def __post_init__(self) -> None:
         if self.keep is not None and not isinstance(self.keep, Target):
@@ -49,6 +51,10 @@ class Settings:
             raise PruneError(f"Unknown allocation {self.allocation!r}. Choose 'global' or 'uniform'.")
         if self.repair is not None and not isinstance(self.repair, bool):
             raise PruneError(f"repair must be True (full), False (none) or None (light), not {self.repair!r}.")
+        if not isinstance(self.blocks, bool):
+            raise PruneError(f"blocks must be True or False, not {self.blocks!r}. Protect single blocks with `ignore`.")
+        if self.blocks and self.allocation == "uniform":
+            raise PruneError("blocks=True weighs blocks against channels, so it needs allocation='global'.")
 
         if self.keep is None and self.rounds is not None:
             raise PruneError("rounds counts the prunes that reach `keep`. Pass keep=pk.Macs(0.5) too, or leave it out.")
@@ -67,17 +73,28 @@ class Settings:
         return self.criterion.statistic or (Statistic(torch.square) if self.repair else None)
 
     @property
+    def keeps_inputs(self) -> bool:
+        """No one layer can make up for a block, so all that follow it are refitted, from the model's last inputs."""
+        return self.blocks and self.repair is not False
+
+    @property
     def measure(self) -> str:
         return (self.keep or Channels).measure
 
     def plain(self) -> dict[str, Any]:
         """As numbers and strings."""
         keep = self.keep and {"measure": self.keep.measure, **asdict(self.keep)}
-        return vars(self) | {"keep": keep, "score": None if callable(self.score) else self.score}
+        used = {name: value for name, value in vars(self).items() if name != "blocks" or value}
+        return used | {"keep": keep, "score": None if callable(self.score) else self.score}
 
     def adopt(self, plain: Mapping[str, Any]) -> "Settings":
         """The saved settings. A callable cannot be saved, so this one's stands in."""
         if plain["score"] is None and not callable(self.score):
             raise PruneError("The saved pruner scored with a callable. Pass it again as `score`.")
-        keep = plain["keep"] and TARGETS[plain["keep"]["measure"]](plain["keep"]["share"], count=plain["keep"]["count"])
+        if plain.get("blocks", False) != self.blocks:
+            raise PruneError(f"The saved pruner had blocks={not self.blocks}. Construct this one with that too.")
+        fields = dict(plain["keep"] or {})
+        keep = TARGETS[fields.pop("measure")](**fields) if fields else None
+        if isinstance(keep, Latency) and isinstance(self.keep, Latency) and keep.runtime != self.keep.runtime:
+            raise PruneError(f"The saved pruner had keep={keep}, which is measured at construction. Pass it again.")
         return Settings(**{**plain, "keep": keep, "score": plain["score"] or self.score})

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..costs.cost import Cost, CostContext, MeasuredCost, natural_multiple
+from ..costs.cost import Cost, CostContext, MeasuredCost, kernel_multiples, natural_multiple
 from ..costs.counts import Channels, Macs, Params, stored_bytes, tensor_terms
 from ..errors import PruneError
 from ..graph.graph import Graph
 from ..records import Group
 from ..runtime.ranks import Ranks
-from ..surgery.plan import Plan, plan_between
+from ..surgery.plan import Plan, emptying, plan_between
 from .selection import Limits
 from .settings import Settings
 
@@ -36,16 +36,19 @@ class SubModel:
     alignment: int | None
     measured: int = 0  # a measured cost now, and at the least widths
     least_measured: int = 0
+    multiples: Sequence[int] = ()  # by group: a multiple of channels that the default is at least
+    reference: tuple[Sequence[int], int] | None = None  # widths and their cost, if the graph lacks some dense blocks
 
     @classmethod
     def whole(cls, context: CostContext, settings: Settings, open_groups: Sequence[int]) -> "SubModel":
         graph, name, widths = context.graph, settings.measure, context.graph.traced_widths
-        kinds = {kind.measure: kind for kind in (Macs, Params, Channels, type(settings.keep or Channels(1)))}
+        kinds = {kind.measure: kind for kind in (Macs(1), Params(1), Channels(1), settings.keep or Channels(1))}
         costs = {measure: kind._cost(context).for_groups(open_groups) for measure, kind in kinds.items()}
         costs["bytes"] = Cost(tensor_terms(context, stored_bytes))
         dense, cost = {measure: cost.at(widths) for measure, cost in costs.items()}, costs[name]
         origins = np.concatenate([np.arange(width) for width in (0, *widths)])
         new = cls(graph, settings, open_groups, costs, graph.whole(), origins, widths, dense, cost.alignment)
+        new = new if cost.alignment else replace(new, multiples=kernel_multiples(graph, costs["macs"]))
         least_widths = new.least_widths()
         if not isinstance(cost, MeasuredCost):
             return new
@@ -59,11 +62,22 @@ class SubModel:
         named = {} if isinstance(floors, int) else {self.graph.number(k, "min_channels"): floors[k] for k in floors}
         for number in self.open_groups:
             group = self.graph.groups[number]
-            multiple = round_to or natural_multiple(self.dense_widths[number] * group.channels_per_unit, self.alignment)
+            if not self.mask[group.units].any():
+                continue  # it went with a block
+            if group.block:
+                limits[number] = Limits(int(bool(group.locked)), 1)
+                continue
+            natural = natural_multiple(self.dense_widths[number] * group.channels_per_unit, self.alignment)
+            multiple = round_to or max(natural, *self.multiples[number : number + 1], 1)
             channels = floors if isinstance(floors, int) else named.get(number, 1)
             floor = group.width if group.locked else max(group.least, -(-channels // group.channels_per_unit))
             limits[number] = Limits(floor, multiple // math.gcd(multiple, group.channels_per_unit), bool(round_to))
         return limits
+
+    @cached_property
+    def present(self) -> Graph:
+        """The graph without the layers of removed blocks."""
+        return self.graph.at(self.mask)
 
     @property
     def cost(self) -> Cost:
@@ -83,8 +97,8 @@ class SubModel:
         """The target's cost at some widths. Where it is measured, the first rank's figure counts."""
         if not isinstance(self.cost, MeasuredCost):
             return self.cost.at(widths)
-        share = ranks.first(self.cost.share(widths, self.dense_widths, careful))
-        return round(share * self.dense[self.settings.measure])
+        reference, cost = self.reference or (self.dense_widths, self.dense[self.settings.measure])
+        return round(ranks.first(self.cost.share(widths, reference, careful)) * cost)
 
     def plan(self, removal: Removal) -> Plan:
         return plan_between(self.graph, self.mask, self.without(removal))
@@ -96,7 +110,10 @@ class SubModel:
 
     def touchable(self) -> Plan:
         """A plan that lists every tensor and dimension that pruning may touch, at its present length."""
-        return plan_between(self.graph, self.mask, self.mask & ~np.isin(self.graph.group_of, self.open_groups))
+        blocks = [self.graph.blocks[number] for number in self.limits if number in self.graph.blocks]
+        channels = [number for number in self.limits if number not in self.graph.blocks]
+        plan = plan_between(self.graph, self.mask, self.mask & ~np.isin(self.graph.group_of, channels))
+        return plan._replace(cuts=[*plan.cuts, *emptying(self.graph, self.mask, blocks)])
 
     def name(self, number: int) -> str:
         return self.graph.groups[number].name
@@ -105,7 +122,8 @@ class SubModel:
         return self.graph.widths(self.mask if mask is None else mask).tolist()
 
     def least_widths(self) -> list[int]:
-        return [self.limits[n].least(width) if n in self.limits else width for n, width in enumerate(self.widths())]
+        least = [self.limits[n].least(width) if n in self.limits else width for n, width in enumerate(self.widths())]
+        return [width * all(least[block] for block in self.graph.around.get(n, ())) for n, width in enumerate(least)]
 
     def units(self, number: int) -> np.ndarray:
         """A group's present units."""
@@ -116,12 +134,12 @@ class SubModel:
         mask = self.mask.copy()
         for number, indices in removal.items():
             mask[self.units(number)[indices]] = False
-        return mask
+        return self.graph.closed(mask)
 
     def view(self, number: int) -> Group:
         group, origins = self.graph.groups[number], self.origins[self.units(number)].tolist()
         locked = None if number in self.limits else group.locked
-        return Group(group.name, len(origins), group.channels_per_unit, origins, group.exact, locked)
+        return Group(group.name, len(origins), group.channels_per_unit, origins, group.exact, locked, group.is_block)
 
     def chosen(self, name: str, indices: Any) -> dict[int, np.ndarray]:
         """A removal by hand, checked."""
@@ -146,6 +164,8 @@ class SubModel:
     def held_by(self, number: int) -> str:
         """Why a group goes no narrower."""
         group = self.graph.groups[number]
+        if not self.mask[group.units].any():
+            return "it is already removed"
         if number in self.limits and self.limits[number].floor == group.least > 1:
             return group.least_because
         if number in self.limits:

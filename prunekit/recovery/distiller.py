@@ -16,6 +16,7 @@ from ..graph.example import Example
 from ..graph.graph import Graph
 from ..runtime.wrappers import is_redirected
 from ..surgery.apply import apply, set_values
+from ..surgery.blocks import restore_modules, skips_in
 from ..surgery.plan import Cut, Plan, plan_between
 from ..utils import get_attribute, stored_tensors, tensors_in
 from .distillation import Teacher
@@ -131,6 +132,8 @@ class Distiller:
         distiller.kept = copy.deepcopy(state["kept"])
         if saved := state["teacher"]:
             teacher = distiller.copy_teacher().model
+            removed = skips_in(stored_tensors(teacher)).keys() - skips_in(saved).keys()
+            restore_modules(teacher, removed, {key: (x.shape, x.dim_order()) for key, x in saved.items()})
             cuts = [
                 Cut(key, dim, old, [0] * new)
                 for key, tensor in stored_tensors(teacher).items()

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -42,13 +43,13 @@ def find_features(model: nn.Module, graph: Graph, run: Callable[[nn.Module], Any
             latest[:] = made if any(axis.spec.inputs for axis in axes) else []  # an embedding has nothing to learn from
         calls[name] += 1
         x = next(tensors_in(result), None)
-        if x is not None and x.is_floating_point() and x.dim() > 1 and latest:
+        if x is not None and x.is_floating_point() and x.dim() > 1 and latest and not graph.blocks_of(name):
             span, own = latest[-1].spans[0], latest[-1].spec.outputs[0].dim
             own = graph.port_dims.get(latest[-1], -1) if own is None else own
             length = get_attribute(model, span.key).shape[span.dim]
             # A block may move its channels to the other end after its last layer.
             for dim in [dim % x.dim() for dim in (own, 1, -1) if x.shape[dim % x.dim()] == length][:1]:
-                feature = Feature(name, dim, graph.canonical[span.key], span.dim)
+                feature = Feature(name, dim, *_outside_blocks(graph, graph.canonical[span.key], span.dim))
                 found.append((x.select(dim, 0).shape, feature, weakref.ref(x)))
         return result
 
@@ -64,6 +65,16 @@ def find_features(model: nn.Module, graph: Graph, run: Callable[[nn.Module], Any
             stages[grid] = feature
     # A pooled vector says less than the map that it came from.
     return [feature for grid, feature in stages.items() if grid[1:].numel() > 1] or list(stages.values())
+
+
+def _outside_blocks(graph: Graph, key: str, dim: int) -> tuple[str, int]:
+    """A dimension with the same channels, of a tensor that no removed block can take along."""
+    units = graph.layouts.get(key, {}).get(dim, np.zeros(0))
+    others = graph.layouts.items() if len(units) and graph.blocks_of(key) else ()
+    alike = (
+        (k, d) for k, dims in others for d, x in dims.items() if np.array_equal(x, units) and not graph.blocks_of(k)
+    )
+    return next(alike, (key, dim))
 
 
 @contextmanager
@@ -85,6 +96,6 @@ def kept_after(plan: Plan, features: Sequence[Feature], kept: Mapping[str, Seque
     """The dense channels that each feature has once the plan is applied. One that is not listed has them all."""
     cuts, after = plan.by_key(), {name: list(channels) for name, channels in kept.items()}
     for feature in features:
-        if cut := cuts.get(feature.key, {}).get(feature.key_dim):
+        if (cut := cuts.get(feature.key, {}).get(feature.key_dim)) and cut.keep:
             after[feature.module] = [kept.get(feature.module, range(cut.length))[index] for index in cut.keep]
     return after

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration.samples import Sample, real_rows
-from ..calibration.tape import Replay, Tape
 from ..errors import some, warn
+from ..graph.tape import Replay, Tape
 from ..surgery.journal import Cuts
 from ..surgery.plan import Plan
 from ..utils import get_attribute, progress, stored_tensors, take, widened
@@ -67,7 +67,12 @@ class _Pass:
 
 @torch.no_grad()
 def fit_in_order(
-    pruned: nn.Module, dense: nn.Module, plan: Plan, seen: Sequence[Sample], unseen: Sequence[Sample]
+    pruned: nn.Module,
+    dense: nn.Module,
+    plan: Plan,
+    seen: Sequence[Sample],
+    unseen: Sequence[Sample],
+    warns: bool = True,
 ) -> None:
     """`plan` takes `dense` to the shapes of `pruned`. Each layer starts again from its plain cut."""
     # Held-out samples are spread among the others, so that any first few hold both kinds.
@@ -100,7 +105,7 @@ def fit_in_order(
             product.matrix.add_(fit[0].mT.reshape(product.matrix.shape))
             if offset is not None:
                 offset.add_(fit[1].flatten(), alpha=1 if offset is product.given["bias"] else -1)
-    if short:
+    if short and warns:
         examples = sum(each.sample.size for each in passes)
         warn(
             f"The batches give too few rows to refit {some(short, 3)} well. They hold {examples:,} examples, and "

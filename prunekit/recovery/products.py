@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..calibration.layout import windows
-from ..calibration.tape import Operation, Replay, Slot, Tape
+from ..graph.tape import SUMS, Operation, Replay, Slot, Tape
 from ..utils import stored_tensors, widened
 
 _PARAMETERS = {
@@ -22,7 +22,6 @@ _PARAMETERS = {
     ),
     "batch_norm": ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
 }
-_SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 _UNCHANGED = ("dropout", "dropout1d", "dropout2d", "dropout3d", "view", "reshape", "contiguous")
 
 
@@ -115,7 +114,7 @@ def _follow(tape: Tape, start: int, starts: Container[int], uses: Mapping[Tensor
         # What lies between is run on trial, so it must write to nothing. A later layer takes the sum for itself.
         if any(n in starts or _writes(tape.operations[n]) for n in between):
             break
-        if reader.name in _SUMS and len(reader.leaves) == len(set(reader.reads)) == 2:
+        if reader.name in SUMS and len(reader.leaves) == len(set(reader.reads)) == 2:
             shortcut = next(other for other in reader.reads if other != slot)
             if tape.shapes[shortcut.number] == tape.shapes[slot.number]:
                 return Product(start, position, operation.name, given, norm, (slot, shortcut))

@@ -3,7 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -13,9 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..calibration.samples import Sample, can_split, split
 from ..errors import PruneWarning, brief, warn
 from ..graph.graph import Graph
+from ..runtime.wrappers import Wrappers
 from ..surgery.apply import set_values, trial
 from ..surgery.plan import Plan
 from ..utils import stored_tensors, tensors_in
+from .augmentation import augmented, harmless_augmentations
 from .distillation import Teacher
 from .features import capturing, find_features, kept_after
 from .fit import fit_in_order
@@ -26,8 +29,10 @@ _log = logging.getLogger("prunekit")
 
 HELD_OUT, LEAST_ROWS = 16, 4  # one sample in this many, and the fewest rows in them that can judge a stage
 OUTPUT_WEIGHT, LOGITS_WEIGHT = 0.5, 1.0  # in refinement, beside the features' weight of 1
-MOST_STEPS, LEAST_STEPS = 300, 32
-CPU_MACS = 2e12  # by default, refinement on a CPU takes as many steps as the dense model would need for these
+LEAST_STEPS = 32
+# The default refinement: its most steps and, on a CPU, the most MACs that the dense model would need for them.
+# Augmented images bear more steps before they are overfitted, but each step also runs the dense model.
+BUDGET, AUGMENTED_BUDGET = (300, 2e12), (900, 1.2e12)
 CACHED_BYTES = 1 << 30  # of the dense model's results
 
 
@@ -45,21 +50,23 @@ class Reconstruction:
         self._targets: dict[int, View] = {}
 
     @torch.no_grad()
-    def run(self, plan: Plan, steps: int | None) -> None:
+    def run(self, plan: Plan, steps: int | None, warns: bool = True) -> None:
         """`plan` is the one that takes the dense model to the pruned one.
 
         A stage stands only if it does better on the held-out samples than all before it, the plain cut included.
+        `warns` says whether the user chose the samples, and so should hear if a layer needs more.
         """
         self.kept = kept_after(plan, self.features, {})
         targets = [self._view(self.dense, sample) for sample in self.unseen]
         with trial(plan, self.dense):
-            least, best = self._error(self.dense, targets), _host_copy(self.dense)
+            least, best = self._error(self.dense, targets), host_copy(self.dense)
         if not self.seen or sum(map(self._rows, targets)) < LEAST_ROWS:
             set_values(self.model, best)
-            return warn("The batches hold too few examples to test a fit on, so the model is only cut. Pass hundreds.")
+            remedy = "Pass hundreds" if warns else "Score more of them before a prune"
+            return warn(f"The batches hold too few examples to test a fit on, so the model is only cut. {remedy}.")
         stages: dict[str, Callable[[], None]] = {
             "repair": lambda: None,
-            "fit": partial(fit_in_order, self.model, self.dense, plan, self.seen, self.unseen),
+            "fit": partial(fit_in_order, self.model, self.dense, plan, self.seen, self.unseen, warns),
             "refinement": partial(self._refine, steps),
         }
         for name, stage in stages.items():
@@ -67,7 +74,7 @@ class Reconstruction:
                 stage()
                 error = self._error(self.model, targets)
                 _log.info("held-out error after %s: %.4g, against %.4g", name, error, least)
-                least, best = (error, _host_copy(self.model)) if error <= least else (least, best)
+                least, best = (error, host_copy(self.model)) if error <= least else (least, best)
             except PruneWarning:  # the user has made warnings errors
                 raise
             except Exception as failure:
@@ -76,14 +83,18 @@ class Reconstruction:
                 set_values(self.model, best)
 
     def _refine(self, steps: int | None) -> None:
+        if steps == 0:
+            return
+        changes = harmless_augmentations(self.dense, self.seen[0])
+        most, macs = AUGMENTED_BUDGET if changes else BUDGET
         if steps is None and next(self.model.parameters()).is_cpu:
             with FlopCounterMode(display=False) as counter:
                 self.seen[0].run(self.dense)
-            steps = min(max(int(2 * CPU_MACS / (counter.get_total_flops() or 1)), LEAST_STEPS), MOST_STEPS)
-        if steps != 0:
-            generator = torch.Generator().manual_seed(0)
-            orders = (torch.randperm(len(self.seen), generator=generator).tolist() for _ in itertools.count())
-            refine(self.model, self._loss, (self.seen[n] for order in orders for n in order), steps or MOST_STEPS)
+            steps = min(max(int(2 * macs / (counter.get_total_flops() or 1)), LEAST_STEPS), most)
+        generator = torch.Generator().manual_seed(0)
+        orders = (torch.randperm(len(self.seen), generator=generator).tolist() for _ in itertools.count())
+        samples = (augmented(self.seen[n], changes, generator) for order in orders for n in order)
+        refine(self.model, partial(self._loss, cached=not changes), samples, steps or most)
 
     def _rows(self, view: View) -> int:
         """How many examples or positions it holds."""
@@ -101,14 +112,44 @@ class Reconstruction:
         total = float(sum(outer or inner for outer, inner in errors))
         return math.inf if math.isnan(total) else total
 
-    def _loss(self, sample: Sample) -> Tensor:
+    def _loss(self, sample: Sample, cached: bool) -> Tensor:
         with torch.no_grad():
             target = self._targets.get(id(sample)) or self._view(self.dense, sample)
-        if (len(self._targets) + 1) * sum(x.nbytes for x in tensors_in(target)) <= CACHED_BYTES:
+        if cached and (len(self._targets) + 1) * sum(x.nbytes for x in tensors_in(target)) <= CACHED_BYTES:
             self._targets[id(sample)] = target
         outer, inner = distances(self._view(self.model, sample), target, self.features, self.kept, sample.masks)
         return torch.as_tensor((LOGITS_WEIGHT if target.are_logits else OUTPUT_WEIGHT) * outer + inner)
 
 
-def _host_copy(model: nn.Module) -> dict[str, Tensor]:
+def host_copy(model: nn.Module) -> dict[str, Tensor]:
     return {key: tensor.detach().to("cpu", copy=True) for key, tensor in stored_tensors(model).items()}
+
+
+def prepare(model: nn.Module, graph: Graph, samples: Sequence[Sample]) -> Reconstruction | None:
+    try:
+        return Reconstruction(Wrappers(model).model, graph, samples)
+    except Exception as error:  # such as a model that is sharded, or holds something that cannot be copied
+        warn(f"Reconstruction cannot use a copy of this model ({brief(error)}), so each layer is repaired by itself.")
+        return None
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """In eval mode, eagerly, and with gradients for every weight."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        for parameter in model.parameters():
+            stack.callback(_set_trainable, parameter, parameter.requires_grad)
+            _set_trainable(parameter, parameter.is_floating_point())
+        model.eval()
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # it has no backward pass in eval mode
+        yield
+
+
+def _set_trainable(parameter: Tensor, trains: bool) -> None:
+    parameter.requires_grad_(trains and parameter.numel() > 0)  # a removed block's stay frozen

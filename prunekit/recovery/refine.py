@@ -21,7 +21,7 @@ def refine(model: nn.Module, loss: Loss, samples: Iterator[Sample], steps: int) 
     """Each tensor's rate is a share of its root mean square, so no layer needs a rate of its own."""
     # A few examples reach a few rows of an embedding, and would fit those to themselves.
     tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
-    parameters = [p for p in model.parameters() if p.is_floating_point() and p not in tables]
+    parameters = [p for p in model.parameters() if p.is_floating_point() and p.numel() and p not in tables]
     masters = [widened(p.detach()) for p in parameters]  # the parameters themselves, unless they are in half precision
     sizes = [master.square().mean().sqrt().item() for master in masters]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..calibration.inputs import Correlation, InputStatistics
@@ -16,6 +17,7 @@ from ..surgery.plan import Cut, Plan
 from ..utils import get_attribute, join, take
 
 MOST_REFINEMENTS = 3
+SAFE_ROWS_A_FEATURE = 32  # with this many, a fit does as well on new rows as on its own
 
 
 class Fit(NamedTuple):
@@ -36,10 +38,14 @@ def refitting(journal: Journal, models: list[nn.Module], inputs: InputStatistics
     folds, by_key = [], plan.by_key()
     for layout, correlation in inputs.correlations().items() if inputs else ():
         cuts = by_key.get(join(layout.layer, "weight"), {})
-        if layout.dim not in cuts:
+        if layout.dim not in cuts or not cuts[layout.dim].keep:
             continue
         stays = np.bincount(cuts[layout.dim].keep, minlength=cuts[layout.dim].length) > 0
-        fit = _fit(layout, correlation, stays[:: layout.run])
+        fit, rows = _fit(layout, correlation, stays[:: layout.run]), correlation.rows_a_feature
+        if inputs and rows < SAFE_ROWS_A_FEATURE and (split := inputs.held_out(layout, rows * layout.size)):
+            holds = _beats_a_plain_cut(_fit(layout, split[0], stays[:: layout.run]), split[1])
+            constant = fit.constant.unflatten(1, (layout.blocks, -1)) * holds
+            fit = fit._replace(slopes=fit.slopes * holds, constant=constant.flatten(1, 2))
         for model in models:
             weight = gathered(get_attribute(model, join(layout.layer, "weight")))
             folds.append((model, layout, _target_columns(layout, weight, cuts.get(1 - layout.dim), fit), fit))
@@ -70,6 +76,16 @@ def _fit(layout: InputLayout, correlation: Correlation, stays: np.ndarray) -> Fi
     slopes, constant = (torch.where(usable, part, 0).nan_to_num_(0, 0, 0) for part in (slopes, constant))
     features = np.where(needed, targets + layout.size * np.arange(layout.blocks)[:, None], 0)
     return Fit(features.ravel(), slopes, constant.flatten(1, 2), np.flatnonzero(kept))
+
+
+def _beats_a_plain_cut(fit: Fit, sums: Tensor) -> Tensor:
+    """[conv groups, blocks, 1, 1], on rows that the fit did not see. A plain cut takes each target for zero."""
+    copies, blocks, targets, size = fit.slopes.shape
+    predicted = torch.cat([fit.slopes, fit.constant.view(copies, blocks, targets, 1)], 3)
+    index = torch.from_numpy(fit.targets % size).to(sums.device).view(blocks, targets)
+    wanted = F.one_hot(index, size + 1).to(predicted)
+    change = ((predicted @ sums.unflatten(0, (copies, blocks))) * (predicted - 2 * wanted)).sum((2, 3), keepdim=True)
+    return change <= 0
 
 
 def _target_columns(layout: InputLayout, weight: Tensor, outputs: Cut | None, fit: Fit) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from html import escape
 from typing import Any
 
+from ..costs.latency import disappointment
 from ..errors import PruneError
 from ..utils import Rows, html_table
 
@@ -39,6 +40,11 @@ def comparison(report: dict[str, Any]) -> Rows:
     return rows
 
 
+def speed_advice(report: dict[str, Any]) -> str | None:
+    time, macs = (report["pruned"][key] / report["dense"][key] for key in ("latency_ms", "macs"))
+    return disappointment(time, macs, report["settings"].get("blocks", False))
+
+
 def page(report: dict[str, Any]) -> str:
     settings = report["settings"]
     title = escape(f"{settings['model']} on {settings['data']}, pruned to {settings['keep']}")
@@ -47,6 +53,7 @@ def page(report: dict[str, Any]) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<link rel="icon" href="data:,"><title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>',
         html_table(comparison(report)),
+        f"<p>{escape(speed_advice(report) or '')}</p>",
         *_figures(report),
         "<h2>Locked groups</h2>",
         html_table([["group", "why"], *locks], left=(0, 1)),

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import Misfit, PruneError, brief
+from ..layers.removed import marker_of, running_modules
 from ..utils import find_attribute, get_attribute, join, map_floats
 from .rule import At, Axis, rule_for
 from .storage import storage_of
@@ -91,9 +92,9 @@ def _map_port(visit: Visit, value: Any, port: tuple[LayerAxis, At] | None) -> An
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
-    """Every module that has a rule, by name."""
+    """Every module that has a rule and is not part of a removed block, by name."""
     layers = {}
-    for name, module in model.named_modules():
+    for module, name in running_modules(model).items():
         kind: Any = type(module)
         rule = rule_for(kind)
         if rule is None:
@@ -101,7 +102,8 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
         try:
             axes = tuple(_bind(name, module, axis) for axis in rule(module))
         except Exception as error:
-            if isinstance(error, Misfit) and rule.__module__.startswith(f"{__package__}."):
+            built_in = rule.__module__.startswith(f"{__package__}.")
+            if isinstance(error, Misfit) and (built_in or any(map(marker_of, module.modules()))):
                 continue  # a variant of a stock layer is traced like any unknown block
             raise PruneError(
                 f"The rule {rule.__name__} does not fit `{name or type(module).__name__}`: {brief(error)}. "
@@ -136,7 +138,9 @@ def _bind(name: str, module: nn.Module, axis: Axis) -> LayerAxis:
                     axis = replace(axis, locked=f"`{label}` is computed from other tensors; {remedy}")
                 continue
             main = get_attribute(owner, storage.main)
-            if main is None:
+            if main is not None and not main.numel() and role == "filter":
+                raise Misfit(f"`{place.where}` went with a removed block")
+            if main is None or not main.numel():
                 continue
             if not -main.dim() <= place.dim < main.dim():
                 raise Misfit(f"`{place.where}` has no dimension {place.dim}")

@@ -28,8 +28,9 @@ def attention(block: Any) -> list[Axis]:
 
 @register("timm.models.vision_transformer.VisionTransformer")
 def vision_transformer(model: Any) -> list[Axis]:
-    norm, sizes = "blocks.0.norm1.weight", present(model, "embed_dim", "num_features", "head_hidden_size")
-    return [Axis(model.embed_dim, tensors=[At(norm, 0)], attributes=sizes)] if present(model, norm) else []
+    sizes = present(model, "embed_dim", "num_features", "head_hidden_size")
+    anchors = present(model, "patch_embed.proj.weight", "blocks.0.norm1.weight")[:1]
+    return [Axis(model.embed_dim, tensors=[At(anchor, 0)], attributes=sizes) for anchor in anchors]
 
 
 @register("timm.models.res2net.Bottle2neck")

@@ -30,7 +30,7 @@ def migrate(old: dict[str, Any]) -> dict[str, Any]:
     then, window, settings, timer = old["_inventory"], old["_window"], old["_settings"], old["_timer"]
     parts, numbers = vars(then.graph), list(then.limits)
     parts |= {"macs": parts["terms"]["macs"], "own_macs": list(parts["own_macs"].values())}
-    graph = Graph(**{field.name: parts[field.name] for field in dataclasses.fields(Graph)})
+    graph = Graph(**{field.name: parts[field.name] for field in dataclasses.fields(Graph) if field.name in parts})
     costs = {name: Cost(terms) for name, terms in parts["terms"].items()}
     costs["channels"] = ChannelCost(()).for_groups(numbers)
     if timer:

@@ -6,18 +6,23 @@ The keys are those of format version 1, whatever the fields are called now.
 
 import copy
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..calibration.calibrator import Calibrator
+from ..calibration.recent import RecentInputs
 from ..errors import PruneError, brief, some, warn
+from ..graph.graph import ChannelGroup, Graph
+from ..graph.grouping import block_name, unique_names
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel
 from ..records import PruneEvent
 from ..recovery.distiller import Distiller
+from ..utils import plain_name
 from .phases import Phase, Progress
 
 FORMAT, VERSION = "prunekit.Pruner", 1
@@ -36,6 +41,11 @@ def save(submodel: SubModel, progress: Progress, calibrator: Calibrator, distill
         }
         for name, number in submodel.graph.numbers.items()
     }
+    for group, multiple in zip(groups.values(), submodel.multiples, strict=False):
+        group["multiple"] = multiple
+    if submodel.settings.blocks:
+        for number, name in _names_if_traced_now(submodel).items():
+            groups[submodel.name(number)]["traced_as"] = name
     gathered = None
     if gradients := calibrator.gradients:
         sums = gradients.sums.cpu().numpy()
@@ -59,6 +69,7 @@ def save(submodel: SubModel, progress: Progress, calibrator: Calibrator, distill
         "progress": position | {"history": [asdict(event) for event in progress.history]},
         "gathered": gathered,
         "open": progress.phase.is_open,
+        **({"recent": calibrator.recent.plain()} if calibrator.recent else {}),
         **({"distillation": distiller.state()} if distiller else {}),
     }
 
@@ -85,9 +96,13 @@ def load(state: Any, present: SubModel, calibrator: Calibrator) -> tuple[SubMode
         calibrator = calibrator.emptied(statistic=saved.statistic, repair=saved.repair, in_rounds=bool(saved.rounds))
         if state["gathered"]:
             _fill(calibrator, submodel, state["gathered"])
+        calibrator.keeps_inputs = saved.keeps_inputs
+        if "recent" in state:
+            calibrator.recent = RecentInputs(calibrator.model)
+            calibrator.recent.adopt(state["recent"])
         taught = state.get("distillation")
         distiller = taught and Distiller.restored(calibrator.model, present.graph, taught)
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError, RuntimeError, UnpicklingError) as error:
         raise PruneError(f"The pruner's state is damaged ({brief(error)}). Load an earlier checkpoint.") from error
     changed = [name for name, value in vars(present.settings).items() if value != getattr(saved, name)]
     if present.settings.keep and changed:
@@ -104,10 +119,14 @@ def read_progress(position: Mapping[str, Any], is_open: bool, submodel: SubModel
 
 
 def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel) -> SubModel:
-    graph, groups = present.graph, state["groups"]
-    if list(groups) != list(graph.numbers):
+    graph, groups, reference = present.graph, state["groups"], present.reference
+    if settings.blocks and groups.keys() != graph.numbers.keys():
+        graph = _with_saved_names(graph, groups)
+        reference = graph.traced_widths, state["timing"]["latency"]
+    if groups.keys() != graph.numbers.keys() or not (settings.blocks or list(groups) == list(graph.numbers)):
         names = sorted(groups.keys() ^ graph.numbers.keys()) or ["their order"]
         raise PruneError(f"{_OTHER_MODEL}: the groups differ in {some(names)}. {_REMEDY}")
+    groups = {name: groups[name] for name in graph.numbers}
     mask, origins = graph.whole(), present.origins.copy()
     for traced, (name, group) in zip(graph.groups, groups.items(), strict=True):
         kept = group["original_indices"]
@@ -128,7 +147,25 @@ def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel) -
     costs = {measure: cost.for_groups(numbers) for measure, cost in present.costs.items()}
     widths, dense = [group["dense_width"] for group in groups.values()], {**present.dense, **state["dense"]}
     timing = {name: state["timing"][key] for key, name in _TIMING.items()}
+    timing |= {"reference": reference, "multiples": [group.get("multiple", 1) for group in groups.values()]}
     return SubModel(graph, settings, numbers, costs, mask, origins, widths, dense, **timing)
+
+
+def _names_if_traced_now(submodel: SubModel) -> dict[int, str]:
+    """A group is named after its first layer, which may have gone with a block."""
+    groups = {n: group for n, group in enumerate(submodel.present.groups) if submodel.mask[group.units].any()}
+    names = [block_name(g.block) if g.block else plain_name(g.axes[0].layer) or g.name for g in groups.values()]
+    return dict(zip(groups, unique_names(names), strict=True))
+
+
+def _with_saved_names(graph: Graph, saved: Mapping[str, Any]) -> Graph:
+    """For a model that was traced after it lost blocks. What it lost comes back as groups of no width."""
+    names = {group["traced_as"]: name for name, group in saved.items() if "traced_as" in group}
+    if names.keys() != graph.numbers.keys():
+        return graph
+    end = len(graph.group_of) - 1
+    gone = [ChannelGroup(name, end, 0, 1, True, None, (), ()) for name in saved if name not in names.values()]
+    return replace(graph, groups=(*(replace(group, name=names[group.name]) for group in graph.groups), *gone))
 
 
 def _fill(calibrator: Calibrator, submodel: SubModel, gathered: Mapping[str, Any]) -> None:

@@ -27,14 +27,18 @@ def summarise(submodel: SubModel, skipped: Mapping[str, str]) -> Summary:
     macs = RunningCost(submodel.costs["macs"], widths)
     rows = [["group", "width", "of", "channels a unit", "MACs", "state", "members"]]
     reasons: dict[str, list[str]] = defaultdict(list)
-    for number, group in enumerate(submodel.graph.groups):
+    for number, group in enumerate(submodel.present.groups):
         locked = submodel.view(number).locked
         state = "ignored" if number not in submodel.limits else "exact" if group.exact else "inexact"
-        if locked or group.name in skipped:
+        if not widths[number]:
+            state = "removed"
+        elif locked or group.name in skipped:
             state = "locked" if locked else "skipped"
             reasons[f"{state}: {locked or skipped[group.name]}."].append(group.name)
         share = macs.saving(number, widths[number]) / (macs.total or 1)
-        members = some(dict.fromkeys(plain_name(axis.layer) for axis in group.axes), 6)
+        members = some(
+            dict.fromkeys(map(plain_name, group.block.skips if group.block else (a.layer for a in group.axes))), 6
+        )
         sizes = (widths[number], submodel.dense_widths[number], group.channels_per_unit)
         rows.append([group.name, *map(str, sizes), f"{share:.1%}", state, members])
     notes = [[some(names, 4), reason] for reason, names in reasons.items()]

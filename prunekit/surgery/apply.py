@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 
 from ..errors import PruneError
 from ..graph.sandbox import sandbox
+from ..layers.removed import running_modules
 from ..rules import KIND, Storage, is_depthwise, looks_depthwise, owner_path, refresh, renormalised_weights
 from ..runtime.distributed import gathered
 from ..utils import find_attribute, get_attribute, stored_tensors
+from .blocks import skip_modules
 from .journal import Cuts, Journal
 from .optimizers import restart_curvature, state_cuts
 from .plan import Plan
@@ -57,7 +59,8 @@ def apply(
     journal, models = journal or Journal(), {"the model": model, **(followers or {})}
     tensors = locate(plan, models)
     states = dict(state_cuts(optimizers, tensors))
-    paths = dict.fromkeys(owner_path(key) for key, _ in tensors.values())
+    emptied = [tensor for tensor, (_, cuts) in tensors.items() if not all(cut.keep for cut in cuts.values())]
+    paths = dict.fromkeys(owner_path(key) for key, cuts in tensors.values() if all(cut.keep for cut in cuts.values()))
     owners = [module for m in models.values() for module in map(m.get_submodule, paths) if _derives_tensors(module)]
     weights = [(owner, storage) for owner in owners for storage in renormalised_weights(owner)]
     weights = [(owner, storage) for owner, storage in weights if get_attribute(owner, storage.main) in tensors]
@@ -70,8 +73,12 @@ def apply(
             journal.cut(tensor, cuts)
     for finish in renormalise:
         finish()
+    for tensor in emptied:  # or DistributedDataParallel would wait for their gradients
+        journal.assign(tensor, "grad", None)
+        journal.assign(tensor, "requires_grad", False)
     for each in models.values():
         _set_sizes(journal, each, plan.sizes)
+        skip_modules(journal, each, plan.skips)
     rederive(owners)
     restart_curvature(journal, optimizers, tensors)
 
@@ -155,4 +162,4 @@ def set_values(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     """Of every parameter and buffer, by the keys of `stored_tensors`."""
     for key, tensor in stored_tensors(model).items():
         tensor.copy_(values[key])
-    rederive(model.modules())
+    rederive(running_modules(model))

@@ -34,8 +34,8 @@ def read_weights(path: str | os.PathLike) -> Any:
         ) from error
 
 
-def match_keys(own: Mapping[str, Any], state: Any, key: str | None = None) -> "OrderedDict[str, Any]":
-    """The state under the model's own keys. It may be one entry of a training checkpoint."""
+def find_weights(own: Mapping[str, Any], state: Any, key: str | None) -> dict[str, Any]:
+    """The state dict, under plain names. It may be one entry of a training checkpoint."""
     if not _is_table(state):
         raise PruneError(f"state must be a state dict or the path of one, not {type(state).__name__}.")
     names = {plain_name(name): name for name in own}
@@ -51,6 +51,12 @@ def match_keys(own: Mapping[str, Any], state: Any, key: str | None = None) -> "O
                 f"key={next(iter(parts))!r}, or with --weights-key on the command line."
             )
         found = next(iter(parts.values()), found)
+    return found
+
+
+def match_keys(own: Mapping[str, Any], found: Mapping[str, Any]) -> "OrderedDict[str, Any]":
+    """The state under the model's own keys."""
+    names = {plain_name(name): name for name in own}
     values = OrderedDict((names[name], value) for name, value in found.items() if name in names)
 
     # safetensors stores a tied tensor once.

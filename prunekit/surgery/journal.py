@@ -1,5 +1,6 @@
 """In-place changes that can be taken back."""
 
+import inspect
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -94,6 +95,7 @@ class Journal:
 
     def assign(self, owner: Any, name: str, value: Any) -> None:
         old = getattr(owner, name, _ABSENT)
+        old = _ABSENT if inspect.ismethod(old) and name not in vars(owner) else old  # the class's own
         self.on_undo(partial(vars(owner).pop, name, None) if old is _ABSENT else partial(setattr, owner, name, old))
         setattr(owner, name, value)
 

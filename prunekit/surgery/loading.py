@@ -13,12 +13,14 @@ from ..errors import PruneError, brief, some
 from ..graph.example import Example
 from ..graph.profiling import profile, profile_example
 from ..layers.adapting import adaptations, prunable_equal
+from ..layers.removed import marker_of, running_modules
 from ..rules import Layer, LayerAxis, layers_of
 from ..runtime.wrappers import Wrappers
-from ..utils import get_attribute
+from ..utils import get_attribute, plain_name, stored_tensors
 from .apply import apply, rederive
-from .checkpoints import SAME_MODEL, match_keys, read_weights
-from .journal import transaction
+from .blocks import skips_in
+from .checkpoints import SAME_MODEL, find_weights, match_keys, read_weights
+from .journal import Journal, transaction
 from .plan import Cut, Plan
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -60,8 +62,9 @@ def resize_on_load(model: nn.Module) -> RemovableHandle:
 
 def _resize_hook(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     own = model.state_dict(keep_vars=True)
-    state = {key.removeprefix(prefix): value for key, value in state.items() if key.removeprefix(prefix) in own}
-    if any(isinstance(value, Tensor) and value.shape != own[key].shape for key, value in state.items()):
+    state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    state = {key: value for key, value in state.items() if key in own or skips_in([key])}
+    if any(key not in own or (isinstance(x, Tensor) and x.shape != own[key].shape) for key, x in state.items()):
         with resized(model, state, None):
             pass
 
@@ -75,14 +78,15 @@ def resized(
     model = wrappers.model
     if wrappers.sharded:
         raise PruneError("This model is sharded. Load the full state dict first, and call fully_shard afterwards.")
-    own = model.state_dict(keep_vars=True)
-    values = match_keys(own, state, entry)
-    shapes = _Shapes(own, values)
-    layers = layers_of(model)
-    sizes = shapes.axis_sizes(model, layers, trust_free_tensors=example is not None)
-    dense = None if example is None else profile_example(model, layers, Example(example))[0].outputs
+    state = find_weights(model.state_dict(), state, entry)
+    dense = None if example is None else profile_example(model, layers_of(model), Example(example))[0].outputs
 
     with transaction(wrappers) as journal:
+        _remove_blocks(journal, model, state)
+        own = model.state_dict(keep_vars=True)
+        values = match_keys(own, state)
+        shapes = _Shapes(own, values)
+        sizes = shapes.axis_sizes(model, layers_of(model), trust_free_tensors=example is not None)
         if any(prunable_equal(model.get_submodule(axis.layer)) for axis in sizes):
             for change in adaptations(model):
                 journal.assign(*change)
@@ -96,7 +100,20 @@ def resized(
             _check_outputs(model, example, dense, shapes)
         values._metadata = own._metadata  # type: ignore[attr-defined]
         yield model, values
-        rederive(model.modules())
+        rederive(running_modules(model))
+
+
+def _remove_blocks(journal: Journal, model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Those that the state marks. A block's tensors may also belong to the module around it, as a layer scale does."""
+    modules, marked = {plain_name(path): path for path, _ in model.named_modules()}, skips_in(state)
+    skips = {modules[path]: name for path, name in marked.items() if path in modules}
+    skips = {path: name for path, name in skips.items() if not marker_of(model.get_submodule(path))}
+    cuts, inside = [], tuple(f"{path}." for path in skips)
+    for key, tensor in stored_tensors(model).items() if skips else ():
+        saved = state.get(plain_name(key))
+        if key.startswith(inside) or (isinstance(saved, Tensor) and not saved.numel()):
+            cuts += [Cut(key, dim, length, []) for dim, length in enumerate(tensor.shape)]
+    apply(Plan({}, cuts, {}, skips), model, journal)
 
 
 class _Shapes:

@@ -1,11 +1,11 @@
 """A prune as plain data: what planning gives, and all that surgery needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph.graph import Graph
+from ..graph.graph import Block, Graph
 from ..rules import spread
 
 
@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     removed: Mapping[str, list[int]]  # by group: the present indices of the units that go
     cuts: Sequence[Cut]
     sizes: Mapping[str, Any]  # the new value of each size attribute, by path
+    skips: Mapping[str, str] = {}  # the modules of the blocks that go, each with its marker
 
     def by_key(self) -> dict[str, dict[int, Cut]]:
         found: dict[str, dict[int, Cut]] = {}
@@ -34,15 +35,28 @@ class Plan(NamedTuple):
 
 def plan_between(graph: Graph, before: np.ndarray, after: np.ndarray) -> Plan:
     """The plan that takes a model from one mask over the units to a smaller one."""
-    changed = [graph.groups[number] for number in np.unique(graph.group_of[before != after])]
+    absent, present = graph.absent_blocks(after), graph.at(after)
+    numbers = np.unique(graph.group_of[before != after]).tolist()
+    changed = [present.groups[n] for n in numbers if set(absent).isdisjoint(graph.around.get(n, ()))]
     cuts, sizes = {}, dict[str, Any]()
     for axis in dict.fromkeys(axis for group in changed for axis in group.axes):
         stays = after[graph.present(axis, before)]
         sizes |= axis.attributes_at(int(stays.sum()))
         layouts = {(span.repeat, span.inner) for span in axis.spans}
         keep = {layout: np.flatnonzero(spread(stays, *layout)).tolist() for layout in layouts}
-        for span in axis.spans:
+        for span in (span for span in axis.spans if span.key not in present.emptied):
             key, length = graph.canonical.get(span.key, span.key), len(stays) * span.repeat * span.inner
             cuts[key, span.dim] = Cut(key, span.dim, length, keep[span.repeat, span.inner])
     removed = {group.name: np.flatnonzero(~after[group.units][before[group.units]]).tolist() for group in changed}
-    return Plan(removed, list(cuts.values()), sizes)
+    blocks = [group.block for group in changed if group.block]
+    skips = {path: name for block in blocks for path, name in block.skips.items()}
+    return Plan(removed, [*cuts.values(), *emptying(graph, before, blocks)], sizes, skips)
+
+
+def emptying(graph: Graph, mask: np.ndarray, blocks: Iterable[Block]) -> Iterator[Cut]:
+    """The cuts that leave each tensor of these blocks with no entry along any dimension."""
+    absent = set(graph.absent_blocks(mask))
+    for key, (shape, _) in (item for block in blocks for item in block.tensors.items()):
+        layout = graph.layouts.get(key, {})
+        for dim, length in enumerate(shape) if absent.isdisjoint(graph.blocks_of(key)) else ():
+            yield Cut(key, dim, int(mask[layout[dim]].sum()) if dim in layout else length, [])

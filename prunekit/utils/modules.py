@@ -49,3 +49,9 @@ def full_precision(model: nn.Module) -> Iterator[None]:
         for kind in filter(torch.amp.is_autocast_available, {p.device.type for p in model.parameters()}):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether it computes with torch's own code, as a subclass with only a new constructor does."""
+    methods = (getattr(type(module), name, nn.Module.forward) for name in ("forward", "_conv_forward"))
+    return all(method.__module__.startswith("torch.nn.modules.") for method in methods)

@@ -31,7 +31,7 @@ from ..rules import At, Layer, LayerAxis, refresh, spread
 from ..surgery.apply import apply
 from ..surgery.journal import Cuts
 from ..surgery.plan import Plan, plan_between
-from ..utils import floats_in, full_precision, get_attribute, map_tensors, slots, take, tensors_in
+from ..utils import floats_in, full_precision, get_attribute, is_stock, map_tensors, slots, take, tensors_in
 
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
 LARGEST_CHECKED_WEIGHT = 1 << 20
@@ -92,7 +92,7 @@ class Probe:
         self._cuts = self._plan.by_key()
         # Torch's own layers are recomputed in one probe, and the others in every eval probe and one in training.
         stock, others = thorough and not self.training, thorough or not self.training
-        self._due = {n for n in self._blocks if (stock if _is_stock(self._modules[n]) else others)} - self._large
+        self._due = {n for n in self._blocks if (stock if is_stock(self._modules[n]) else others)} - self._large
         with sandbox(self.model), _computing_in(self.dtype, self.model):
             deterministic = Deterministic(self.model, self.dtype)
             replace_plain_tensors(self.model, lambda _, tensor: tensor.to(self.dtype))
@@ -240,7 +240,7 @@ class Probe:
 
     def _random(self, key: str) -> Tensor:
         real = self._real[key]
-        if not isinstance(real, nn.Parameter) and key not in self.graph.layouts:
+        if not real.numel() or (not isinstance(real, nn.Parameter) and key not in self.graph.layouts):
             return real.detach().to(self.dtype, copy=True)  # a table or a mask, whose values may steer the model
         tensor = self._noise(key, real.shape, real.device)
         if sum(size > 1 for size in real.shape) <= 1:
@@ -275,14 +275,8 @@ def _hollow(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tenso
     return torch.ones((), dtype=dtype or like.dtype, device=like.device).expand(shape)
 
 
-def _is_stock(module: nn.Module) -> bool:
-    """Whether it computes with torch's own code, as a subclass with only a new constructor does."""
-    methods = (getattr(type(module), name, nn.Module.forward) for name in ("forward", "_conv_forward"))
-    return all(method.__module__.startswith("torch.nn.modules.") for method in methods)
-
-
 def _is_large(module: nn.Module, inputs: list[Tensor]) -> bool:
-    plain = isinstance(module, nn.Linear | nn.Embedding | nn.modules.conv._ConvNd) and _is_stock(module)
+    plain = isinstance(module, nn.Linear | nn.Embedding | nn.modules.conv._ConvNd) and is_stock(module)
     weight = module._parameters.get("weight")
     if not plain or weight is None:
         return False

@@ -13,13 +13,15 @@ from ..graph.example import Example
 from ..graph.graph import ChannelGroup, Graph, terms_from_lists
 from ..graph.recording import Usage
 from ..runtime.ranks import Ranks
+from .blocks import prove_blocks
 from .hazards import raise_floors
 from .probe import Probe
 
 
-def analyse(model: nn.Module, example: Example, watched: Collection[str], ranks: Ranks) -> Graph:
-    graph, small, usage = trace_model(model, example, watched)
-    graph = prove(model, small, graph, [False] if usage.training_error else [False, True])
+def analyse(model: nn.Module, example: Example, watched: Collection[str], ranks: Ranks, blocks: bool = False) -> Graph:
+    graph, small, usage = trace_model(model, example, watched, blocks)
+    modes = [False] if usage.training_error else [False, True]
+    graph = prove_blocks(model, small, prove(model, small, graph, modes), modes)
     graph = raise_floors(model, example, graph)
     _warn_of_idle_layers(graph, usage)
     if not ranks.agree([(group.name, group.width, bool(group.locked), group.least) for group in graph.groups]):
@@ -99,7 +101,7 @@ class _Search:
         self.runs_left = max(MOST_LAYER_RUNS // max(len(graph.layers), 1), 40)
 
     def open(self) -> list[int]:
-        return [number for number, group in enumerate(self.graph.groups) if not group.locked]
+        return [number for number, group in enumerate(self.graph.groups) if not group.locked and not group.block]
 
     def lock(self, faults: dict[int, str]) -> None:
         self.graph = self.graph.with_groups({number: {"locked": reason} for number, reason in faults.items()})

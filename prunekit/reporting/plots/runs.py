@@ -86,6 +86,8 @@ def removals(source: Source, *, ax: Axes | None = None) -> Axes:
         left_in = np.full((1, group["dense_width"]), np.nan)
         for number, event in enumerate(events, 1):
             left_in[0, event["removed"].get(group["name"], [])] = number
+            if not event["widths"][group["name"]]:  # the rest went with its block
+                np.nan_to_num(left_in, copy=False, nan=number)
         limits: dict[str, Any] = {"vmin": 0.5, "vmax": len(events) + 0.5, "extent": (0, 1, row + 0.42, row - 0.42)}
         image = ax.imshow(left_in, colours, aspect="auto", interpolation="nearest", **limits)
     name_rows(ax, [group["name"] for group in groups])

@@ -18,6 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..utils import tensors_in
 
+SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -52,8 +54,11 @@ class Tape(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         leaves, spec = tree_flatten((args, kwargs or {}))
-        leaves = [self._slots.get(x, x) if isinstance(x, Tensor) else x for x in leaves]
+        versions = {x: x._version for x in leaves if isinstance(x, Tensor) and not x.is_inference()}
+        leaves = list(map(self.slot, leaves))
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if isinstance(result, Tensor) and result in versions and result._version == versions[result]:
+            return result  # as from `x.to(x.dtype)`, or dropout in eval mode
         made = _tensors(result)
         if made or name in ("__setitem__", "__set__"):
             reads, writes = [x for x in leaves if isinstance(x, Slot)], []
@@ -63,10 +68,14 @@ class Tape(TorchFunctionMode):
                 writes.append(Slot(len(self.sizes)))
                 self.sizes.append(tensor.numel() * tensor.element_size())
                 self.shapes.append(tensor.shape)
-                if not isinstance(tensor, nn.Parameter):  # as from `weight.to(x)`, which gives the weight itself
+                if not isinstance(tensor, nn.Parameter):  # a layer may write to its weight
                     self._slots[tensor] = writes[-1]
             self.operations.append(Operation(name, func, leaves, spec, reads, writes))
         return result
+
+    def slot(self, value: Any) -> Any:
+        """Or the value itself, if no operation made it."""
+        return self._slots.get(value, value) if isinstance(value, Tensor) else value
 
     def keep(self, result: Any) -> None:
         """Count what the model returns as read, so that a replay holds it."""

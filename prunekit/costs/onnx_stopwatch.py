@@ -1,0 +1,124 @@
+"""Time a model at any widths in ONNX Runtime, on the CPU."""
+
+import ast
+import json
+import re
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import PruneError, brief
+from ..graph.example import Example
+from ..graph.graph import Graph
+from ..graph.sandbox import sandbox
+from ..runtime.exporting import onnx_program
+from ..utils import map_tensors, require, tensors_in
+from .stopwatch import LEAST_TURNS, Stopwatch
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+
+
+class _Flat(nn.Module):
+    """The model with tensors alone for arguments and results, however the example calls it."""
+
+    def __init__(self, model: nn.Module, example: Example) -> None:
+        super().__init__()
+        self.model, self.example = model, example
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        return tuple(tensors_in(self.example.call(self.model, map_tensors(lambda _: next(given), self.example.value))))
+
+
+class OnnxStopwatch(Stopwatch):
+    """Each set of widths takes an export. The dense model's is kept, since every measurement is beside it."""
+
+    def __init__(self, model: nn.Module, example: Example, graph: Graph) -> None:
+        super().__init__(model, example, graph)
+        for name in ("onnx", "onnxscript", "onnxruntime"):
+            require(name, "onnx")
+        self._dense: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_dense": None}
+
+    def by_layer(self, widths: Sequence[int]) -> dict[str, float]:
+        """From the runtime's profile. A node that it adds, such as a change of layout, counts with the one before."""
+        names, program = list(self._graph.layers), self._export(widths)
+        with tempfile.TemporaryDirectory() as folder:
+            session = self._session(program, Path(folder, "profile"))
+            for _ in range(LEAST_TURNS):
+                self._run(session, program[1])
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        layer, times = names[0], defaultdict[tuple[str, str], list[float]](list)
+        for event in (event for event in events if event["name"].endswith("_kernel_time")):
+            layer = names[int(tag[1])] if (tag := re.search(r"layer_(\d+)_", event["name"])) else layer
+            times[layer, event["name"]].append(event["dur"] / 1e6)
+        totals: dict[str, float] = defaultdict(float)
+        for (layer, _), seconds in times.items():
+            totals[layer] += min(seconds)
+        return dict(totals)
+
+    def _timer(self, widths: Sequence[int]) -> Callable[[], float]:
+        program = self._export(widths)
+        return partial(self._run, self._session(program), program[1])
+
+    def _export(self, widths: Sequence[int]) -> tuple[bytes, dict[str, Any]]:
+        """The model, and its inputs by name."""
+        is_dense = list(widths[: len(self._graph.groups)]) == self._graph.traced_widths
+        if is_dense and self._dense:
+            return self._dense
+        tensors: list[Tensor] = []
+        map_tensors(tensors.append, self._example.copied())
+        inputs = {f"input_{number}": tensor for number, tensor in enumerate(tensors)}
+        try:
+            with sandbox(self._model, fused=True), torch.compiler.set_stance("default"):
+                self._at(widths)()
+                for table in (module._parameters for module in self._model.modules()):  # the exporter insists
+                    table.update({name: nn.Parameter(x, False) for name, x in table.items() if x is not None})
+                program = onnx_program(_Flat(self._model, self._example), tuple(tensors), input_names=list(inputs))
+            self._tag(program.model.graph)
+            used = (value.name for value in program.model.graph.inputs)
+            found = program.model_proto.SerializeToString(), {name: inputs[name].cpu().numpy() for name in used}
+            if is_dense:
+                self._run(self._session(found), found[1])
+        except Exception as error:
+            raise PruneError(
+                f"pk.Latency cannot export the model and run it in ONNX Runtime: {brief(error.__cause__ or error)}. "
+                "Make torch.onnx.export(model, example, dynamo=True) work, or leave out `runtime` to time PyTorch."
+            ) from error
+        self._dense = found if is_dense else self._dense
+        return found
+
+    def _tag(self, graph: Any) -> None:
+        """A fused node is named after one of its parts or their results, so both get their layer's number."""
+        numbers = {f"model.{name}".rstrip("."): number for number, name in enumerate(self._graph.layers)}
+        number = 0
+        for node in graph:
+            scopes = reversed(ast.literal_eval(node.metadata_props.get(_SCOPES, "[]")))
+            number = next((numbers[scope] for scope in scopes if scope in numbers), number)
+            for part in (node, *node.outputs):
+                part.name = part.name and f"layer_{number}_{part.name}"
+
+    @staticmethod
+    def _session(program: tuple[bytes, Any], profile: Path | None = None) -> Any:
+        onnxruntime = require("onnxruntime", "onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # two sessions take turns
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        return onnxruntime.InferenceSession(program[0], options, providers=["CPUExecutionProvider"])
+
+    @staticmethod
+    def _run(session: Any, inputs: dict[str, Any]) -> float:
+        start = time.perf_counter()
+        session.run(None, inputs)
+        return time.perf_counter() - start

@@ -1,0 +1,144 @@
+"""What is left of a residual branch once it is removed.
+
+The code around the branch is the user's, and still runs. So each of the branch's modules gives `Absent` instead of a
+tensor, which passes through every function at no cost, and drops out of the residual sum.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import PruneError
+
+PREFIX, VERSION = "_removed_v", 1
+BRANCH, NONE, TUPLE, CACHE = "branch", "None", "tuple", "cache"
+_SUMS = ("add", "__add__", "__radd__")
+_SUMS_IN_PLACE = ("add_", "__iadd__")
+
+
+class _Source(NamedTuple):
+    """Of the tensor that entered the branch."""
+
+    shape: Any
+    dtype: Any
+    device: Any
+
+
+class Absent:
+    """The result of a removed module."""
+
+    def __init__(self, source: _Source | None) -> None:
+        self._source = source
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _SUMS_IN_PLACE and isinstance(args[0], Tensor):
+            return args[0]
+        if name in _SUMS and len(args) == 2:
+            return _sum(*args) if isinstance(args[0], Absent) else _sum(args[1], args[0])
+        return _absent_among([*args, *(kwargs or {}).values()])
+
+    def __add__(self, other: Any) -> Any:
+        return _sum(self, other)
+
+    __radd__ = __iadd__ = add = add_ = __add__
+
+    def _same(self, *args: Any, **kwargs: Any) -> "Absent":
+        return self
+
+    __call__ = __getitem__ = __neg__ = __sub__ = __pow__ = __matmul__ = __rmatmul__ = _same
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _same
+
+    def __getattr__(self, name: str) -> "Absent":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __iter__(self) -> Any:
+        raise PruneError("code outside a removed block reads its shape or values, so that block must stay")
+
+    __bool__ = __iter__
+
+    def __repr__(self) -> str:
+        return "<the result of a removed block>"
+
+
+def _sum(absent: Absent, other: Any) -> Any:
+    if isinstance(other, Tensor):
+        return other.clone()  # the code after the sum may write to it, as an in-place ReLU does
+    return other if isinstance(other, tuple) else absent
+
+
+def _absent_among(values: Sequence[Any]) -> Absent:
+    for value in values:
+        if isinstance(value, Absent):
+            return value
+    for value in values:
+        if isinstance(value, Tensor):
+            return Absent(_Source(value.shape, value.dtype, value.device))
+    return Absent(None)
+
+
+def marker(results: Sequence[str], as_tuple: bool, cache: bool) -> str:
+    """The name of the empty buffer that marks a removed module, and tells a fresh model what that module returns.
+
+    Each result is BRANCH, NONE or the name of an argument that is handed back.
+    """
+    return "__".join([f"{PREFIX}{VERSION}", *[CACHE] * cache, *[TUPLE] * as_tuple, *results])
+
+
+def marker_of(module: nn.Module) -> str | None:
+    return next((name for name in module._buffers if name.startswith(PREFIX)), None)
+
+
+class Skip:
+    """The `forward` of a removed module."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        version, *words = name.split("__")
+        if version != f"{PREFIX}{VERSION}":
+            raise PruneError(f"`{name}` marks a removed block in a newer format. Upgrade prunekit.")
+        self.as_tuple = TUPLE in words
+        self.results = [word for word in words if word not in (TUPLE, CACHE)]
+        self.positions = {word: n - 1 for n, word in enumerate(inspect.signature(type(module).forward).parameters)}
+        self.cache_index = cache_index(module) if CACHE in words else None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        absent = _absent_among(given)
+        if self.cache_index is not None and absent._source is not None:
+            for value in given:
+                if hasattr(type(value), "get_seq_length"):
+                    _advance(value, self.cache_index, absent._source)
+        results = [absent if word == BRANCH else self._argument(word, args, kwargs) for word in self.results]
+        return tuple(results) if self.as_tuple else results[0]
+
+    def _argument(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        position = self.positions.get(name, len(args))
+        return args[position] if position < len(args) else kwargs.get(name)
+
+
+def cache_index(module: nn.Module) -> int | None:
+    """A Hugging Face attention's place in the key-value cache."""
+    return next((index for m in module.modules() if isinstance(index := getattr(m, "layer_idx", None), int)), None)
+
+
+def _advance(cache: Any, index: int, source: _Source) -> None:
+    """The model reads its position from one layer's cache, so a removed layer still stores a number a token."""
+    entry = torch.zeros(source.shape[0], 1, source.shape[1], 1, dtype=source.dtype, device=source.device)
+    getattr(cache, "self_attention_cache", cache).update(entry, entry, index)
+
+
+def described() -> str:
+    """The `extra_repr` of a removed module."""
+    return "removed"
+
+
+def running_modules(model: nn.Module) -> dict[nn.Module, str]:
+    """With their paths: all but the removed modules and those inside them."""
+    removed = tuple(f"{path}." for path, module in model.named_modules() if marker_of(module))
+    return {module: path for path, module in model.named_modules() if not f"{path}.".startswith(removed)}

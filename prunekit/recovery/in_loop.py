@@ -1,0 +1,45 @@
+"""Reconstruction inside a training loop, from its last few inputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from ..calibration.samples import Sample
+from ..errors import warn
+from ..graph.graph import Graph
+from ..graph.sandbox import kept_random_state
+from ..runtime.wrappers import Wrappers
+from ..surgery.plan import Plan
+from ..utils import full_precision, stored_tensors
+from .reconstruction import evaluating, host_copy, prepare
+
+
+@contextmanager
+def reconstructing(
+    wrappers: Wrappers, followers: Mapping[str, nn.Module], graph: Graph, samples: Sequence[Sample], plan: Plan
+) -> Iterator[None]:
+    """Apply the plan inside. The model from before the cut is the target, and its copy lasts only this long."""
+    model = wrappers.model
+    if not samples:
+        warn("No inputs of the model were seen, so the layers after the removed blocks are not refitted. Fine-tune it.")
+    with _quietly(model):
+        reconstruction = prepare(model, graph, samples) if samples else None
+    yield
+    before = host_copy(model) if followers else {}
+    with _quietly(model):
+        if reconstruction:
+            reconstruction.run(plan, steps=0, warns=False)
+    wrappers.ranks.broadcast(x for x in model.parameters() if x.numel())
+    tensors = stored_tensors(model)
+    with torch.no_grad():
+        for key, tensor in (item for follower in followers.values() for item in stored_tensors(follower).items()):
+            if tensor.is_floating_point():
+                tensor.add_((tensors[key].cpu() - before[key]).to(tensor.device))
+
+
+@contextmanager
+def _quietly(model: nn.Module) -> Iterator[None]:
+    with kept_random_state(model), full_precision(model), evaluating(model):
+        yield

@@ -1,0 +1,74 @@
+"""Prove that a model without a block computes what it does with that block's result set to zero."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import brief
+from ..graph.example import Example
+from ..graph.graph import Graph
+from ..graph.sandbox import Deterministic, intercept, sandbox
+from ..surgery.apply import trial
+from ..surgery.plan import plan_between
+from ..utils import tensors_in, widened
+
+TOLERANCE = 1e-3  # the removal runs with fused kernels, as it will for the user, and the reference without
+
+
+def prove_blocks(model: nn.Module, example: Example, graph: Graph, modes: Sequence[bool]) -> Graph:
+    """Those that lie equally deep inside other blocks are tried together, and halved on failure."""
+    by_depth = defaultdict(list)
+    for number in graph.blocks:
+        if not graph.groups[number].locked:
+            by_depth[len(graph.around.get(number, ()))].append(number)
+    pending, locks = list(by_depth.values()), {}
+    while pending:
+        numbers = pending.pop()
+        fault = next(filter(None, (_fault(model, example, graph, numbers, training) for training in modes)), None)
+        if fault and len(numbers) > 1:
+            pending += [numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]]
+        elif fault:
+            remedy = "Move the whole branch into one module, whose result the code around it only adds"
+            locks[numbers[0]] = {"locked": f"without it, {fault}. {remedy}"}
+    return graph.with_groups(locks)
+
+
+def _fault(model: nn.Module, example: Example, graph: Graph, numbers: list[int], training: bool) -> str | None:
+    mask = graph.whole()
+    mask[[graph.groups[number].start for number in numbers]] = False
+    try:
+        with sandbox(model):
+            for end in (end for number in numbers for end in graph.blocks[number].ends):
+                intercept(model.get_submodule(end.module), partial(_zeroed, end.position))
+            want = _outputs(model, example, training)
+        with trial(plan_between(graph, graph.whole(), graph.closed(mask)), model):
+            got = _outputs(model, example, training)
+    except Exception as error:
+        return f"the model fails with {brief(error)}"
+    if [x.shape for x in got] != [x.shape for x in want]:
+        return f"the model lacks an output in {'train' if training else 'eval'} mode"
+    return None if all(map(_close, got, want)) else "the model differs from one in which the branch gives zeros"
+
+
+def _outputs(model: nn.Module, example: Example, training: bool) -> list[Tensor]:
+    with Deterministic(model):
+        return [x for x in tensors_in(example.run(model, training)) if x.numel()]
+
+
+def _zeroed(position: int, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+    result = forward(*args, **kwargs)
+    if isinstance(result, Tensor):
+        return torch.zeros_like(result)
+    return tuple(torch.zeros_like(x) if n == position else x for n, x in enumerate(result))
+
+
+def _close(got: Tensor, want: Tensor) -> bool:
+    if not want.is_floating_point():
+        return torch.equal(got, want)
+    tolerance = max(TOLERANCE, 10 * torch.finfo(want.dtype).eps)
+    got, want = (widened(x).nan_to_num(1, 2, -2) for x in (got, want))
+    return bool((got - want).abs().max() <= tolerance * want.abs().max())
