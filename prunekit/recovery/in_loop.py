@@ -31,8 +31,8 @@ def reconstructing(
     with _quietly(model):
         if reconstruction:
             reconstruction.run(plan, steps=0, warns=False)
-    wrappers.ranks.broadcast(x for x in model.parameters() if x.numel())
     tensors = stored_tensors(model)
+    wrappers.ranks.broadcast(tensors.values())
     with torch.no_grad():
         for key, tensor in (item for follower in followers.values() for item in stored_tensors(follower).items()):
             if tensor.is_floating_point():
