@@ -120,6 +120,22 @@ def test_units_go_in_the_order_of_the_error_that_least_squares_leaves():
     assert left(pruner.groups[0].original_indices) < 1.02 * left(kept)
 
 
+def test_a_huge_activation_that_the_loss_ignores_does_not_make_its_group_look_free():
+    def widths(size):
+        torch.manual_seed(0)
+        model = Wired(
+            lambda m, x: m.a(x[:, :30])[:, :8] + m.b(x[:, 30:]),
+            a=nn.Sequential(nn.Linear(30, 40), nn.Tanh(), nn.Linear(40, 9)),
+            b=nn.Sequential(nn.Linear(30, 40), nn.Tanh(), nn.Linear(40, 8)),
+        )
+        model.a[2].weight.data[8, 0] = size
+        x = torch.randn(4096, 60)
+        pk.prune_once(model, x[:2], x.split(256), lambda m, x: m(x).square().mean(), keep=pk.Params(0.5), refine=0)
+        return model.a[0].out_features, model.b[0].out_features
+
+    assert widths(100.0) == pytest.approx(widths(0.0), abs=4)
+
+
 def test_each_stage_improves_on_the_last():
     dense, data, fresh = chain(12, 12), images(512).split(64), images(256)
     errors = []

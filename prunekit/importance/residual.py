@@ -21,6 +21,7 @@ from ..utils import get_attribute, join, take, widened
 from .criterion import ScoreInputs
 
 CHUNKS = 24  # a wide group's matrices are updated this many times, and only its candidates' in between
+HUGE = 10  # a unit weighs at most this many times what nine in ten of its group stay under
 
 
 @dataclass
@@ -74,7 +75,7 @@ def residual_errors(
     counts = sum((np.isin(units, layout.units) for layout in readers), np.zeros(len(units)))
     if not group.exact or not readers or not np.array_equal(counts, inputs.graph.consumer_counts[units]):
         return None
-    blocks, plain = [], 0.0
+    blocks, plain = [], np.zeros(len(units))
     for layout in readers:
         correlation, present = correlations[layout], np.isin(layout.units, units)
         places = itertools.cycle(layout.by_feature(np.where(present, np.searchsorted(units, layout.units), -1), -1))
@@ -82,11 +83,18 @@ def residual_errors(
             if (place >= 0).any():
                 blocks.append(_Block.of(torch.linalg.inv_ex(matrix)[0], weight, place))
                 features, rows = blocks[-1].features, blocks[-1].weight[blocks[-1].features]
-                plain += (
-                    (rows * (F.pad(matrix, (0, 1, 0, 1))[features[:, :, None], features[:, None]] @ rows)).sum().item()
-                )
-    errors = _in_greedy_order(blocks, len(units))
-    return errors * scores.sum() / plain if plain > 0 and np.isfinite(errors).all() else None
+                own = F.pad(matrix, (0, 1, 0, 1))[features[:, :, None], features[:, None]]
+                plain[blocks[-1].members] += (rows * (own @ rows)).sum((1, 2)).cpu().numpy()
+    if not (plain > 0).any():
+        return None
+    errors = _in_greedy_order(blocks, len(units)) * _loss_per_error(scores, plain)
+    return errors if np.isfinite(errors).all() else None
+
+
+def _loss_per_error(scores: np.ndarray, plain: np.ndarray) -> float:
+    """A transformer has a few huge activations that the loss hardly feels. They would make their group look free."""
+    most = HUGE * np.quantile(plain[plain > 0], 0.9, method="lower")
+    return np.average(scores, weights=(weights := most / plain.clip(min=most))) / np.average(plain, weights=weights)
 
 
 def _weights(model: nn.Module, layout: InputLayout, correlation: Correlation) -> Tensor:
