@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Residual, Wired, assert_same, batch, block, conv, images, sgd, train_step
+from support import Residual, Wired, assert_same, batch, block, chain, conv, images, sgd, train_step
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -32,12 +32,13 @@ class HostOperations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits = []
-        self.largest = 0
+        self.largest = self.launches = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
             self.waits.append(func)
         result = func(*args, **(kwargs or {}))
+        self.launches += isinstance(result, torch.Tensor) and not func.is_view
         self.largest = max([self.largest, *(x.numel() for x in tensors_in(result))])
         return result
 
@@ -52,6 +53,28 @@ def test_a_scored_step_never_waits_for_a_value():
                 pruner.prune_every(5)
         assert (calls.sizes, operations.waits) == ([], [])
         assert len(pruner.scores()) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [({"repair": False}, 2), ({}, 10), ({"keep": pk.Macs(0.5)}, 13)],
+    ids=["cut", "light", "detailed"],
+)
+@pytest.mark.filterwarnings("ignore:The pruner closed before")
+def test_scoring_adds_few_operators_to_each_layer(options, most):
+    def added(depth):
+        model = chain(*[8] * depth)
+        optimizer, counts = sgd(model), []
+        pruner = pk.Pruner(model, optimizer, images(), window=9, **options)
+        for step in range(6):  # two are plain
+            with HostOperations() as operations:
+                train_step(model, optimizer, step)
+                if step > 1:
+                    pruner.prune_every(9)
+            counts.append(operations.launches)
+        return counts[-1] - counts[1]
+
+    assert 0 < added(8) - added(4) <= 4 * most
 
 
 @pytest.mark.parametrize(("repair", "further"), [(False, []), (None, [4, 34, 34])])

@@ -14,8 +14,9 @@ from torch.utils.hooks import RemovableHandle
 from ..graph.graph import Graph
 from ..runtime.ranks import Ranks
 from .attachment import Attachment
+from .collector import Collector
 from .gradients import GradientStatistics, Statistic
-from .hooks import BlockHooks, Collector, ConsumerHooks, pooled_units
+from .hooks import BlockHooks, ConsumerHooks, pooled_units
 from .inputs import InputStatistics, Source
 from .layout import layouts_of
 from .recent import RecentInputs
@@ -92,6 +93,8 @@ class Calibrator:
 
     def detach(self) -> None:
         """Remove the hooks, and keep the statistics."""
+        if self._collector:
+            self._collector.flush()
         for each, attachment in self._hooks.items() if self._collector else ():
             attachment.detach()
             each.collector = lambda: None
@@ -112,6 +115,8 @@ class Calibrator:
 
     def flush(self, force: bool = False, stepped: bool = True) -> None:
         """Add the passes that have not been counted yet, if there are any."""
+        if self._collector:
+            self._collector.flush()
         if self.recent:
             self.recent.end_step(stepped or not (self.gradients and self.gradients.by_step))
         if self.gradients and (force or self.gradients.pending_step):

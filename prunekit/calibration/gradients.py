@@ -51,10 +51,12 @@ class GradientStatistics:
         self._turns[reader] += 1
         return self._turns[reader] - 1
 
-    def add(self, units: Tensor, values: Tensor, turn: int, training: bool) -> None:
-        """`values` is [examples, channels], or [channels] where the examples cannot be told apart."""
+    def begin_pass(self) -> None:
         if self._scaler and not self._pending:
             self._scale = self._present_scale()
+
+    def add(self, units: Tensor, values: Tensor, turn: int, training: bool) -> None:
+        """`values` is [examples, channels], or [channels] where the examples cannot be told apart."""
         key = (turn, len(values)) if values.dim() == 2 else (0, 0)
         pending = self._pending[training]
         if key not in pending:

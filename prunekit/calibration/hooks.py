@@ -1,7 +1,6 @@
 """Read input x gradient at each consumer during the user's own backward passes, and the inputs themselves."""
 
 import weakref
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,16 +10,15 @@ from torch import Tensor, nn
 
 from ..graph.graph import BlockEnd, Consumer, ConsumerInput, Graph
 from ..rules import At, Axis, Layer, LayerAxis, Span
-from ..runtime.autograd import accumulates_gradients, backward_pass_id, is_transforming
+from ..runtime.autograd import backward_pass_id, is_transforming
 from ..utils import floats_in, get_attribute, widened
 from .attachment import Attachment
-from .gradients import GradientStatistics
-from .inputs import InputStatistics, Source
+from .collector import AxisUnits, Collector
+from .inputs import Source
 from .traceable import TraceableIdentity, listen
 
 _CACHED = 1 << 19  # products at a time on the CPU, where a larger temporary would miss the cache
 _CASTING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-AxisUnits = Mapping[LayerAxis, np.ndarray]
 
 
 def pooled_units(graph: Graph) -> np.ndarray:
@@ -33,29 +31,6 @@ def pooled_units(graph: Graph) -> np.ndarray:
     for number, block in graph.blocks.items():
         pooled[graph.groups[number].units] = any(end.example_dim is None for end in block.ends)
     return pooled
-
-
-class Collector:
-    """One scoring window. Graphs hold it weakly, so that one which outlives the window feeds nothing."""
-
-    def __init__(self, gradients: GradientStatistics, inputs: InputStatistics | None, units: AxisUnits) -> None:
-        self.gradients, self.inputs = gradients, inputs
-        self.any_mode = False  # whether eval-mode passes count as training
-        self.backward_pass = -1
-        together = torch.from_numpy(np.concatenate([*units.values(), np.zeros(0, int)]))
-        parts = together.to(gradients.device, non_blocking=True).split(list(map(len, units.values())))
-        self.units = dict(zip(units, parts, strict=True))
-
-    def add(self, axis: LayerAxis, repeat: int, values: Tensor, turn: int, training: bool) -> None:
-        self.backward_pass = backward_pass_id()
-        units = self.units[axis]
-        if values.shape[-1] != len(units):
-            values = values.unflatten(-1, (repeat, len(units), -1)).sum((-3, -1))
-        self.gradients.add(units, values, turn, self.counts(training))
-
-    def counts(self, training: bool) -> bool:
-        # autograd.grad, as in a gradient penalty or a saliency map, need not be the loss's gradient.
-        return (training or self.any_mode) and accumulates_gradients()
 
 
 class ConsumerHooks:
@@ -121,14 +96,16 @@ class ConsumerHooks:
         inputs, name = getattr(self.collector(), "inputs", None), self.consumer.layer.name
         # A pass on stand-in weights, as in a count, a plot or a timing, is not the user's data.
         if inputs and inputs.wants_forward(name) and isinstance(module.weight, nn.Parameter) and not is_transforming():
-            inputs.add(name, floats_in((args, kwargs))[0], None, Source.FORWARD)
+            rows = inputs.sample(name, Source.FORWARD, floats_in((args, kwargs))[0])
+            if rows:
+                inputs.add([rows])
 
     def _begin(self) -> Collector | None:
         collector = self.collector()
         if collector is None or is_transforming():
             return None
         if backward_pass_id() < 0:  # checkpointing runs forward hooks again within backward
-            collector.gradients.end_pass()
+            collector.end_pass()
         return collector
 
     def _wrap(self, module: nn.Module, x: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
@@ -209,17 +186,13 @@ class _Reader:
             dims.insert(0, reading.example_dim)
         if x.numel():
             values = _sum_of_products(x, gradient, dims)
-            source = Source.TRAINING if collector.counts(training) else Source.OTHER_BACKWARD
-            weights = collector.inputs.add(reading.axis.layer, x, gradient, source) if collector.inputs else None
-            if weights is not None and values.shape[:-1] == weights.shape:
-                values = values * weights[:, None]
-            collector.add(reading.axis, reading.port.repeat, values, turn, training)
+            collector.add(reading.axis, reading.port.repeat, values, turn, training, x, gradient)
 
     def report(self, x: Tensor, gradient: Tensor, training: bool) -> None:
         """From compiled code, whose forward pass runs no Python to mark where a pass begins."""
         if collector := self.collector():
             if collector.backward_pass != backward_pass_id():
-                collector.gradients.end_pass()
+                collector.end_pass()
             self.add(collector, x, gradient, self.next_turn(collector), training)
 
 

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -36,6 +36,19 @@ class Correlation(NamedTuple):
     rows_a_feature: float
 
 
+class Rows(NamedTuple):
+    """Some positions of one layer's input."""
+
+    layout: InputLayout
+    features: Tensor  # [examples, positions, conv groups x blocks, size + 1]; the last is always 1
+    real: Tensor | None  # false for padding
+
+    @property
+    def kind(self) -> tuple[int, torch.dtype]:
+        """Those of one kind can be added together."""
+        return len(self.features), self.features.dtype
+
+
 class InputStatistics:
     """A step's sums are staged, and join the others once it is known that the step counts."""
 
@@ -59,8 +72,8 @@ class InputStatistics:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def add(self, layer: str, x: Tensor, gradient: Tensor | None, source: Source) -> Tensor | None:
-        """Returns how much each example counted: 1, unless its inputs are far larger than the others'."""
+    def sample(self, layer: str, source: Source, x: Tensor, gradient: Tensor | None = None) -> Rows | None:
+        """A copy of what counts in this input, for `add`."""
         layout = self.layouts.get(layer)
         if layout is None or source < max(self.source, self._staged_source) or not x.numel():
             return None
@@ -69,17 +82,24 @@ class InputStatistics:
         if source > self._staged_source:
             self._staged_source, self._staged = source, {}
         self._earlier = {}
-        sums = self._sums_of(layout, self._staged)
-        rows = layout.rows(x, self.steps).to(sums.dtype)
-        weights = self._example_weights(layer, rows)
-        real = None if gradient is None else layout.real_rows(gradient, self.steps)
-        scale = weights[:, None, None] * (1 if real is None else real)
-        rows = rows.unflatten(2, (layout.copies, -1))
+        rows = layout.rows(x, self.steps).unflatten(2, (layout.copies, -1))
         if padding := layout.blocks * layout.size - rows.shape[-1]:
             rows = F.pad(rows, (0, padding))
-        rows = F.pad(rows.reshape(*rows.shape[:2], -1, layout.size), (0, 1), value=1.0)
-        rows = rows.mul_(scale[..., None]).nan_to_num_(0, 0, 0).flatten(0, 1).transpose(0, 1)
-        sums.baddbmm_(rows.mT, rows)
+        features = torch.ones(*rows.shape[:2], *layout.shape[:2], **self._like(layout))
+        features[..., :-1] = rows.reshape(*rows.shape[:2], -1, layout.size)
+        return Rows(layout, features, None if gradient is None else layout.real_rows(gradient, self.steps))
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def add(self, layers: Sequence[Rows]) -> Tensor:
+        """Returns how much each example counted in each layer: 1, unless its inputs are far larger than the others'."""
+        weights = self._example_weights(layers)
+        for (layout, features, real), scale in zip(layers, weights[..., None, None, None], strict=True):
+            rows = features.mul_(scale if real is None else scale * real[..., None])
+            rows = rows.nan_to_num_(0, 0, 0).flatten(0, 1).transpose(0, 1)
+            if not (begun := layout.layer in self._staged):
+                self._staged[layout.layer] = rows.new_empty(layout.shape)
+            self._staged[layout.layer].baddbmm_(rows.mT, rows, beta=int(begun))
         return weights
 
     @torch.inference_mode(False)
@@ -89,27 +109,35 @@ class InputStatistics:
         if self._staged and source > self.source:
             self.source, self._sums = source, {}
         for name, staged in self._staged.items() if source == self.source else ():
-            staged = staged if counts is None else staged.mul_(counts.to(staged.device))
+            factor = staged.new_ones(()) if counts is None else counts.to(staged.device)
             if name in self._sums:
                 self._earlier[name] = self._sums[name]
-                staged.add_(self._sums[name])
-            self._sums[name] = staged
-            self._correlations = None
+                torch.addcmul(self._sums[name], staged, factor, out=staged)
+            else:
+                staged.mul_(factor)
+            self._sums[name], self._correlations = staged, None
         self._staged_source, self._staged = Source.FORWARD, {}
 
-    def _example_weights(self, layer: str, rows: Tensor) -> Tensor:
-        sizes = torch.linalg.vector_norm(rows, dim=(1, 2)).log_() - math.log(rows.shape[1]) / 2
-        usual = sizes.nan_to_num(math.nan, math.nan, math.nan).nanmean()
-        earlier, passes = self._usual.get(layer, (usual, 0))
+    def _example_weights(self, layers: Sequence[Rows]) -> Tensor:
+        names = [rows.layout.layer for rows in layers]
+        sizes = torch.stack([torch.linalg.vector_norm(rows.features[..., :-1], dim=(1, 2, 3)) for rows in layers])
+        positions = torch.tensor([[rows.features.shape[1]] for rows in layers], dtype=sizes.dtype)
+        sizes = sizes.div_(positions.sqrt_().to(sizes.device, non_blocking=True)).log_()
+        usual = sizes.nan_to_num(math.nan, math.nan, math.nan).nanmean(1)
+        known = [self._usual.get(name, (size, 0)) for name, size in zip(names, usual, strict=True)]
+        before, passes = torch.stack([size for size, _ in known]), [seen for _, seen in known]
         # Earlier batches set a limit too, so that a whole wild one is noticed. The second batch judges the first.
-        for sums in (table[layer] for table in (self._sums, self._staged) if layer in table and passes == 1):
-            sums.mul_(_weights(earlier, usual.nan_to_num(math.inf)).square()).nan_to_num_(0, 0, 0)
-        self._usual[layer] = usual.fmin(earlier + math.log(FASTEST_GROWTH)), passes + 1
-        return _weights(sizes, self._usual[layer][0])
+        judged = _weights(before, usual.nan_to_num(math.inf)).square() if 1 in passes else before
+        usual = usual.fmin(before + math.log(FASTEST_GROWTH))
+        for name, seen, factor, size in zip(names, passes, judged, usual, strict=True):
+            for sums in (table[name] for table in (self._sums, self._staged) if name in table and seen == 1):
+                sums.mul_(factor).nan_to_num_(0, 0, 0)
+            self._usual[name] = size, seen + 1
+        return _weights(sizes, usual[:, None])
 
     def share(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
         if self._ranks > 1 and self.layouts:
-            sums = [self._sums_of(layout, self._sums) for layout in self.layouts.values()]
+            sums = [self._sums_of(layout) for layout in self.layouts.values()]
             together = sum_over_ranks(torch.cat([part.flatten() for part in sums])) / self._ranks
             for part, values in zip(sums, together.split([part.numel() for part in sums]), strict=True):
                 part.copy_(values.view_as(part))
@@ -145,17 +173,19 @@ class InputStatistics:
         self.source = Source.FORWARD if plain.get("forward") else Source(Source.OTHER_BACKWARD + plain["training"])
         for name in plain["sums"].keys() & self.layouts.keys():
             dtype, text = plain["sums"][name]
-            sums, values = self._sums_of(self.layouts[name], self._sums), np.frombuffer(base64.b64decode(text), dtype)
+            sums, values = self._sums_of(self.layouts[name]), np.frombuffer(base64.b64decode(text), dtype)
             sums.copy_(torch.from_numpy(values.reshape(sums.shape) * (plain["ranks"] / self._ranks)))
             if name in plain.get("usual", ()):
                 self._usual[name] = sums.new_tensor(plain["usual"][name][0]), plain["usual"][name][1]
 
-    def _sums_of(self, layout: InputLayout, table: dict[str, Tensor]) -> Tensor:
-        if layout.layer not in table:
-            weight = get_attribute(self._model, join(layout.layer, "weight"))
-            dtype = torch.promote_types(weight.dtype, torch.float32)
-            table[layout.layer] = torch.zeros(layout.shape, dtype=dtype, device=weight.device)
-        return table[layout.layer]
+    def _sums_of(self, layout: InputLayout) -> Tensor:
+        if layout.layer not in self._sums:
+            self._sums[layout.layer] = torch.zeros(layout.shape, **self._like(layout))
+        return self._sums[layout.layer]
+
+    def _like(self, layout: InputLayout) -> dict[str, Any]:
+        weight = get_attribute(self._model, join(layout.layer, "weight"))
+        return {"dtype": torch.float64 if weight.dtype == torch.float64 else torch.float32, "device": weight.device}
 
 
 def _weights(sizes: Tensor, usual: Tensor) -> Tensor:

@@ -103,8 +103,8 @@ class InputLayout:
         conv: Any = self.patch
         x = windows(x, conv.kernel_size, conv.stride, conv.padding, conv.dilation)
         grid = x.shape[1 : 1 + len(conv.kernel_size)]
-        chosen = torch.arange(grid.numel(), device=x.device)[self._positions(grid.numel(), step)]
-        places: list[Any] = [chosen // math.prod(grid[axis + 1 :]) % grid[axis] for axis in range(len(grid))]
+        chosen = np.unravel_index(np.arange(grid.numel())[self._positions(grid.numel(), step)], grid)
+        places: Any = torch.from_numpy(np.stack(chosen)).to(x.device, non_blocking=True)
         return x[(slice(None), *places)].flatten(2)
 
 
