@@ -1,34 +1,23 @@
-"""pk.Latency measured afresh, and accuracy against latency. Run it alone.
+"""Time measured afresh: after pk.Latency, and at half the MACs beside torch-pruning. Run it alone.
 
-python benchmarks/latency.py [targets] [curve]
-
-`curve` draws docs/images/accuracy-latency.png.
+python benchmarks/latency.py [targets] [widths]
 """
 
 import copy
 import sys
 import time
-from functools import partial
-from pathlib import Path
 
-import accuracy
-import fashion
+import cifar
 import torch
+import torch.nn.functional as F
+import torch_pruning as tp
 import torchvision
-from matplotlib import pyplot
+from torch import nn
 
 import prunekit as pk
 from prunekit.cli.measuring import latencies_ms
-from prunekit.reporting.plots.style import BLUE, GREEN, ORANGE
 
 NETWORKS = {"resnet18": (8, 112), "resnet50": (1, 224), "mobilenet_v3_large": (8, 160), "densenet121": (4, 128)}
-PEER = partial(accuracy.peers, importance="magnitude", is_global=False, rounds=1)
-CURVES = {
-    "prunekit, pk.Latency": (BLUE, "o", accuracy.ours, [pk.Latency(share) for share in (0.75, 0.55, 0.4)]),
-    "prunekit, pk.Macs": (GREEN, "s", accuracy.ours, [0.5, 0.3, 0.15]),
-    "torch-pruning, magnitude": (ORANGE, "^", PEER, [0.5, 0.3, 0.15]),
-    "torch-pruning, magnitude, round_to=8": (ORANGE, "v", partial(PEER, round_to=8), [0.5, 0.3, 0.15]),
-}
 
 
 def targets():
@@ -48,26 +37,38 @@ def targets():
         )
 
 
-def curve():
-    figure, panes = pyplot.subplots(1, 2, figsize=(9, 3.8), layout="constrained")
-    for ax, name in zip(panes, ("vgg", "resnet"), strict=True):
-        dense = fashion.dense(name, 0)
-        ax.plot(1, fashion.evaluate(dense, "test")[0], "k*", label="dense")
-        for label, (colour, marker, method, keeps) in CURVES.items():
-            points = []
-            for keep in keeps:
-                model = fashion.dense(name, 0)
-                method(name, 0, model, keep=keep)
-                before, after = latencies_ms([dense, model], fashion.example(), seconds=1)
-                points.append((after / before, fashion.evaluate(model, "test")[0]))
-            print(name, label, *(f"{share:.2f}: {right:.2f}%" for share, right in points), sep="  ", flush=True)
-            ax.plot(*zip(*points, strict=True), color=colour, marker=marker, linewidth=1, label=label)
-        ax.set(title={"vgg": "VGG", "resnet": "ResNet"}[name], xlabel="latency / dense", ylabel="test accuracy, %")
-    panes[0].legend(frameon=False, fontsize=8)
-    figure.savefig(Path(__file__).parents[1] / "docs" / "images" / "accuracy-latency.png", dpi=100)
+def peer_at_half(dense, x, round_to):
+    """Uniform L2 magnitude, at the least ratio that halves the MACs. The ResNet-56's padded shortcuts stay whole."""
+    for ratio in torch.arange(0.25, 0.7, 0.0125).tolist():
+        model = copy.deepcopy(dense)
+        whole = [m for m in model.modules() if isinstance(m, nn.Linear)]
+        if hasattr(model, "linear"):
+            whole += [model.conv1, *(m for name, m in model.named_modules() if name.endswith(".conv2"))]
+        options = {"pruning_ratio": ratio, "ignored_layers": whole, "round_to": round_to}
+        tp.pruner.BasePruner(model, x[:2], tp.importance.GroupMagnitudeImportance(), **options).step()
+        if pk.count(model, x[:2]).macs <= 0.505 * pk.count(dense, x[:2]).macs:
+            return model
+
+
+def widths():
+    print("| network | input | prunekit | torch-pruning | with `round_to=8` |\n|" + " --- |" * 5)
+    for name, (batch, side) in {"resnet56": (32, 32), "resnet50": (8, 128), "mobilenet_v2": (8, 160)}.items():
+        torch.manual_seed(0)
+        dense = cifar.build(56) if name == "resnet56" else torchvision.models.get_model(name)
+        model, x = copy.deepcopy(dense), torch.randn(batch, 3, side, side)
+        pruner = pk.Pruner(model, None, x[:2], keep=pk.Macs(0.5))
+        while not pruner.done:
+            with pruner.scoring():
+                for _ in range(4):
+                    F.cross_entropy(model(torch.randn_like(x)), torch.randint(10, (batch,))).backward()
+            pruner.prune()
+        models = [dense.eval(), model, peer_at_half(dense, x, None), peer_at_half(dense, x, 8)]
+        layout = {"memory_format": torch.channels_last}
+        before, *after = latencies_ms([m.to(**layout) for m in models], x.contiguous(**layout), seconds=10)
+        print(f"| {name} | {batch} x {side} px | {' | '.join(f'{ms / before:.2f}' for ms in after)} |", flush=True)
 
 
 if __name__ == "__main__":
-    for part in (targets, curve):
+    for part in (targets, widths):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()

@@ -34,17 +34,17 @@ def ours_once(model, data, seed, keep, labels=True, **options):
     pk.prune_once(model, batches[0][0][:2], batches, loss, keep=pk.Macs(keep), **options)
 
 
-def train(model, data, seed, keep, tool, distill=False):
+def train(model, data, seed, keep, tool, steps=STEPS, example_size=2, distill=False, **options):
     """Both tools get the same distillation: for the peer, it comes from a pruner that never prunes."""
-    example = next(cifar.batches(data, seed, 1, augment=False))[0][:2]
+    example = next(cifar.batches(data, seed, 1, augment=False))[0][:example_size]
     optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
-    options = {"keep": pk.Macs(keep)} if tool == "prunekit" else {"score": "l2"}
+    options |= {"keep": pk.Macs(keep) if isinstance(keep, float) else keep} if tool == "prunekit" else {"score": "l2"}
     with pk.Pruner(model, optimizer, example, distill=distill, **options) as pruner:
         if tool != "prunekit":
             optimizer = torch.optim.SGD(peer(model, example, keep).parameters(), RATE, momentum=0.9, weight_decay=1e-4)
         model.train()
-        for step, (x, y) in enumerate(cifar.batches(data, seed, STEPS, augment=True)):
-            optimizer.param_groups[0]["lr"] = RATE * min((step + 1) / (0.1 * STEPS), (STEPS - step) / (0.9 * STEPS))
+        for step, (x, y) in enumerate(cifar.batches(data, seed, steps, augment=True)):
+            optimizer.param_groups[0]["lr"] = RATE * min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps))
             loss = F.cross_entropy(model(x), y)
             optimizer.zero_grad()
             (loss + pruner.distillation_loss(x) if distill else loss).backward()
