@@ -122,8 +122,9 @@ class InOrder(transformers.Trainer):
         return SequentialSampler(self.train_dataset)
 
 
-def trainer_run(folder, resume=None, ranks=1, **options):
+def trainer_run(folder, resume=None, ranks=1, net=None, **options):
     model = WithLoss()
+    model.net = net or model.net
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,
@@ -193,13 +194,35 @@ def test_lightning_distills_like_a_plain_loop_and_resumes(tmp_path, kind):
     model, options = Lit(), {"kind": kind, "distill": True}
     unbroken = lightning_run(tmp_path, **options)
     assert_same(unbroken, taught_run(model, lambda x, y: x, lambda x, y: F.cross_entropy(model(x), y)), 1e-4)
-    assert_same(lightning_run(tmp_path / "again", tmp_path / "epoch=3.ckpt", **options), unbroken)
+    assert_same(lightning_run(tmp_path / "again", tmp_path / "epoch=3.ckpt", kind=kind), unbroken)
 
 
 def test_trainer_distills_like_a_plain_loop_and_resumes(tmp_path):
     model, unbroken = WithLoss(), trainer_run(tmp_path, distill=True)
     assert_same(unbroken, taught_run(model, lambda x, y: (x, y), lambda x, y: model(x, y)["loss"]), 1e-4)
     assert_same(trainer_run(tmp_path / "again", str(tmp_path / "checkpoint-8"), distill=True), unbroken)
+
+
+def test_a_trainer_checkpoint_keeps_its_teacher_through_a_later_run_and_a_move(tmp_path):
+    unbroken = trainer_run(tmp_path / "old", distill=True)
+    (tmp_path / "old/checkpoint-8").rename(tmp_path / "old/kept")
+    trainer_run(tmp_path / "old", str(tmp_path / "old/kept"))
+    torch.manual_seed(1)
+    trainer_run(tmp_path / "old", net=chain(10, 8), distill=True)
+    folder = (tmp_path / "old").rename(tmp_path / "new")
+    assert len(list(folder.glob("prunekit-teacher*"))) == 2
+    assert_same(trainer_run(folder, str(folder / "kept")), unbroken)
+
+
+def test_the_trainer_resumes_groups_whose_names_json_sorts_differently(tmp_path):
+    def deep():
+        torch.manual_seed(0)
+        return chain(*[6] * 5)
+
+    names = [group.name for group in pk.Pruner(deep(), None, X).groups]
+    assert names != sorted(names)
+    unbroken = trainer_run(tmp_path, net=deep())
+    assert_same(trainer_run(tmp_path / "again", str(tmp_path / "checkpoint-8"), net=deep()), unbroken)
 
 
 def test_all_three_on_two_processes(tmp_path):

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 from torch import nn
@@ -14,7 +15,7 @@ from ..surgery.loading import resize_on_load
 from ..utils import map_tensors, require
 
 _Callback: Any = require("transformers", "huggingface").TrainerCallback
-_KEY, _TEACHER = "prunekit", "prunekit-teacher.pt"
+_KEY = "prunekit"
 
 
 class PruningCallback(_Callback):
@@ -47,13 +48,15 @@ class PruningCallback(_Callback):
         example = map_tensors(lambda tensor: tensor.to(args.device), self._example)
         options = {"scaler": trainer.accelerator.scaler, **self._options}
         self.pruner = Pruner(trainer.model_wrapped, trainer.optimizer, example, **options)
+        self._teacher_file: Path | None = None
         if saved := state.stateful_callbacks.get(_KEY):
             if path := saved.get("distillation", {}).get("teacher"):
+                if (here := Path(args.output_dir, Path(path).name).absolute()).exists():  # the folder may have moved
+                    path = self._teacher_file = here
                 saved = saved | {"distillation": saved["distillation"] | {"teacher": read_weights(path)}}
             self.pruner.load_state_dict(saved)
         self.pruner.__enter__()
-        self._teacher_file: Path | None = None
-        if self._options.get("distill"):
+        if self.pruner._distiller:
             self._compute_loss = getattr(trainer.compute_loss, "plain", trainer.compute_loss)
             trainer.compute_loss = partial(self._taught_loss)
             trainer.compute_loss.plain = self._compute_loss
@@ -82,7 +85,8 @@ class PruningCallback(_Callback):
             saved = state.stateful_callbacks[_KEY] = self.pruner.state_dict()
             if teacher := saved.get("distillation", {}).get("teacher"):  # too large for JSON, and never changes
                 if self._teacher_file is None:
-                    self._teacher_file = Path(args.output_dir, _TEACHER).absolute()
+                    # Checkpoints of an earlier run in this folder keep their own teacher.
+                    self._teacher_file = Path(args.output_dir, f"prunekit-teacher-{uuid4().hex[:8]}.pt").absolute()
                     if args.should_save:
                         self._teacher_file.parent.mkdir(parents=True, exist_ok=True)
                         torch.save(teacher, self._teacher_file)

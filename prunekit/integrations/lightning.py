@@ -60,7 +60,7 @@ class PruningCallback(_Callback):
         self._step = trainer.global_step
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
-        if self.pruner and self._options.get("distill"):
+        if self.pruner and self.pruner._distiller:
             with trainer.precision_plugin.forward_context():
                 term = self.pruner.distillation_loss(None) / trainer.accumulate_grad_batches
             scaler = getattr(trainer.precision_plugin, "scaler", None)  # it has scaled the loss already

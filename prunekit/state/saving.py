@@ -123,10 +123,9 @@ def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel) -
     if settings.blocks and groups.keys() != graph.numbers.keys():
         graph = _with_saved_names(graph, groups)
         reference = graph.traced_widths, state["timing"]["latency"]
-    if groups.keys() != graph.numbers.keys() or not (settings.blocks or list(groups) == list(graph.numbers)):
-        names = sorted(groups.keys() ^ graph.numbers.keys()) or ["their order"]
+    if names := sorted(groups.keys() ^ graph.numbers.keys()):
         raise PruneError(f"{_OTHER_MODEL}: the groups differ in {some(names)}. {_REMEDY}")
-    groups = {name: groups[name] for name in graph.numbers}
+    groups = {name: groups[name] for name in graph.numbers}  # JSON may have sorted them
     mask, origins = graph.whole(), present.origins.copy()
     for traced, (name, group) in zip(graph.groups, groups.items(), strict=True):
         kept = group["original_indices"]
