@@ -1,7 +1,7 @@
 """Prune with a few hundred examples and no training."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -17,6 +17,8 @@ from .graph.example import Example
 from .pruner import Pruner
 from .recovery.matching import View, random_probe
 from .recovery.reconstruction import evaluating, prepare
+from .surgery.apply import set_values
+from .surgery.journal import Journal, transaction
 from .surgery.plan import plan_between
 from .utils import map_tensors, progress, stored_tensors, tensors_in, widened
 
@@ -61,6 +63,7 @@ def prune_once(
 
     Raises:
         PruneError: If there are no batches, the model or the loss fails on one, or the target cannot be reached.
+            The model is then as it was, and so it is after Ctrl-C.
 
     Example:
         >>> pk.prune_once(model, x, [x for x, _ in loader], keep=pk.Macs(0.5), refine=10).done
@@ -75,7 +78,7 @@ def prune_once(
     pruner._calibrator.keeps_inputs = False  # the reconstruction comes once, at the end
     score = loss or partial(_output_loss, Example(example, options.get("forward")), torch.Generator().manual_seed(0))
     recorder, reconstruction = SampleRecorder(wrappers.model), None
-    with evaluating(model), pruner:
+    with evaluating(model), _undone_on_error(pruner) as journal, pruner:
         while not pruner.done:
             reconstructs = options["repair"] and not pruner.history
             with pruner.scoring(), _levelling(wrappers.model) if loss and options["repair"] else nullcontext():
@@ -85,11 +88,28 @@ def prune_once(
                         _backward(model, call, _OWN_LOSS if loss else _NO_LOSS)
             if reconstructs:
                 reconstruction = prepare(model, graph, recorder.samples)
+                if reconstruction:  # this undo comes last, and takes the rounding out of the others
+                    journal.on_undo(partial(set_values, wrappers.model, stored_tensors(reconstruction.dense)))
             pruner.prune()
         if reconstruction:
             reconstruction.run(plan_between(graph, graph.whole(), pruner._submodel.mask), refine)
             wrappers.ranks.broadcast(stored_tensors(wrappers.model).values())
     return pruner
+
+
+@contextmanager
+def _undone_on_error(pruner: Pruner) -> Iterator[Journal]:
+    """Or running the call again, as after Ctrl-C in a notebook, would prune a model that is already smaller."""
+    journal = pruner._outer_journal = Journal(pruner._wrappers)
+    try:
+        yield journal
+    except BaseException:
+        with transaction(pruner._wrappers):
+            journal.undo()
+        raise
+    finally:
+        journal.forget()
+        del pruner._outer_journal
 
 
 def _check(batches: Any, loss: Any, refine: Any, options: Mapping[str, Any]) -> None:

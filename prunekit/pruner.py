@@ -39,7 +39,7 @@ from .state.phases import Phase, Progress
 from .state.summary import Summary, summarise
 from .surgery.apply import Located, apply, locate
 from .surgery.followers import unwrap_followers
-from .surgery.journal import transaction
+from .surgery.journal import Journal, transaction
 from .surgery.optimizers import gather_optimizers, state_cuts
 from .surgery.plan import Plan
 from .utils import full_precision
@@ -104,6 +104,7 @@ class Pruner:
 
     _progress = Progress(seed=0, window=0)  # for __del__, if construction fails
     _distiller: Distiller | None = None
+    _outer_journal: Journal | None = None  # prune_once's, which can undo all its rounds
 
     def __init__(
         self,
@@ -130,7 +131,8 @@ class Pruner:
         if scaler is not None and not hasattr(scaler, "scale"):
             raise PruneError(f"scaler must be the loop's torch.amp.GradScaler, not {type(scaler).__name__}.")
         if not isinstance(distill, bool):
-            raise PruneError(f"distill must be True or False, not {distill!r}. The teacher is the dense model itself.")
+            kind = type(distill).__name__
+            raise PruneError(f"distill must be True or False, not {kind}. The teacher is the dense model itself.")
         settings = Settings(keep, rounds, units, score, allocation, round_to, min_channels, window, repair, blocks)
         self._wrappers = Wrappers(model)
         model, ranks, example = self._wrappers.model, self._wrappers.ranks, Example(example, forward)
@@ -214,7 +216,7 @@ class Pruner:
         if self._progress.phase is Phase.CREATED:
             self.__enter__()
         if self._distiller:
-            self._distiller.forget()
+            self._distiller.end_step()
         if self.done:
             return None
         try:
@@ -301,7 +303,7 @@ class Pruner:
             A scalar, weighted for a loss such as cross-entropy.
 
         Raises:
-            PruneError: Without `distill=True`, or if the model has not run since the last call.
+            PruneError: Without `distill=True`, or if the model has not run on `x` since the last call.
 
         Example:
             >>> with pk.Pruner(model, optimizer, x, distill=True) as pruner:
@@ -379,11 +381,11 @@ class Pruner:
             >>> pk.Pruner(model, optimizer, x).load_state_dict(pruner.state_dict())
         """
         submodel, progress, calibrator, distiller = saving.load(state, self._submodel, self._calibrator)
-        self._calibrator.detach()
         if self._distiller and distiller:
             self._distiller.detach()
         elif self._distiller:  # the saved run had no teacher
-            self._distiller.adopt(submodel.mask)
+            self._distiller.adopt(submodel.mask, submodel.dense["params"])
+        self._calibrator.detach()
         self._distiller = distiller or self._distiller
         was_open = self._progress.phase.is_open
         self._submodel, self._progress, self._calibrator = submodel, progress, calibrator
@@ -397,6 +399,8 @@ class Pruner:
         """
         keep, was_open = self._submodel.settings.keep, self._progress.phase.is_open
         self._move_to(self._progress.closed())
+        if was_open and self._distiller:
+            self._distiller.warn_if_unused()
         if was_open and keep and not self.done:
             share = self._submodel.size / self._submodel.dense[keep.measure]
             warn(
@@ -541,12 +545,15 @@ class Pruner:
             with transaction(self._wrappers) as journal, full_precision(model):
                 with refitting(journal, [model, *self._followers.values()], statistics, plan):
                     apply(plan, model, journal, self._optimizers, self._followers)
+                changes = journal.changes() if self._outer_journal else []
                 if distiller := self._distiller:
                     journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))
                 journal.assign(self, "_submodel", after)
                 journal.assign(self, "_progress", self._progress.pruned(event, is_round, after.done))
                 for gathered in ("gradients", "inputs", "recent"):
                     journal.assign(self._calibrator, gathered, None)
+                if self._outer_journal:
+                    self._outer_journal.extend(changes)
         del statistics, recent
         event = replace(event, seconds=time.perf_counter() - start)
         self._progress = replace(self._progress, history=(*self._progress.history[:-1], event))

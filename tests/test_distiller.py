@@ -106,6 +106,34 @@ def test_it_works_on_a_compiled_model():
     assert_same(run(lambda model: torch.compile(model, backend="aot_eager")), run(lambda model: model), 1e-3)
 
 
+def test_a_pass_for_a_metric_does_not_replace_the_one_that_trains():
+    model, x = Residual().eval(), images()
+    with pk.Pruner(model, None, x, distill=True) as pruner:
+        pruner.remove(pruner.groups[0].name, [0])
+        model(x)
+        wanted = torch.autograd.grad(pruner.distillation_loss(x), model.head.weight)
+        model(x)
+        with torch.no_grad():
+            model(2 * x)
+        assert_same(torch.autograd.grad(pruner.distillation_loss(x.clone()), model.head.weight), wanted)
+        with torch.no_grad():
+            model(2 * x)
+            assert pruner.distillation_loss(2 * x) > 0
+            model(x)
+        with pytest.raises(pk.PruneError, match="without gradients"):
+            pruner.distillation_loss(x)
+
+
+def test_a_teacher_that_is_never_asked_or_not_dense_is_reported():
+    model = Residual()
+    pruner = pk.Pruner(model, None, images(), score="l2", distill=True)
+    with pytest.warns(pk.PruneWarning, match="Nothing was distilled"), pruner:
+        pruner.prune_every(1)
+    state = {key: value for key, value in pruner.state_dict().items() if key != "distillation"}
+    with pytest.warns(pk.PruneWarning, match="its own teacher"):
+        pk.Pruner(model, None, images(), distill=True).load_state_dict(state)
+
+
 def test_misuse_is_named():
     model, x = Residual(), images()
     with pytest.raises(pk.PruneError, match="distill=True"):
@@ -121,6 +149,9 @@ def test_misuse_is_named():
         model(x)
         with pytest.raises(pk.PruneError, match="the x that the model got"):
             pruner.distillation_loss((x, x))
+        model(x.flip(3))
+        with pytest.raises(pk.PruneError, match="not what the model got"):
+            pruner.distillation_loss(x)
     model(x)
     with pytest.raises(pk.PruneError, match="not closed"):
         pruner.distillation_loss(x)

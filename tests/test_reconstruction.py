@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from functools import wraps
+from functools import partial, wraps
 
 import numpy as np
 import pytest
@@ -184,12 +184,12 @@ def test_it_is_no_worse_than_a_plain_cut_with_few_examples(count, seed):
 
 def test_the_warning_says_how_many_examples_would_do():
     model, x = nn.Sequential(nn.Linear(8, 128), nn.ReLU(), nn.Linear(128, 4)), torch.randn(4096, 8)
-    with pytest.warns(pk.PruneWarning, match=r"refit 2 well.*32 examples") as caught:
+    with pytest.warns(pk.PruneWarning, match=r"refit `2` well.*32 examples") as caught:
         pk.prune_once(copy.deepcopy(model), x[:2], [x[:32]], keep=pk.Channels(0.5), refine=0)
     enough = int(str(caught[0].message).partition("about ")[2].split()[0])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        pk.prune_once(model, x[:2], [x[: enough + 8]], keep=pk.Channels(0.5), refine=0)
+        pk.prune_once(model, x[:2], [x[:enough]], keep=pk.Channels(0.5), refine=0)
 
 
 class Pooled(nn.Module):
@@ -271,19 +271,51 @@ def test_half_precision_weights_are_refined():
     assert error(models[1], dense, data[0]) < error(models[0], dense, data[0])
 
 
-@pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
-def test_a_failure_in_refinement_leaves_the_fitted_model(monkeypatch, failure):
-    def spoil(model, *_):
-        model.head.weight.mul_(torch.nan)
-        raise failure
+def spoil(failure, model, *_):
+    model.head.weight.mul_(torch.nan)
+    raise failure
 
+
+def test_a_failure_in_refinement_leaves_the_fitted_model(monkeypatch):
     dense, data = Residual(), images(128).split(32)
     fitted, model = copy.deepcopy(dense), copy.deepcopy(dense)
     pk.prune_once(fitted, images(), data, keep=pk.Macs(0.5), refine=0)
-    monkeypatch.setattr(reconstruction, "refine", spoil)
-    with pytest.raises(failure) if failure is KeyboardInterrupt else pytest.warns(pk.PruneWarning, match="refinement"):
+    monkeypatch.setattr(reconstruction, "refine", partial(spoil, RuntimeError))
+    with pytest.warns(pk.PruneWarning, match="refinement"):
         pk.prune_once(model, images(), data, keep=pk.Macs(0.5))
     assert_same(model.state_dict(), fitted.state_dict())
+
+
+@pytest.mark.parametrize("options", [{}, {"repair": False}, {"blocks": True}])
+@pytest.mark.parametrize("stop", ["a later round", "Ctrl-C"])
+def test_a_call_that_fails_late_leaves_the_dense_model(monkeypatch, stop, options):
+    def loss(model, x):
+        if pk.count(model, x).macs < 0.6 * macs and (stop != "Ctrl-C" or options.get("repair") is False):
+            raise KeyboardInterrupt if stop == "Ctrl-C" else ValueError
+        return model(x).square().mean()
+
+    model, x = Residual(), images()
+    model(x).sum().backward()
+    before, macs = copy.deepcopy(model), pk.count(model, x).macs
+    gradients = [p.grad.clone() for p in model.parameters()]
+    monkeypatch.setattr(reconstruction, "refine", partial(spoil, KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt if stop == "Ctrl-C" else pk.PruneError):
+        pk.prune_once(model, x, images(64).split(32), loss, keep=pk.Macs(0.1), **options)
+    assert_same(model.state_dict(), before.state_dict(), 0)
+    assert_same([p.grad for p in model.parameters()], gradients, 0)
+    assert repr(model) == repr(before) and all(p.requires_grad for p in model.parameters())
+    assert_same(model(x), before(x), 0)
+
+
+def test_a_batch_with_nan_is_named_and_left_out():
+    dense, data = Residual(), list(images(128).split(32))
+    clean, model, bad = copy.deepcopy(dense), copy.deepcopy(dense), images(32)
+    bad[0, 0, 0, 0] = torch.nan
+    options = {"keep": pk.Macs(0.5), "score": "l2", "refine": 0}
+    pk.prune_once(clean, images(), data, **options)
+    with pytest.warns(pk.PruneWarning, match="1 of 5 batches hold NaN"):
+        pk.prune_once(model, images(), [bad, *data], **options)
+    assert error(model, dense, data[0]) < 1.1 * error(clean, dense, data[0])
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,9 @@ class Settings:
         if self.allocation not in ("global", "uniform"):
             raise PruneError(f"Unknown allocation {self.allocation!r}. Choose 'global' or 'uniform'.")
         if self.repair is not None and not isinstance(self.repair, bool):
-            raise PruneError(f"repair must be True (full), False (none) or None (light), not {self.repair!r}.")
+            raise PruneError(
+                f"repair must be True (full), False (none) or None (as far as is cheap), not {self.repair!r}."
+            )
         if not isinstance(self.blocks, bool):
             raise PruneError(f"blocks must be True or False, not {self.blocks!r}. Protect single blocks with `ignore`.")
         if self.blocks and self.allocation == "uniform":

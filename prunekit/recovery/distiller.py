@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration.attachment import Attachment
-from ..errors import PruneError, brief
+from ..errors import PruneError, brief, warn
 from ..graph.example import Example
 from ..graph.graph import Graph
 from ..runtime.wrappers import is_redirected
@@ -34,6 +34,7 @@ class Distiller:
         self.model, self.graph, self.features = model, graph, features
         self.teacher: Teacher | None = None
         self.kept: dict[str, list[int]] = {}  # the teacher's channels that each feature still has
+        self._stepped = self._taught = False
         self._last = _LastPass()
         self._attachments: list[Attachment] = []
 
@@ -53,9 +54,14 @@ class Distiller:
         if is_open:
             self.copy_teacher()
 
-    def adopt(self, mask: np.ndarray) -> None:
+    def adopt(self, mask: np.ndarray, dense_params: float) -> None:
         """Go on from these units, with the teacher that there is or else the model as it is now."""
         teacher = self.copy_teacher().model
+        if sum(parameter.numel() for parameter in teacher.parameters()) < dense_params:
+            warn(
+                "The saved run did not distill, so the pruned model is its own teacher. To learn from the dense one, "
+                "load that into a pk.distill.Teacher."
+            )
         plan = plan_between(self.graph, self.graph.whole(), mask)
         whole = [cut for cut in plan.cuts if get_attribute(teacher, cut.key).shape[cut.dim] == cut.length]
         self.kept = kept_after(plan._replace(cuts=whole), self.features, {})
@@ -81,6 +87,14 @@ class Distiller:
     def forget(self) -> None:
         self._last.clear()
 
+    def end_step(self) -> None:
+        self._stepped = True
+        self.forget()
+
+    def warn_if_unused(self) -> None:
+        if self._stepped and not self._taught:
+            warn("Nothing was distilled. Add pruner.distillation_loss(x) to the loss, or leave out distill=True.")
+
     def copy_teacher(self) -> Teacher:
         self.teacher = self.teacher or Teacher(self.model)
         return self.teacher
@@ -88,11 +102,17 @@ class Distiller:
     def loss(self, example: Example | None) -> Tensor:
         """Without an example, the teacher gets the arguments that the model got."""
         calls, ours, teacher = list(self._last.calls), dict(self._last.features), self.copy_teacher().model
+        differentiable, self._taught = self._last.differentiable, True
         self.forget()
         if not calls and not ours:
             raise PruneError(
                 "distillation_loss needs a forward pass of the model first, and one more for each further call. "
                 "Call it right after model(x), while the pruner is not closed."
+            )
+        if calls and torch.is_grad_enabled() and not differentiable:
+            raise PruneError(
+                "The model's last forward pass ran without gradients, so distillation_loss would teach it nothing. "
+                "Run both under torch.no_grad(), or neither."
             )
         if example is None and len(calls) != 1:
             raise PruneError(
@@ -100,6 +120,8 @@ class Distiller:
                 "whole model there, or add pruner.distillation_loss(x) to the loss in a loop of your own."
             )
         name, args, kwargs, result = calls[-1] if calls else ("", (), {}, None)
+        if example and not example.forward and not name and _differs(example.value, (args, kwargs)):
+            raise PruneError("x is not what the model got in its last forward pass. Pass that batch, right after it.")
         with torch.no_grad(), capturing(teacher, self.features) as theirs, _explained():
             taught = (
                 example.call(teacher, example.copied()) if example else teacher.get_submodule(name)(*args, **kwargs)
@@ -145,6 +167,15 @@ class Distiller:
         return distiller
 
 
+def _differs(given: Any, received: Any) -> bool:
+    """Whether a given tensor equals none of the received ones of its kind. A wrapper may have cast or moved it."""
+    for x in tensors_in(given):
+        alike = [y for y in tensors_in(received) if (y.shape, y.dtype, y.device) == (x.shape, x.dtype, x.device)]
+        if alike and not any(y is x or x.allclose(y, 0, 0, equal_nan=True) for y in alike):
+            return True
+    return False
+
+
 @contextmanager
 def _explained() -> Iterator[None]:
     try:
@@ -159,16 +190,22 @@ class _LastPass:
     def __init__(self) -> None:
         self.calls: list[tuple[Any, tuple, dict[str, Any], Any]] = []
         self.features: dict[str, Tensor] = {}
-        self.inside_model = False
+        self.inside_model = self.differentiable = False
         self.redirected: tuple | None = None  # the arguments of a call that is no forward pass
 
     def clear(self) -> None:
-        self.calls, self.features, self.inside_model = [], {}, False
+        self.calls, self.features, self.inside_model, self.differentiable = [], {}, False, False
+
+    def ignores(self) -> bool:
+        """A pass for a metric does not replace the one that trains."""
+        return self.differentiable and not torch.is_grad_enabled()
 
     def enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if is_redirected(module):
             self.redirected = args
             return self.clear()
+        if self.ignores():
+            return None
         if not name or (not self.inside_model and any(call[0] in ("", name) for call in self.calls)):
             self.clear()  # another pass begins
         self.inside_model |= not name
@@ -176,9 +213,10 @@ class _LastPass:
     def leave(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         if args is self.redirected:
             self.redirected = None
-        elif not name or not self.inside_model:
+        elif (not name or not self.inside_model) and not self.ignores():
             self.calls.append((name, args, kwargs, result))
-            self.inside_model = False
+            self.inside_model, self.differentiable = False, torch.is_grad_enabled()
 
     def note(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-        self.features[name] = next(tensors_in(result))
+        if not self.ignores():
+            self.features[name] = next(tensors_in(result))

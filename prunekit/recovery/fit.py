@@ -21,6 +21,7 @@ MOST_BYTES = 2 << 30  # of the activations that wait between layers
 MOST_FEATURES = 8192  # inputs or outputs of a layer that is fitted
 ROWS_A_FEATURE, LEAST_ROWS, MOST_ENTRIES = 64, 1 << 14, 1 << 26  # rows that one layer samples
 ENOUGH_ROWS_A_FEATURE = 2
+SPARE = 1.25  # in the advice, since other examples leave other widths and hold out other rows
 
 
 class _Pass:
@@ -107,9 +108,10 @@ def fit_in_order(
                 offset.add_(fit[1].flatten(), alpha=1 if offset is product.given["bias"] else -1)
     if short and warns:
         examples = sum(each.sample.size for each in passes)
+        layers, enough = some((f"`{name}`" for name in short), 3), examples * max(short.values()) * SPARE
         warn(
-            f"The batches give too few rows to refit {some(short, 3)} well. They hold {examples:,} examples, and "
-            f"about {math.ceil(examples * max(short.values())):,} like them would do."
+            f"The batches give too few rows to refit {layers} well. They hold {examples:,} examples, and "
+            f"about {math.ceil(enough):,} like them would do."
         )
 
 

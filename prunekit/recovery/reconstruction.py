@@ -42,6 +42,7 @@ class Reconstruction:
     def __init__(self, model: nn.Module, graph: Graph, samples: Sequence[Sample]) -> None:
         self.model, self.dense = model, Teacher(model).model
         with torch.no_grad():
+            samples = self._finite(samples)
             samples = split(samples) if can_split(self.dense, samples[0]) else samples
         self.unseen = samples[::HELD_OUT]
         self.seen = [sample for n, sample in enumerate(samples) if n % HELD_OUT]
@@ -81,6 +82,18 @@ class Reconstruction:
                 warn(f"The model is pruned, but its {name} failed and was undone ({brief(failure)}). Fine-tune it.")
             finally:
                 set_values(self.model, best)
+
+    def _finite(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        """An infinite input may be a mask, so the dense model's result decides."""
+
+        def is_sound(sample: Sample) -> bool:
+            suspect = not all(x.isfinite().all() for x in tensors_in(sample.arguments))
+            return not suspect or not any(x.isnan().any() for x in tensors_in(sample.run(self.dense)))
+
+        if 0 < len(sound := list(filter(is_sound, samples))) < len(samples):
+            lost = len(samples) - len(sound)
+            warn(f"{lost} of {len(samples)} batches hold NaN or infinity, and are not fitted to. Check the data.")
+        return sound or samples
 
     def _refine(self, steps: int | None) -> None:
         if steps == 0:

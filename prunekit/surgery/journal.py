@@ -55,6 +55,13 @@ class Journal:
         if self._wrappers:
             self._undo.append(action)
 
+    def changes(self) -> list[Callable[[], Any]]:
+        """The undo of each change so far, for a journal that outlasts this one."""
+        return list(self._undo)
+
+    def extend(self, changes: list[Callable[[], Any]]) -> None:
+        self._undo += changes
+
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
