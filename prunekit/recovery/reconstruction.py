@@ -54,13 +54,15 @@ class Reconstruction:
     def run(self, plan: Plan, steps: int | None, warns: bool = True) -> None:
         """`plan` is the one that takes the dense model to the pruned one.
 
-        A stage stands only if it does better on the held-out samples than all before it, the plain cut included.
+        A stage stands only if it does better on the held-out samples than what stood before it. The repair has seen
+        those samples, which flatters it, so the fit need only beat the plain cut.
         `warns` says whether the user chose the samples, and so should hear if a layer needs more.
         """
         self.kept = kept_after(plan, self.features, {})
         targets = [self._view(self.dense, sample) for sample in self.unseen]
         with trial(plan, self.dense):
-            least, best = self._error(self.dense, targets), host_copy(self.dense)
+            least = plain = self._error(self.dense, targets)
+            best = host_copy(self.dense)
         if not self.seen or sum(map(self._rows, targets)) < LEAST_ROWS:
             set_values(self.model, best)
             remedy = "Pass hundreds" if warns else "Score more of them before a prune"
@@ -73,9 +75,9 @@ class Reconstruction:
         for name, stage in stages.items():
             try:
                 stage()
-                error = self._error(self.model, targets)
-                _log.info("held-out error after %s: %.4g, against %.4g", name, error, least)
-                least, best = (error, host_copy(self.model)) if error <= least else (least, best)
+                error, bar = self._error(self.model, targets), plain if name == "fit" else least
+                _log.info("held-out error after %s: %.4g, against %.4g", name, error, bar)
+                least, best = (error, host_copy(self.model)) if error <= bar else (least, best)
             except PruneWarning:  # the user has made warnings errors
                 raise
             except Exception as failure:
