@@ -16,6 +16,7 @@ import prunekit as pk
 from prunekit.calibration.samples import Sample
 from prunekit.graph.tape import Replay, Tape
 from prunekit.recovery import augmentation, fit, reconstruction
+from prunekit.recovery.matching import View
 from prunekit.surgery.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:The batches give too few rows")
@@ -349,3 +350,14 @@ def test_images_are_augmented_only_in_ways_that_the_model_ignores():
     (new,), _ = augmentation.augmented(sample, changes[:2], torch.Generator().manual_seed(0)).arguments
     assert new.is_contiguous(memory_format=torch.channels_last) and not torch.equal(new, x)
     assert all(torch.isin(a, b).all() for a, b in zip(new, x, strict=True))
+
+
+def test_running_text_is_recombined_from_stretches_of_itself():
+    rows = torch.arange(6 * 14).view(6, 14)
+    texts = [Sample(((x,), {"labels": x + 1}), []) for x in rows.split(4)]
+    per_token, per_row = (View([torch.zeros(*shape, 9)], True, {}) for shape in ((4, 14), (4,)))
+    assert augmentation.is_running_text(texts[0], per_token) and not augmentation.is_running_text(texts[0], per_row)
+    assert not augmentation.is_running_text(Sample(texts[0].arguments, [rows[:4] > 2]), per_token)
+    (x,), keywords = augmentation.recombined(texts, torch.Generator().manual_seed(0)).arguments
+    assert x.shape == (4, 14) and keywords["labels"].equal(x + 1)
+    assert all(piece.diff().eq(1).all() for piece in x.split(4, 1)) and not x.diff().eq(1).all()

@@ -1,5 +1,6 @@
-"""More inputs for refinement, from a few images. The dense model gives their targets, so they need no labels."""
+"""More inputs for refinement, from a few images or texts. The dense model gives their targets, so they need no labels."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from ..calibration.samples import Sample
 from ..utils import map_tensors, tensors_in, widened
 from .matching import View
 
-LEAST_SIDE = 16
+LEAST_SIDE, PIECES = 16, 4
 MOST_CHANGE = 0.3  # in the dense model's output, as a share of its variance over the examples
 
 Augmentation = Callable[[Tensor, torch.Generator], Tensor]
@@ -62,6 +63,25 @@ def augmented(sample: Sample, changes: Sequence[Augmentation], generator: torch.
         return result
 
     return _changed(sample, augment) if changes else sample
+
+
+def is_running_text(sample: Sample, view: View) -> bool:
+    """Rows of tokens with no padding, for a model that predicts at each. Pieces of such rows make new ones."""
+    tensors = list(tensors_in(sample.arguments))
+    if sample.masks or not tensors or not view.are_logits or view.outputs[0].dim() != 3:
+        return False
+    return all(x.shape == view.outputs[0].shape[:2] and not x.is_floating_point() for x in tensors)
+
+
+def recombined(samples: Sequence[Sample], generator: torch.Generator) -> Sample:
+    """In the first sample's shape, each row from `PIECES` stretches of any rows. All hold running text."""
+    columns = list(zip(*(tensors_in(sample.arguments) for sample in samples), strict=True))
+    (rows, length), total = columns[0][0].shape, sum(x.numel() for x in columns[0])
+    piece = math.ceil(length / PIECES)
+    starts = torch.randint(total - piece + 1, (rows, PIECES, 1), generator=generator)
+    index = (starts + torch.arange(piece)).flatten(1)[:, :length]
+    made = {column[0]: torch.cat([x.flatten() for x in column])[index] for column in columns}
+    return replace(samples[0], arguments=map_tensors(made.__getitem__, samples[0].arguments))
 
 
 def _are_images(x: Tensor) -> bool:

@@ -18,7 +18,7 @@ from ..runtime.wrappers import Wrappers
 from ..surgery.apply import set_values, trial
 from ..surgery.plan import Plan
 from ..utils import stored_tensors, tensors_in
-from .augmentation import augmented, harmless_augmentations
+from .augmentation import augmented, harmless_augmentations, is_running_text, recombined
 from .distillation import Teacher
 from .features import capturing, find_features, kept_after
 from .fit import fit_in_order
@@ -109,7 +109,13 @@ class Reconstruction:
         generator = torch.Generator().manual_seed(0)
         orders = (torch.randperm(len(self.seen), generator=generator).tolist() for _ in itertools.count())
         samples = (augmented(self.seen[n], changes, generator) for order in orders for n in order)
-        refine(self.model, partial(self._loss, cached=not changes), samples, steps or most)
+        view = self._view(self.dense, self.seen[0])
+        if is_text := is_running_text(self.seen[0], view) and not any(sample.masks for sample in self.seen):
+            samples = (recombined(self.seen, generator) for _ in itertools.count())
+        steps = steps or most
+        # A transformer needs many steps to recover from the noise of a high rate.
+        rate_scale = 1 if changes else min(steps / most, 1) ** 0.5
+        refine(self.model, partial(self._loss, cached=not changes and not is_text), samples, steps, rate_scale)
 
     def _rows(self, view: View) -> int:
         """How many examples or positions it holds."""

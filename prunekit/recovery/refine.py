@@ -17,7 +17,7 @@ PEAK = 4  # the peak rate over the largest at which a first step does not double
 Loss = Callable[[Sample], Tensor]
 
 
-def refine(model: nn.Module, loss: Loss, samples: Iterator[Sample], steps: int) -> None:
+def refine(model: nn.Module, loss: Loss, samples: Iterator[Sample], steps: int, rate_scale: float) -> None:
     """Each tensor's rate is a share of its root mean square, so no layer needs a rate of its own."""
     # A few examples reach a few rows of an embedding, and would fit those to themselves.
     tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
@@ -35,7 +35,7 @@ def refine(model: nn.Module, loss: Loss, samples: Iterator[Sample], steps: int) 
             if parameter.dtype != master.dtype:
                 parameter.copy_(master)
 
-    rate = _rate(parameters, sizes, gradients(next(samples)), partial(loss, next(samples)))
+    rate = rate_scale * _rate(parameters, sizes, gradients(next(samples)), partial(loss, next(samples)))
     optimizer = torch.optim.Adam([{"params": [m], "lr": rate * size} for m, size in zip(masters, sizes, strict=True)])
     schedule = LambdaLR(optimizer, lambda n: min((n + 1) / (WARM_UP * steps), (steps - n) / ((1 - WARM_UP) * steps), 1))
     for _, sample in zip(progress(range(steps), "refining"), samples, strict=False):
