@@ -1,4 +1,4 @@
-"""More inputs for refinement, from a few images or texts. The dense model gives their targets, so they need no labels."""
+"""More inputs for refinement, from a few images or texts. The dense model gives their targets."""
 
 import math
 from collections.abc import Callable, Sequence
