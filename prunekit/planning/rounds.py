@@ -19,6 +19,8 @@ from ..surgery.plan import Plan
 from .selection import largest_share, round_goal, search, select, wary_of_narrowing
 from .submodel import Removal, SubModel
 
+LEAST_HEAD_SIZE = 16  # channels
+
 
 class NoScoredGroups(PruneError):
     """Only groups without scores could still shrink."""
@@ -131,4 +133,6 @@ def _priority(submodel: SubModel, ranking: Ranking) -> Priority:
     # The errors of several consumers add up along a residual stream, which the error of each alone does not show.
     graph = submodel.present
     shared = [n for n in ranking.exact if graph.consumer_counts[graph.groups[n].start] > 1]
-    return wary_of_narrowing({number: submodel.dense_widths[number] for number in (*ranking.estimated, *shared)})
+    # Heads cover for one another in ways that no linear fit shows, so the last few matter far more than the first.
+    heads = [n for n in ranking.exact if graph.groups[n].channels_per_unit >= LEAST_HEAD_SIZE]
+    return wary_of_narrowing({n: submodel.dense_widths[n] for n in (*ranking.estimated, *shared, *heads)})
