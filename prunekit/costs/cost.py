@@ -33,6 +33,7 @@ class Cost:
     """A sum of terms, each a product of lengths."""
 
     alignment: int | None = None  # the multiple of channels that the hardware favours, if that is known
+    overhead: "Cost | None" = None  # what also takes time: it guides the choice of units, but is not in the budget
 
     def __init__(self, terms: Iterable[Term]) -> None:
         scales: dict[tuple[Extent, ...], float] = defaultdict(float)
@@ -91,7 +92,7 @@ class RunningCost:
 
 def natural_multiple(channels: int, step: int | None) -> int:
     """A power of two that leaves a group several widths to choose from. `step` is the device's, if it was measured."""
-    most = min(step, max(channels // 4, 8), channels // 2) if step else min(channels // 16, 16)
+    most = min(step, max(channels // 4, 16), channels // 2) if step else min(channels // 16, 16)
     return 1 << max(most, 1).bit_length() - 1
 
 

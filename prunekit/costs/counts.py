@@ -1,12 +1,14 @@
 """The costs that are counted from the graph: MACs, parameters, bytes and units."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
 from ..graph.graph import Graph, Term, factors
-from ..utils import stored_tensors
+from ..utils import get_attribute, stored_tensors
 from .cost import Cost, CostContext, Target
+
+MACS_PER_VALUE = 64  # about what a processor computes while it reads or writes one activation
 
 
 class Macs(Target):
@@ -28,7 +30,24 @@ class Macs(Target):
 
     @staticmethod
     def _cost(context: CostContext) -> Cost:
-        return Cost(context.graph.macs)
+        cost = Cost(context.graph.macs)
+        cost.overhead = Cost(_memory_traffic(context))
+        return cost
+
+
+def _memory_traffic(context: CostContext) -> Iterator[Term]:
+    """In MACs, how much longer than its arithmetic a layer waits for memory, as a depthwise or a thin 1x1 conv does."""
+    graph = context.graph
+    for key, macs in graph.weight_macs.items():
+        weight, module = get_attribute(context.model, key), context.model.get_submodule(key.rpartition(".")[0])
+        if weight.dim() < 2 or not (layout := graph.layouts.get(graph.canonical[key])):
+            continue
+        channels = len(weight), weight.shape[1] * (module.groups if isinstance(module, nn.modules.conv._ConvNd) else 1)
+        waiting = macs * (MACS_PER_VALUE * sum(channels) / weight.numel() - 1)
+        for dim, length in enumerate(channels if waiting > 0 else ()):
+            if (units := layout.get(dim, layout.get(0) if weight.shape[1] == 1 else None)) is not None:
+                extents = graph.extent(units), *factors(graph.blocks_of(key))
+                yield Term.scaled_to(waiting * length / sum(channels), extents, graph.traced_widths)
 
 
 class Params(Target):

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ..errors import PruneError, closest
 from ..graph.graph import Extent, Graph, Term, factors, terms_from_lists
 from .cost import Cost, CostContext, MeasuredCost, Target, natural_multiple
@@ -14,6 +16,7 @@ from .stopwatch import Stopwatch
 STOPWATCHES = {"torch": Stopwatch, "onnxruntime": OnnxStopwatch}
 STEPS = (1, 2, 4, 8, 16, 32, 64)
 TOLERANCE = 1.03
+LEAST_SAVING = 0.1  # of a layer's time, as its widths go to zero
 CAREFUL = 3  # times the usual number of turns
 
 
@@ -94,28 +97,39 @@ class LatencyCost(MeasuredCost):
 
 
 def _terms(stopwatch: Stopwatch, graph: Graph) -> list[Term]:
-    """Nanoseconds as a function of the widths, from each layer's time at full and at half width.
-
-    A layer's time follows the product of its widths (arithmetic), each of them (memory traffic), or neither.
-    """
+    """Nanoseconds as a function of the widths, from each layer's time at all, a half and an eighth of them."""
     full = graph.traced_widths
-    half = [group.width if group.locked else max(group.width // 2, group.least) for group in graph.groups]
-    at_full, at_half = stopwatch.by_layer(full), stopwatch.by_layer(half)
+    narrow = [[g.width if g.locked else max(g.width // part, g.least) for g in graph.groups] for part in (2, 8)]
+    at_full, at_narrow = stopwatch.by_layer(full), [stopwatch.by_layer(widths) for widths in narrow]
     terms = []
     for name, seconds in at_full.items():
-        axes = (axis for axis in graph.layers[name].axes if axis in graph.units)
-        extents = tuple(graph.extent(graph.units[axis]) for axis in axes)
-        shares = [extent.at(half) / extent.at(full) for extent in extents]
-        product, mean = math.prod(shares), sum(shares) / len(shares) if shares else 1
-        # No width is quite free, or noise would shield a layer from pruning.
-        found = min(max(at_half.get(name, seconds) / (seconds or 1), product), 0.9 + 0.1 * mean)
-        arithmetic = max(mean - found, 0) / (mean - product) if mean > product else 0
-        fixed = 1 if mean == 1 else max(found - mean, 0) / (1 - mean)
-        parts: list[tuple[float, tuple[Extent, ...]]] = [(arithmetic, extents), (fixed, ())]
-        parts += [((1 - arithmetic - fixed) / len(extents), (extent,)) for extent in extents]
+        extents = (graph.extent(graph.units[axis]) for axis in graph.layers[name].axes if axis in graph.units)
+        varying = tuple(extent for extent in extents if extent.at(narrow[1]) < extent.at(full))
+        # The last channels of a kernel's block are free, so even a single width bends the curve.
+        curved, parts = varying * 2 if len(varying) == 1 else varying, [(1.0, tuple[Extent, ...]())]
+        if varying:
+            shares = np.array([[extent.at(widths) / extent.at(full) for extent in curved] for widths in narrow])
+            found = np.array([times.get(name, seconds) / (seconds or 1) for times in at_narrow])
+            arithmetic, traffic = _savings(shares, found)
+            parts = [(arithmetic, curved), (1 - arithmetic - traffic, ())]
+            parts += [(traffic / len(varying), (extent,)) for extent in varying]
         present = factors(graph.blocks_of(name))
         terms += [Term.scaled_to(part * seconds * 1e9, lengths + present, full) for part, lengths in parts]
     return terms
+
+
+def _savings(shares: np.ndarray, found: np.ndarray) -> tuple[float, float]:
+    """The parts of a layer's time that follow the product of its widths (arithmetic) and each of them (traffic).
+
+    `shares` has a row of relative widths for each relative time in `found`. The rest of the time is fixed.
+    """
+    parts = np.linspace(0, 1, 21)
+    arithmetic, traffic = (grid[..., None] for grid in np.meshgrid(parts, parts))
+    errors = np.square(1 - arithmetic * (1 - shares.prod(1)) - traffic * (1 - shares.mean(1)) - found).sum(-1)
+    # No width is quite free, or noise would shield a layer from pruning.
+    possible = (LEAST_SAVING <= arithmetic + traffic) & (arithmetic + traffic <= 1)
+    best = np.where(possible[..., 0], errors, np.inf).argmin()
+    return arithmetic.flat[best], traffic.flat[best]
 
 
 def _alignment(stopwatch: Stopwatch, graph: Graph, cost: Cost) -> int:

@@ -63,7 +63,9 @@ def trace_model(
     macs, own_macs = _macs(graph, {source: macs / example.size for source, macs in given.macs.items()}, products)
     for path, amount in given.unowned.items():
         macs += [Term(amount / example.size, factors(graph.blocks_of(path))), Term(-amount / example.size, ())]
-    return replace(graph, consumers=consumers, norm_after=norm_after, macs=macs, own_macs=own_macs), small, usage
+    weight_macs = {key: amount / example.size for key, amount in given.macs.items() if isinstance(key, str)}
+    graph = replace(graph, macs=macs, own_macs=own_macs, weight_macs=weight_macs)
+    return replace(graph, consumers=consumers, norm_after=norm_after), small, usage
 
 
 def _two_batch_sizes(

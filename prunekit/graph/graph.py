@@ -128,6 +128,7 @@ class Graph:
     consumers: Sequence[Consumer] = ()
     macs: Sequence[Term] = ()  # of one example
     own_macs: Sequence[Sequence[Term]] = ()  # by group: those of its producers
+    weight_macs: Mapping[str, float] = field(default_factory=dict)  # by the key of the weight that does them
     norm_after: Mapping[str, str] = field(default_factory=dict)  # the BatchNorm that takes a layer's output as it is
     emptied: frozenset[str] = frozenset()  # the tensors of absent blocks, which a rule around them may still name
 

@@ -57,6 +57,10 @@ def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
             ranking.scores[number] = ranking.discounted[number] = scores
         else:
             raise PruneError(f"The scores of `{submodel.name(number)}` are not finite. Check its weights, or `score`.")
+    for block in ranking.scores.keys() & submodel.graph.blocks:
+        # The channels' effects on the loss may cancel in a block's own score, but each still disturbs the later layers.
+        if not isinstance(inside := _sum_inside(submodel, ranking, block), str):
+            ranking.discounted[block] = np.maximum(ranking.scores[block], inside)
     return ranking
 
 
@@ -76,7 +80,7 @@ def discount(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs, statisti
     for number, values in channels.items():
         scores[submodel.units(number)] = values
     scores = discounted(scores, submodel.present, correlations) if estimated else scores
-    by_group = ranking.scores | {number: exact.get(number, scores[submodel.units(number)]) for number in channels}
+    by_group = ranking.discounted | {n: exact.get(n, scores[submodel.units(n)]) for n in channels}
     return ranking._replace(discounted=by_group, estimated=estimated, exact=list(exact))
 
 
@@ -90,7 +94,8 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
     def down_to(fitted: float) -> Removal:
         most, inner = settings.units or math.inf, submodel.graph.inner
         target = fitted * (budget / goal) if goal else 0
-        return select(ranking.discounted, widths, submodel.limits, cost, priority, fitted, most, inner, target)
+        scores, overhead = ranking.discounted, None if settings.round_to else cost.overhead
+        return select(scores, widths, submodel.limits, cost, priority, fitted, most, inner, target, overhead)
 
     def measured(ranks: Ranks, fitted: float) -> tuple[Removal, float]:
         removal = down_to(fitted)
@@ -135,4 +140,6 @@ def _priority(submodel: SubModel, ranking: Ranking) -> Priority:
     shared = [n for n in ranking.exact if graph.consumer_counts[graph.groups[n].start] > 1]
     # Heads cover for one another in ways that no linear fit shows, so the last few matter far more than the first.
     heads = [n for n in ranking.exact if graph.groups[n].channels_per_unit >= LEAST_HEAD_SIZE]
-    return wary_of_narrowing({n: submodel.dense_widths[n] for n in (*ranking.estimated, *shared, *heads)})
+    # The blocks that stay make up for those that go, and need their channels to do so.
+    inner = [n for block in ranking.scores.keys() & graph.blocks for n in graph.inner[block] if n in ranking.exact]
+    return wary_of_narrowing({n: submodel.dense_widths[n] for n in (*ranking.estimated, *shared, *heads, *inner)})

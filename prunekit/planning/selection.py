@@ -61,6 +61,7 @@ def select(
     most_units: float,
     inner: Mapping[int, Sequence[int]] | None = None,
     target: float = 0,
+    overhead: Cost | None = None,
 ) -> dict[int, np.ndarray]:
     """The present indices to remove from each group: until the cost meets the goal or enough units are taken.
 
@@ -68,7 +69,7 @@ def select(
     `target` is the goal of the last round. A default multiple gives way where it would overshoot that by much.
     """
     inner = inner or {}
-    running = RunningCost(cost, widths)
+    running, extra = RunningCost(cost, widths), RunningCost(overhead or Cost(()), widths)
     order = {group: np.argsort(values, kind="stable") for group, values in scores.items()}
     # Dividing a negative score by its saving would favour the smallest saving.
     lowest = min([0.0, *(float(values.min()) for values in scores.values())])
@@ -82,9 +83,11 @@ def select(
         score = sum(ranked[group][taken[group] : taken[group] + units])
         if group in inner:
             score = max(score - sum(sum(ranked[n][: taken[n]]) for n in inner[group] if n in taken), LEAST_LEFT * score)
-        if coarse or group in inner:
-            saving = min(saving, running.total - target)  # what it saves beyond the target is of no use
-        return Move(group, width, units, score, saving) if saving > 0 else None
+        # What it saves beyond the target is of no use.
+        useful = min(saving, running.total - target) if coarse or group in inner else saving
+        if useful <= 0:
+            return None
+        return Move(group, width, units, score, useful * (1 + extra.saving(group, units) / saving))
 
     queue = [(priority(move), group) for group in scores if (move := next_move(group))]
     heapq.heapify(queue)
@@ -95,6 +98,7 @@ def select(
         if move and priority(move) <= queued:  # otherwise its neighbours have shrunk since, and it queues again
             units = move.units if limits[group].strict or cost.alignment else _without_overshoot(running, move, target)
             running.shrink(group, units)
+            extra.shrink(group, units)
             taken[group] += units
             total += units
             made.append((group, units))

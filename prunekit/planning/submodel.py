@@ -48,7 +48,7 @@ class SubModel:
         dense, cost = {measure: cost.at(widths) for measure, cost in costs.items()}, costs[name]
         origins = np.concatenate([np.arange(width) for width in (0, *widths)])
         new = cls(graph, settings, open_groups, costs, graph.whole(), origins, widths, dense, cost.alignment)
-        new = new if cost.alignment else replace(new, multiples=kernel_multiples(graph, costs["macs"]))
+        new = replace(new, multiples=kernel_multiples(graph, costs["macs"]))
         least_widths = new.least_widths()
         if not isinstance(cost, MeasuredCost):
             return new
