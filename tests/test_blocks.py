@@ -395,3 +395,23 @@ def test_a_marker_from_a_later_release_is_refused():
     with pytest.raises(pk.PruneError, match="Upgrade prunekit"):
         pk.load_state_dict(fresh := network(), state)
     assert repr(fresh) == repr(network())
+
+
+def test_a_block_whose_channels_cancel_in_the_loss_is_not_free():
+    def forward(self, x):
+        x = x + self.cancelling(x)
+        return x + self.faint(x)
+
+    model = Wired(
+        forward, **{name: nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 4)) for name in ("cancelling", "faint")}
+    )
+    with torch.no_grad():
+        model.cancelling[0].weight.fill_(1), model.cancelling[0].bias.zero_(), model.cancelling[1].bias.zero_()
+        model.cancelling[1].weight.copy_(torch.tensor([1.0, -0.999]))
+        model.faint[1].weight.mul_(0.05), model.faint[1].bias.zero_()
+    x = torch.randn(64, 4)
+    pruner = pk.Pruner(model, None, x, blocks=True, keep=pk.Macs(0.5), rounds=1, min_channels=2, repair=False)
+    with pruner.scoring():
+        model(x).sum().backward()
+    assert pruner.scores()["cancelling (block)"] < pruner.scores()["faint (block)"]
+    assert list(pruner.plan().removed) == ["faint (block)"]

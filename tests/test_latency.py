@@ -152,3 +152,10 @@ def test_a_runtime_that_cannot_be_used_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(pk.PruneError, match=r"needs onnxruntime.*prunekit\[onnx\]"):
         pk.Pruner(model, None, images(), **options)
+
+
+def test_the_fitted_time_levels_off_below_a_block_of_channels(simulated):
+    device, model = simulated(32)
+    cost = pk.Pruner(model, None, images(), keep=pk.Latency(0.5))._submodel.cost
+    for widths in ([32, 48, 64], [8, 12, 16]):
+        assert cost.at([*widths, 5]) / 1e9 == pytest.approx(device.latency(chain(*widths)), rel=0.2)

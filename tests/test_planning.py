@@ -7,12 +7,15 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Residual, assert_same, backward, chain, hook_count, images, widths
+from support import Residual, Wired, assert_same, backward, chain, hook_count, images, widths
 from torch import nn
 
 import prunekit as pk
+from prunekit.importance.criterion import Move
+from prunekit.planning.rounds import Ranking, _priority
 
 
 def finish(pruner):
@@ -203,3 +206,27 @@ def test_default_widths_are_multiples_of_8_where_those_are_small_steps():
     assert all(width % 8 == 0 or width in (1, 2, 4) for width in deep[0])
     assert any(width % 8 for width in shallow[0])
     assert min(deep[1], shallow[1]) >= 0.475 and max(deep[1], shallow[1]) <= 0.5 and 0.009 < harsh[1] <= 0.01
+
+
+def test_default_widths_favour_the_layers_that_wait_for_memory():
+    def removed(**options):
+        def forward(self, x):
+            return self.thin_out(self.thin(x).relu()).mean((2, 3)) + self.wide_out(self.wide(x.flatten(1)).relu())
+
+        parts = {"thin": nn.Conv2d(4, 32, 1), "thin_out": nn.Conv2d(32, 4, 1)}
+        model = Wired(forward, **parts, wide=nn.Linear(1024, 256), wide_out=nn.Linear(256, 4))
+        # By MACs alone a unit of "thin" saves 2 times what one of "wide" does, which its score of 3 outweighs.
+        options |= {"score": lambda group: torch.full([group.width], 3.0 if group.name == "thin" else 1.0)}
+        return list(pk.Pruner(model, None, images(2, 4, 16), keep=pk.Macs(0.95), rounds=1, **options).plan().removed)
+
+    assert removed() == ["thin"] and removed(round_to=1) == ["wide"]
+
+
+@pytest.mark.parametrize(("head_size", "wary"), [(8, False), (16, True)])
+def test_the_last_heads_of_a_layer_count_for_more(head_size, wary):
+    config = transformers.GPT2Config(n_layer=1, n_head=4, n_embd=4 * head_size, vocab_size=20, use_cache=False)
+    submodel = pk.Pruner(transformers.GPT2Model(config), None, torch.randint(20, (2, 6)))._submodel
+    (heads,) = (n for n, group in enumerate(submodel.graph.groups) if group.channels_per_unit == head_size)
+    priority = _priority(submodel, Ranking({}, {}, {}, exact=[heads]))
+    first, last = (priority(Move(heads, width, 1, score=1.0, saving=1.0)) for width in (4, 2))
+    assert (first, last) == (1, 4 if wary else 1)

@@ -127,7 +127,7 @@ def _savings(shares: np.ndarray, found: np.ndarray) -> tuple[float, float]:
     arithmetic, traffic = (grid[..., None] for grid in np.meshgrid(parts, parts))
     errors = np.square(1 - arithmetic * (1 - shares.prod(1)) - traffic * (1 - shares.mean(1)) - found).sum(-1)
     # No width is quite free, or noise would shield a layer from pruning.
-    possible = (LEAST_SAVING <= arithmetic + traffic) & (arithmetic + traffic <= 1)
+    possible = (arithmetic + traffic >= LEAST_SAVING) & (arithmetic + traffic <= 1)
     best = np.where(possible[..., 0], errors, np.inf).argmin()
     return arithmetic.flat[best], traffic.flat[best]
 
