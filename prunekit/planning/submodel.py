@@ -14,7 +14,7 @@ from ..errors import PruneError
 from ..graph.graph import Graph
 from ..records import Group
 from ..runtime.ranks import Ranks
-from ..surgery.plan import Plan, emptying, plan_between
+from ..surgery.plan import Cut, Plan, emptying, plan_between
 from .selection import Limits
 from .settings import Settings
 
@@ -111,9 +111,10 @@ class SubModel:
     def touchable(self) -> Plan:
         """A plan that lists every tensor and dimension that pruning may touch, at its present length."""
         blocks = [self.graph.blocks[number] for number in self.limits if number in self.graph.blocks]
-        channels = [number for number in self.limits if number not in self.graph.blocks]
-        plan = plan_between(self.graph, self.mask, self.mask & ~np.isin(self.graph.group_of, channels))
-        return plan._replace(cuts=[*plan.cuts, *emptying(self.graph, self.mask, blocks)])
+        is_open = self.mask & np.isin(self.graph.group_of, list(self.limits))
+        dims = ((key, dim, units) for key, layout in self.present.layouts.items() for dim, units in layout.items())
+        cuts = [Cut(key, dim, int(self.mask[units].sum()), []) for key, dim, units in dims if is_open[units].any()]
+        return Plan({}, [*cuts, *emptying(self.graph, self.mask, blocks)], {})
 
     def name(self, number: int) -> str:
         return self.graph.groups[number].name
