@@ -11,6 +11,7 @@ SETTINGS = """
     --model resnet20 --width 0.5
     --data fashion-mnist
     --keep macs=0.5 --rounds 20 --round-to 2 --min-channels 2
+    --prune-epochs 0.2 --finetune-epochs 3.8
     --lr 0.1 --finetune-lr 0.04 --weight-decay 0.0003
 """
 

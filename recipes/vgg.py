@@ -11,6 +11,7 @@ SETTINGS = """
     --model vgg11 --width 0.25
     --data fashion-mnist
     --keep macs=0.5 --rounds 20 --round-to 4 --min-channels 8
+    --prune-epochs 0.2 --finetune-epochs 3.8
     --lr 0.05 --finetune-lr 0.02
 """
 
