@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 .PHONY: demo test lint
 
 demo: $(VENV)/.recipes
-	$(BIN)/prunekit run --model resnet20 --data digits --keep macs=0.5 --out runs/demo --overwrite
+	$(BIN)/prunekit run --model resnet20 --data digits --keep latency=0.6 --blocks --out runs/demo --overwrite
 
 test: $(VENV)/.test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile

@@ -7,15 +7,12 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
-import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Residual, Wired, assert_same, backward, chain, hook_count, images, widths
 from torch import nn
 
 import prunekit as pk
-from prunekit.importance.criterion import Move
-from prunekit.planning.rounds import Ranking, _priority
 
 
 def finish(pruner):
@@ -220,13 +217,3 @@ def test_default_widths_favour_the_layers_that_wait_for_memory():
         return list(pk.Pruner(model, None, images(2, 4, 16), keep=pk.Macs(0.95), rounds=1, **options).plan().removed)
 
     assert removed() == ["thin"] and removed(round_to=1) == ["wide"]
-
-
-@pytest.mark.parametrize(("head_size", "wary"), [(8, False), (16, True)])
-def test_the_last_heads_of_a_layer_count_for_more(head_size, wary):
-    config = transformers.GPT2Config(n_layer=1, n_head=4, n_embd=4 * head_size, vocab_size=20, use_cache=False)
-    submodel = pk.Pruner(transformers.GPT2Model(config), None, torch.randint(20, (2, 6)))._submodel
-    (heads,) = (n for n, group in enumerate(submodel.graph.groups) if group.channels_per_unit == head_size)
-    priority = _priority(submodel, Ranking({}, {}, {}, exact=[heads]))
-    first, last = (priority(Move(heads, width, 1, score=1.0, saving=1.0)) for width in (4, 2))
-    assert (first, last) == (1, 4 if wary else 1)

@@ -19,8 +19,6 @@ from ..surgery.plan import Plan
 from .selection import largest_share, round_goal, search, select, wary_of_narrowing
 from .submodel import Removal, SubModel
 
-LEAST_HEAD_SIZE = 16  # channels
-
 
 class NoScoredGroups(PruneError):
     """Only groups without scores could still shrink."""
@@ -138,8 +136,6 @@ def _priority(submodel: SubModel, ranking: Ranking) -> Priority:
     # The errors of several consumers add up along a residual stream, which the error of each alone does not show.
     graph = submodel.present
     shared = [n for n in ranking.exact if graph.consumer_counts[graph.groups[n].start] > 1]
-    # Heads cover for one another in ways that no linear fit shows, so the last few matter far more than the first.
-    heads = [n for n in ranking.exact if graph.groups[n].channels_per_unit >= LEAST_HEAD_SIZE]
     # The blocks that stay make up for those that go, and need their channels to do so.
     inner = [n for block in ranking.scores.keys() & graph.blocks for n in graph.inner[block] if n in ranking.exact]
-    return wary_of_narrowing({n: submodel.dense_widths[n] for n in (*ranking.estimated, *shared, *heads, *inner)})
+    return wary_of_narrowing({n: submodel.dense_widths[n] for n in (*ranking.estimated, *shared, *inner)})
