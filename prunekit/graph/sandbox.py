@@ -30,6 +30,7 @@ _DRAWS = {
     **dict.fromkeys([aten.randn, aten.randn_like, aten.normal_], 0.5),
 }
 _CONTAINERS = (dict, OrderedDict, list, set, deque)
+_HOLDERS = (Tensor, list, tuple, dict)
 _BOOKKEEPING = {*vars(nn.Module()), "_flat_weights"}
 
 
@@ -74,7 +75,7 @@ def replace_plain_tensors(model: nn.Module, replace: Callable[[str, Tensor], Ten
     for path, module in model.named_modules():
         attributes = vars(module)
         for name in attributes.keys() - _BOOKKEEPING:
-            if isinstance(attributes[name], Tensor | list | tuple | dict) and floats_in(attributes[name]):
+            if isinstance(attributes[name], _HOLDERS) and floats_in(attributes[name]):
                 attributes[name] = map_floats(partial(replace, join(path, name)), attributes[name])
 
 

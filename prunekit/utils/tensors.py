@@ -30,6 +30,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of the containers in a value, with `function` applied to each tensor."""
     if isinstance(value, Tensor):  # hooks come here at every call
         return function(value)
+    if type(value) is tuple and all(type(item) is int for item in value):  # each conv holds several
+        return value
     return tree_map(partial(_map_leaf, function), value, is_leaf=_is_opaque)
 
 

@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ from ..utils import floats_in, full_precision, get_attribute, is_stock, map_tens
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
 LARGEST_CHECKED_WEIGHT = 1 << 20
 MOST_CHECKED_MACS = 1 << 25
+LONGEST_POOL = 1 << 22  # of noise that is kept between layers
 
 
 class _Mismatch(Exception):
@@ -58,8 +59,8 @@ class Probe:
     def __init__(self, model: nn.Module, example: Example, graph: Graph, training: bool, dtype: torch.dtype):
         self.model, self.example, self.graph, self.training, self.dtype = model, example, graph, training, dtype
         self.tolerance = 1e-9 if dtype == torch.float64 else 2e-4
-        noise = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).to(dtype)
-        self._pool = cache(noise.to)  # by device
+        self._draws = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).to(dtype)
+        self._pools: dict[torch.device, Tensor] = {}
         self._real = {key: table[name] for key, table, name in slots(model) if table[name].is_floating_point()}
         self._slots = {key: (table, name) for key, table, name in slots(model) if key in self._real}
         self._modules = dict(model.named_modules())
@@ -67,6 +68,7 @@ class Probe:
         self._keys = _by_block(self._blocks, {key: key for key in self._real})
         self._axes = _by_block(self._blocks, {axis: axis.layer for axis in graph.units})
         self._large: set[str] = set()
+        self._passed: set[tuple] = set()  # a search for faults meets the same cut of a layer many times
         self._calls: list[_Call] = []
         self._recording = True
         self._outputs = self._run(graph.whole(), thorough=False)
@@ -147,15 +149,17 @@ class Probe:
             if port is None:
                 return tensor
             noise = self._noise(f"{self._position}:{number}", like.shape, like.device)
-            return self._narrow(noise, axis, port).clone()
+            narrow = self._narrow(noise, axis, port)
+            return noise.clone() if narrow is noise else narrow
 
         return layer.map_outputs(substitute, result)
 
     def _check_input(self, call: _Call, expected: Iterator, x: Tensor, axis: LayerAxis | None, port: At | None) -> None:
         x = x.to_dense() if x.is_sparse else x
         dim = self._dim(axis, port, x) if axis in self.graph.units else None
-        rows = x.reshape(1, -1) if dim is None else x.movedim(dim, 0).flatten(1) if x.dim() > 1 else x[:, None]
-        fingerprint = rows.to(self.dtype).nan_to_num(1, 2, -2) @ self._noise("", rows.shape[1:], x.device)
+        fingerprint = self._fingerprint(x.to(self.dtype), dim)
+        if not fingerprint.isfinite().all():
+            fingerprint = self._fingerprint(x.to(self.dtype).nan_to_num(1, 2, -2), dim)
         if self._recording:
             call.inputs.append((x.shape, fingerprint))
             return
@@ -168,9 +172,18 @@ class Probe:
             raise _Mismatch(f"`{call.layer}` gets shape {tuple(x.shape)} where {tuple(shape)} is due")
         self._compare(fingerprint, want, f"the input of `{call.layer}`")
 
+    def _fingerprint(self, x: Tensor, dim: int | None) -> Tensor:
+        """A random sum over each channel, in one pass over the tensor."""
+        shape = (1, 1, x.numel()) if dim is None else (x.shape[:dim].numel(), x.shape[dim], x.shape[dim:][1:].numel())
+        weights = self._noise("", (shape[0], shape[2], 1), x.device)
+        if shape[2] == 1:
+            return weights.flatten() @ x.reshape(shape[:2])
+        return (x.reshape(shape) @ weights).sum((0, 2))
+
     def _check_layer(self, layer: Layer, call: _Call, forward: Callable[..., Any], args: tuple, kwargs: Any) -> None:
         changed = [axis for axis in self._axes[layer.name] if not self._mask[self.graph.units[axis]].all()]
-        if not changed:
+        case = layer.name, *(self._mask[self.graph.units[axis]].tobytes() for axis in self._axes[layer.name])
+        if not changed or case in self._passed:
             return
         shapes = enumerate(shape for shape, _ in call.inputs)
 
@@ -190,6 +203,8 @@ class Probe:
         exact = all(axis.spec.exact for axis in changed)
         for a, b in zip(floats_in(got), floats_in(want), strict=True):
             self._compare(a, b, f"the result of `{layer.name}`", values=exact)
+        if len(args) + len(kwargs) == 1:  # a further argument could be a size that differs next time
+            self._passed.add(case)
 
     def _compare(self, got: Tensor, want: Tensor, what: str, values: bool = True) -> None:
         if got.shape != want.shape:
@@ -249,9 +264,11 @@ class Probe:
 
     def _noise(self, seed: str, shape: Any, device: torch.device) -> Tensor:
         """Repeatable noise, as a view that must not be written."""
-        pool, start, count = self._pool(device), zlib.crc32(seed.encode()) % 200_003, math.prod(shape)
-        if start + count > len(pool):
-            pool = pool.repeat(-(-(start + count) // len(pool)))
+        pool, start, count = self._pools.get(device), zlib.crc32(seed.encode()) % 200_003, math.prod(shape)
+        if pool is None or start + count > len(pool):
+            pool = self._draws.to(device).repeat((start + count) // len(self._draws) + 1)
+            if len(pool) <= LONGEST_POOL:
+                self._pools[device] = pool
         return pool[start : start + count].view(shape)
 
     def _dim(self, axis: LayerAxis | None, port: At | None, tensor: Tensor) -> int | None:
