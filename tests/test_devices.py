@@ -57,7 +57,7 @@ def test_a_scored_step_never_waits_for_a_value():
 
 @pytest.mark.parametrize(
     ("options", "most"),
-    [({"repair": False}, 2), ({}, 10), ({"keep": pk.Macs(0.5)}, 13)],
+    [({"repair": False}, 2), ({}, 3), ({"keep": pk.Macs(0.5)}, 5)],
     ids=["cut", "light", "detailed"],
 )
 @pytest.mark.filterwarnings("ignore:The pruner closed before")

@@ -230,6 +230,9 @@ def _report_weight(
 
 def _sum_of_products(x: Tensor, gradient: Tensor, keep: list[int]) -> Tensor:
     """Summed over all but the `keep` dimensions, which come out in that order; in float32 or better."""
+    if x.is_cpu and keep == [0, 1] and x.dim() > 2 and _are_dense_rows(x, gradient):  # one pass, and no temporary
+        sums = x.new_empty(x.shape[:2].numel(), 1, 1)
+        return torch.bmm(x.view(len(sums), 1, -1), gradient.view(len(sums), 1, -1).mT, out=sums).view(x.shape[:2])
     if x.is_cpu and keep[0] == 0 and len(x) > 1 and x.numel() > 2 * _CACHED:
         rows = max(_CACHED * len(x) // x.numel(), 1)
         pieces = zip(x.split(rows), gradient.split(rows), strict=True)
@@ -238,3 +241,7 @@ def _sum_of_products(x: Tensor, gradient: Tensor, keep: list[int]) -> Tensor:
     others = [dim for dim in range(x.dim()) if dim not in keep]
     sums = products.sum(others) if others else products
     return sums.T if keep != sorted(keep) else sums
+
+
+def _are_dense_rows(x: Tensor, gradient: Tensor) -> bool:
+    return x.dtype == gradient.dtype and x.itemsize >= 4 and x.is_contiguous() and gradient.is_contiguous()

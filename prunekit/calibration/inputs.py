@@ -2,7 +2,8 @@
 
 import base64
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..runtime.foreach import add_all, multiply_all
 from ..utils import get_attribute, join
 from .layout import InputLayout
 
@@ -40,13 +42,42 @@ class Rows(NamedTuple):
     """Some positions of one layer's input."""
 
     layout: InputLayout
-    features: Tensor  # [examples, positions, conv groups x blocks, size + 1]; the last is always 1
+    features: Tensor  # [examples, positions, conv groups x blocks, size]
     real: Tensor | None  # false for padding
 
     @property
     def kind(self) -> tuple[int, torch.dtype]:
         """Those of one kind can be added together."""
         return len(self.features), self.features.dtype
+
+    @property
+    def shape(self) -> Hashable:
+        """Those of one shape share their operators."""
+        _, positions, _, size = self.features.shape
+        return positions, size, self.real is None
+
+
+class _Batch:
+    """The blocks of several layers side by side, each with a last feature that is always 1."""
+
+    def __init__(self, layers: Sequence[Rows], places: Sequence[int]) -> None:
+        self.layers, self.counts = layers, [rows.features.shape[2] for rows in layers]
+        self.features = F.pad(torch.cat([rows.features for rows in layers], 2), (0, 1), value=1)
+        self.owners = torch.from_numpy(np.repeat(places, self.counts)).to(self.features.device, non_blocking=True)
+
+    def mean_squares(self) -> Tensor:
+        """[blocks, examples]: the squared length of a row."""
+        return torch.linalg.vector_norm(self.features[..., :-1], dim=3).square_().mean(1).T
+
+    def sums(self, weights: Tensor) -> dict[str, Tensor]:
+        """Of x x^T, by layer. `weights` is [places, examples]."""
+        scale = weights.index_select(0, self.owners).T[:, None]
+        if real := [rows.real.expand(rows.features.shape[:3]) for rows in self.layers if rows.real is not None]:
+            scale = scale * torch.cat(real, 2)
+        rows = self.features.mul_(scale[..., None]).nan_to_num_(0, 0, 0).flatten(0, 1).transpose(0, 1)
+        sums = rows.new_empty(len(rows), *rows.shape[2:] * 2)
+        torch.bmm(rows.mT, rows, out=sums)  # autocast leaves a call with `out` alone
+        return {each.layout.layer: part for each, part in zip(self.layers, sums.split(self.counts), strict=True)}
 
 
 class InputStatistics:
@@ -70,8 +101,6 @@ class InputStatistics:
     def wants_forward(self, layer: str) -> bool:
         return max(self.source, self._staged_source) is Source.FORWARD and layer in self.layouts
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def sample(self, layer: str, source: Source, x: Tensor, gradient: Tensor | None = None) -> Rows | None:
         """A copy of what counts in this input, for `add`."""
         layout = self.layouts.get(layer)
@@ -82,24 +111,30 @@ class InputStatistics:
         if source > self._staged_source:
             self._staged_source, self._staged = source, {}
         self._earlier = {}
-        rows = layout.rows(x, self.steps).unflatten(2, (layout.copies, -1))
+        rows = layout.rows(x.detach(), self.steps).unflatten(2, (layout.copies, -1))
         if padding := layout.blocks * layout.size - rows.shape[-1]:
             rows = F.pad(rows, (0, padding))
-        features = torch.ones(*rows.shape[:2], *layout.shape[:2], **self._like(layout))
-        features[..., :-1] = rows.reshape(*rows.shape[:2], -1, layout.size)
+        features = rows.to(**self._like(layout), copy=not padding, memory_format=torch.contiguous_format)
+        features = features.reshape(*rows.shape[:2], -1, layout.size)
         return Rows(layout, features, None if gradient is None else layout.real_rows(gradient, self.steps))
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def add(self, layers: Sequence[Rows]) -> Tensor:
         """Returns how much each example counted in each layer: 1, unless its inputs are far larger than the others'."""
-        weights = self._example_weights(layers)
-        for (layout, features, real), scale in zip(layers, weights[..., None, None, None], strict=True):
-            rows = features.mul_(scale if real is None else scale * real[..., None])
-            rows = rows.nan_to_num_(0, 0, 0).flatten(0, 1).transpose(0, 1)
-            if not (begun := layout.layer in self._staged):
-                self._staged[layout.layer] = rows.new_empty(layout.shape)
-            self._staged[layout.layer].baddbmm_(rows.mT, rows, beta=int(begun))
+        places: dict[Hashable, list[int]] = defaultdict(list)
+        for place, rows in enumerate(layers):
+            places[rows.shape].append(place)
+        batches = [_Batch([layers[place] for place in part], part) for part in places.values()]
+        squares = layers[0].features.new_zeros(len(layers), len(layers[0].features))
+        for batch in batches:
+            squares.index_add_(0, batch.owners, batch.mean_squares())
+        weights = self._example_weights([rows.layout.layer for rows in layers], squares)
+        for batch in batches:
+            found = batch.sums(weights)
+            begun = [name for name in found if name in self._staged]
+            add_all([self._staged[name] for name in begun], [found.pop(name) for name in begun])
+            self._staged |= found
         return weights
 
     @torch.inference_mode(False)
@@ -108,21 +143,16 @@ class InputStatistics:
         source = self._staged_source if stepped else min(self._staged_source, Source.OTHER_BACKWARD)
         if self._staged and source > self.source:
             self.source, self._sums = source, {}
-        for name, staged in self._staged.items() if source == self.source else ():
-            factor = staged.new_ones(()) if counts is None else counts.to(staged.device)
-            if name in self._sums:
-                self._earlier[name] = self._sums[name]
-                torch.addcmul(self._sums[name], staged, factor, out=staged)
-            else:
-                staged.mul_(factor)
-            self._sums[name], self._correlations = staged, None
+        if self._staged and source == self.source:
+            if counts is not None:
+                multiply_all(list(self._staged.values()), counts)
+            earlier = {name: self._sums[name] for name in self._staged if name in self._sums}
+            add_all([self._staged[name] for name in earlier], list(earlier.values()))
+            self._earlier, self._sums, self._correlations = self._earlier | earlier, self._sums | self._staged, None
         self._staged_source, self._staged = Source.FORWARD, {}
 
-    def _example_weights(self, layers: Sequence[Rows]) -> Tensor:
-        names = [rows.layout.layer for rows in layers]
-        sizes = torch.stack([torch.linalg.vector_norm(rows.features[..., :-1], dim=(1, 2, 3)) for rows in layers])
-        positions = torch.tensor([[rows.features.shape[1]] for rows in layers], dtype=sizes.dtype)
-        sizes = sizes.div_(positions.sqrt_().to(sizes.device, non_blocking=True)).log_()
+    def _example_weights(self, names: Sequence[str], mean_squares: Tensor) -> Tensor:
+        sizes = mean_squares.sqrt_().log_()
         usual = sizes.nan_to_num(math.nan, math.nan, math.nan).nanmean(1)
         known = [self._usual.get(name, (size, 0)) for name, size in zip(names, usual, strict=True)]
         before, passes = torch.stack([size for size, _ in known]), [seen for _, seen in known]
