@@ -75,7 +75,6 @@ def prune_once(
         raise PruneError("prune_once needs at least one batch, for the model or for loss(model, batch).")
     pruner = Pruner(model, None, example, keep=keep, rounds=rounds, **options)
     wrappers, graph = pruner._wrappers, pruner._submodel.graph
-    pruner._calibrator.keeps_inputs = False  # the reconstruction comes once, at the end
     score = loss or partial(_output_loss, Example(example, options.get("forward")), torch.Generator().manual_seed(0))
     recorder, reconstruction = SampleRecorder(wrappers.model), None
     with evaluating(model), _undone_on_error(pruner) as journal, pruner:
@@ -93,6 +92,7 @@ def prune_once(
             pruner.prune()
         if reconstruction:
             reconstruction.run(plan_between(graph, graph.whole(), pruner._submodel.mask), refine)
+            reconstruction.align_norms()
             wrappers.ranks.broadcast(stored_tensors(wrappers.model).values())
     return pruner
 

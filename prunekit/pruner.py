@@ -21,9 +21,10 @@ from .graph.example import Example, Forward
 from .importance.criterion import ScoreInputs
 from .planning.ignoring import open_groups, read_ignored
 from .planning.reach import require_reachable, warn_if_no_blocks
-from .planning.rounds import NoScoredGroups, Ranking, describe, discount, plan_round, rank
+from .planning.rounds import NoScoredGroups, Ranking, describe, plan_round, rank
 from .planning.settings import Settings
 from .planning.submodel import SubModel
+from .ranker import NO_SCORES, NOTHING_TO_FIT, Ranker
 from .records import Group, History, PruneEvent
 from .recovery.distiller import Distiller
 from .recovery.features import find_features, kept_after
@@ -48,15 +49,6 @@ from .verification.proof import analyse
 _log = logging.getLogger("prunekit")
 
 _PATIENCE = 25  # steps; a GradScaler may skip a dozen or so while it finds its scale
-_NO_SCORES = (
-    "There are no scores: no finite backward pass was seen since the last prune. Run some inside `with pruner:` or "
-    "`with pruner.scoring():`, or choose a score that needs none, such as score='l2'. "
-    "If the model is compiled, pass the compiled one."
-)
-_NOTHING_TO_FIT = (
-    "repair=True fits from the model's inputs, and no finite ones were seen since the last prune. Run the model inside "
-    "`with pruner.scoring():` first (with backward passes, if it is compiled), or pass repair=False."
-)
 _ALONE = Ranks()  # for calls that the other ranks need not make
 
 
@@ -287,7 +279,7 @@ class Pruner:
         if not self._wrappers.ranks.agree(plan.removed):
             raise PruneError("The ranks ask to remove different units. Call remove with the same arguments on each.")
         if self._submodel.settings.repair and not self._calibrator.has_inputs():
-            raise PruneError(_NOTHING_TO_FIT)
+            raise PruneError(NOTHING_TO_FIT)
         self._touchable(plan)
         return self._apply(plan, Ranking({}, {}, {}), start, is_round=False)
 
@@ -328,7 +320,9 @@ class Pruner:
             >>> pruner.scores()["0"].shape
             torch.Size([32])
         """
-        ranking = self._warn_of_skipped(self._rank(self._required_inputs()))
+        inputs = self._ranker.required_inputs()
+        self._touchable()
+        ranking = self._warn_of_skipped(rank(self._submodel, inputs))
         dtype = torch.promote_types(next(self._wrappers.model.parameters()).dtype, torch.float32)
         return {self._submodel.name(n): torch.tensor(scores, dtype=dtype) for n, scores in ranking.scores.items()}
 
@@ -465,13 +459,13 @@ class Pruner:
     def _touchable(self, plan: Plan | None = None) -> Located:
         """The tensors that a plan cuts, or that any may. Refuses a model that was resized elsewhere."""
         self._wrappers.reshard()
-        return locate(plan or self._submodel.touchable(), {"the model": self._wrappers.model, **self._followers})
+        return locate(plan or self._submodel.touchable, {"the model": self._wrappers.model, **self._followers})
 
     def _prune_if_ready(self) -> PruneEvent | None:
         start, waited, ranks = time.perf_counter(), self._progress.waited, self._wrappers.ranks
-        if (inputs := self._score_inputs()) is None:
+        if (inputs := self._ranker.inputs()) is None:
             if waited > 1 and not self._calibrator.begin_gradients().passes:
-                raise PruneError(_NO_SCORES)
+                raise PruneError(NO_SCORES)
             if waited == _PATIENCE:
                 warn(f"A prune has waited {waited} steps for finite gradients. Check the loss and the learning rate.")
             return None  # the scope has only just opened, or every step overflowed
@@ -485,32 +479,14 @@ class Pruner:
             return None
         return self._apply(plan, ranking, start, is_round=True)
 
-    def _score_inputs(self) -> ScoreInputs | None:
-        submodel, calibrator, means = self._submodel, self._calibrator, self._calibrator.means()
-        settings = submodel.settings
-        if means is None and (settings.criterion.statistic or (settings.repair and not calibrator.has_inputs())):
-            return None
-        unscored = calibrator.gradients.unscored if calibrator.gradients else {}
-        seed = self._progress.seed, len(self._progress.history)
-        return ScoreInputs(self._wrappers.model, submodel.present, submodel.mask, submodel.view, means, unscored, seed)
-
-    def _required_inputs(self) -> ScoreInputs:
-        if (inputs := self._score_inputs()) is None:
-            raise PruneError(_NO_SCORES if self._submodel.settings.criterion.statistic else _NOTHING_TO_FIT)
-        return inputs
-
-    def _rank(self, inputs: ScoreInputs) -> Ranking:
-        self._touchable()
-        return rank(self._submodel, inputs)
+    @property
+    def _ranker(self) -> Ranker:
+        return Ranker(self._wrappers.model, self._submodel, self._calibrator, self._progress)
 
     def _ranking(self, ranks: Ranks, inputs: ScoreInputs | None = None) -> Ranking:
-        """The one to plan by."""
-        inputs = inputs or self._required_inputs()
-        ranking, statistics = self._rank(inputs), self._calibrator.inputs
-        if statistics and self._submodel.settings.criterion.discounted:
-            with full_precision(self._wrappers.model):
-                ranking = discount(self._submodel, ranking, inputs, statistics)
-        return self._warn_of_skipped(ranking.shared(ranks))
+        inputs = inputs or self._ranker.required_inputs()
+        self._touchable()
+        return self._warn_of_skipped(self._ranker.for_planning(inputs).shared(ranks))
 
     def _warn_of_skipped(self, ranking: Ranking) -> Ranking:
         if ranking.skipped.keys() - self._progress.skipped:
@@ -537,7 +513,7 @@ class Pruner:
         repairs = is_round or after.settings.repair
         statistics, recent = (self._calibrator.inputs, self._calibrator.recent) if repairs else (None, None)
         with ExitStack() as stack:
-            if plan.skips and recent:
+            if plan.skips and recent and not self._outer_journal:  # prune_once reconstructs once, at the end
                 if self._distiller:
                     self._distiller.detach()
                 parts = self._wrappers, self._followers, self._submodel.present

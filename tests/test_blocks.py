@@ -35,6 +35,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import prunekit as pk
 from prunekit.calibration import recent
+from prunekit.calibration.samples import Sample
+from prunekit.recovery.ablation import ablation_errors
 from prunekit.surgery import apply
 from prunekit.utils import tensors_in
 
@@ -415,3 +417,52 @@ def test_a_block_whose_channels_cancel_in_the_loss_is_not_free():
         model(x).sum().backward()
     assert pruner.scores()["cancelling (block)"] < pruner.scores()["faint (block)"]
     assert list(pruner.plan().removed) == ["faint (block)"]
+
+
+def test_a_block_is_measured_by_what_its_removal_does_to_the_last_features():
+    model, x = network().double().eval(), images(8).double()
+    graph = pk.Pruner(model, None, x, blocks=True)._submodel.graph
+    before = copy.deepcopy(model.state_dict())
+    errors = ablation_errors(model, graph, [Sample(((x,), {}), [])], graph.blocks)
+    assert_same(model.state_dict(), before)
+    assert not model[1].bn1.training and hook_count(model) == 0
+    whole = copy.deepcopy(model).train()[:4](x)
+    for n in "123":
+        without = zero(copy.deepcopy(model), f"{n}.bn2").train()[:4](x)
+        want = F.mse_loss(without, whole) / whole.var(correction=0)
+        assert errors[graph.numbers[f"{n} (block)"]] == pytest.approx(len(x) * want.item())
+
+
+@pytest.mark.parametrize(("repair", "goes"), [(False, "loud (block)"), (None, "faint (block)")])
+@pytest.mark.filterwarnings("ignore")
+def test_a_block_that_the_gradient_misses_is_not_free(repair, goes):
+    """The loud block drives a tanh into saturation, where no gradient passes. `repair=False` goes by scores alone."""
+
+    def forward(self, x):
+        x = (x + self.loud(x)).tanh()
+        return self.head(x + self.faint(x))
+
+    branches = {name: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for name in ("loud", "faint")}
+    model, x = Wired(forward, head=nn.Linear(4, 2), **branches), torch.randn(64, 4)
+    with torch.no_grad():
+        model.loud[1].bias.fill_(6), model.faint[1].weight.mul_(0.1), model.faint[1].bias.zero_()
+    pruner = pk.Pruner(model, None, x, blocks=True, keep=pk.Macs(0.6), rounds=1, min_channels=4, repair=repair)
+    with pruner.scoring():
+        model(x).sum().backward()
+    assert list(pruner.plan().removed) == [goes]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_fit_holds_in_train_mode_and_for_a_follower():
+    model, x = network(), images(256) + 1
+    for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
+        norm.momentum = 1
+    model(x)
+    twin = copy.deepcopy(model.eval())
+    pruner = pk.Pruner(model, None, x[:4], blocks=True, score="l2", repair=True, followers=[twin])
+    with pruner.scoring():
+        for part in x.split(32):
+            model(part)
+    pruner.remove("1 (block)", [0])
+    assert_same(twin.state_dict(), model.state_dict(), 1e-4)
+    assert_same(model[:4](x), model.train()[:4](x), 1e-3)

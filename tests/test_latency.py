@@ -159,3 +159,13 @@ def test_the_fitted_time_levels_off_below_a_block_of_channels(simulated):
     cost = pk.Pruner(model, None, images(), keep=pk.Latency(0.5))._submodel.cost
     for widths in ([32, 48, 64], [8, 12, 16]):
         assert cost.at([*widths, 5]) / 1e9 == pytest.approx(device.latency(chain(*widths)), rel=0.2)
+
+
+def test_one_lucky_measurement_does_not_end_the_pruning(simulated, monkeypatch):
+    device, model = simulated(8)
+    dense, share = device.latency(model), stopwatch.Stopwatch.share
+    pruner = pk.Pruner(model, None, images(), keep=pk.Latency(0.5), rounds=3, score="l2")
+    monkeypatch.setattr(stopwatch.Stopwatch, "share", lambda *call: share(*call) if call[-1] > 1 else 0.45)
+    while not pruner.done:
+        pruner.prune()
+    assert device.latency(model) / dense <= 0.52

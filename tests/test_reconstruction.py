@@ -361,3 +361,19 @@ def test_running_text_is_recombined_from_stretches_of_itself():
     (x,), keywords = augmentation.recombined(texts, torch.Generator().manual_seed(0)).arguments
     assert x.shape == (4, 14) and keywords["labels"].equal(x + 1)
     assert all(piece.diff().eq(1).all() for piece in x.split(4, 1)) and not x.diff().eq(1).all()
+
+
+class Shifted(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight + 1, self.bias, self.training)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, Shifted, partial(nn.BatchNorm2d, affine=False)])
+def test_aligning_the_norms_changes_train_mode_alone(norm):
+    model = nn.Sequential(conv(3, 4), norm(4), nn.ReLU(), conv(4, 4), norm(4)).double().eval()
+    x = 2 * images(64).double() + 1
+    want, graph = model(x), pk.Pruner(model, None, x)._submodel.graph
+    changed = reconstruction.Reconstruction(model, graph, samples(*x.split(8))).align_norms()
+    assert_same(model(x), want, 1e-9)
+    assert changed == (["1", "4"] if norm is nn.BatchNorm2d else [])
+    assert torch.allclose(model.train()(x), want) == bool(changed)

@@ -14,7 +14,7 @@ from .onnx_stopwatch import OnnxStopwatch
 from .stopwatch import Stopwatch
 
 STOPWATCHES = {"torch": Stopwatch, "onnxruntime": OnnxStopwatch}
-STEPS = (1, 2, 4, 8, 16, 32, 64)
+STEPS = (8, 16, 32, 64)  # no vector unit is narrower, so a finer step could only win by noise
 TOLERANCE = 1.03
 LEAST_SAVING = 0.1  # of a layer's time, as its widths go to zero
 CAREFUL = 3  # times the usual number of turns

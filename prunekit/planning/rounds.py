@@ -1,7 +1,7 @@
 """One round, up to the cut: from statistics to a ranking, a plan and its event."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from ..runtime.ranks import Ranks
 from ..surgery.plan import Plan
 from .selection import largest_share, round_goal, search, select, wary_of_narrowing
 from .submodel import Removal, SubModel
+
+SPARING, FEWEST_BLOCKS = 3, 0.4  # the power of the share of blocks that stay, and the least share that counts
 
 
 class NoScoredGroups(PruneError):
@@ -82,6 +84,20 @@ def discount(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs, statisti
     return ranking._replace(discounted=by_group, estimated=estimated, exact=list(exact))
 
 
+def rescale_blocks(submodel: SubModel, ranking: Ranking, errors: Mapping[int, float]) -> Ranking:
+    """Put the blocks in proportion to their measured errors, each with the channels inside it.
+
+    The typical block keeps its score, so that the groups outside any block can still be compared with them.
+    """
+    ratios = {block: error / score for block, error in errors.items() if (score := ranking.discounted[block][0]) > 0}
+    if not ratios:
+        return ranking
+    factors, typical, inner = dict[int, float](), np.median(list(ratios.values())), submodel.graph.inner
+    for block in sorted(ratios, key=lambda block: -len(inner[block])):  # the innermost block counts
+        factors |= dict.fromkeys([block, *inner[block]], ratios[block] / typical)
+    return ranking._replace(discounted={n: scores * factors.get(n, 1) for n, scores in ranking.discounted.items()})
+
+
 def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: Ranks | None) -> Plan:
     """Without `ranks`, a measured cost is only estimated."""
     settings, cost, size, widths = submodel.settings, submodel.cost, submodel.size, submodel.widths()
@@ -89,10 +105,15 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
     budget = settings.keep.budget(dense) if settings.keep else 0
     goal = round_goal(dense, budget, round_number, settings.rounds) if settings.rounds else budget
 
+    scores, inner, overhead = ranking.discounted, submodel.graph.inner, None if settings.round_to else cost.overhead
+
+    if settings.keep and ranking.exact and inner:
+        last = cost.at(widths) * budget / size
+        at_last = select(scores, widths, submodel.limits, cost, priority, last, math.inf, inner, last, overhead)
+        scores = _sparing(submodel, ranking, at_last)
+
     def down_to(fitted: float) -> Removal:
-        most, inner = settings.units or math.inf, submodel.graph.inner
-        target = fitted * (budget / goal) if goal else 0
-        scores, overhead = ranking.discounted, None if settings.round_to else cost.overhead
+        most, target = settings.units or math.inf, fitted * (budget / goal) if goal else 0
         return select(scores, widths, submodel.limits, cost, priority, fitted, most, inner, target, overhead)
 
     def measured(ranks: Ranks, fitted: float) -> tuple[Removal, float]:
@@ -125,6 +146,15 @@ def describe(before: SubModel, plan: Plan, after: SubModel, ranking: Ranking, st
         skipped=ranking.skipped,
         **(keep._event_fields(after.size) if keep else {}),
     )
+
+
+def _sparing(submodel: SubModel, ranking: Ranking, at_last: Removal) -> dict[int, np.ndarray]:
+    """The more blocks will have gone in the end, the more the others need their channels to make up for them."""
+    graph, widths = submodel.graph, submodel.widths(submodel.without(at_last))
+    named = [number for number, group in enumerate(graph.groups) if group.is_block]
+    left = max(np.mean([widths[number] > 0 for number in named]), FEWEST_BLOCKS)
+    spared = {number for inside in graph.inner.values() for number in inside if number in ranking.exact}
+    return {n: scores / left**SPARING if n in spared else scores for n, scores in ranking.discounted.items()}
 
 
 def _priority(submodel: SubModel, ranking: Ranking) -> Priority:

@@ -105,9 +105,14 @@ class SubModel:
 
     def after(self, plan: Plan, ranks: Ranks) -> "SubModel":
         mask = self.without({self.graph.numbers[name]: indices for name, indices in plan.removed.items()})
-        measured = self.measure(self.widths(mask), ranks) if isinstance(self.cost, MeasuredCost) else 0
-        return replace(self, mask=mask, measured=measured)
+        if not isinstance(self.cost, MeasuredCost):
+            return replace(self, mask=mask)
+        after = replace(self, mask=mask, measured=self.measure(self.widths(mask), ranks))
+        if after.done:  # or a lucky measurement would end the pruning early
+            after = replace(after, measured=self.measure(self.widths(mask), ranks, careful=True))
+        return after
 
+    @cached_property
     def touchable(self) -> Plan:
         """A plan that lists every tensor and dimension that pruning may touch, at its present length."""
         blocks = [self.graph.blocks[number] for number in self.limits if number in self.graph.blocks]

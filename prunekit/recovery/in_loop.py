@@ -12,7 +12,8 @@ from ..graph.graph import Graph
 from ..graph.sandbox import kept_random_state
 from ..runtime.wrappers import Wrappers
 from ..surgery.plan import Plan
-from ..utils import full_precision, stored_tensors
+from ..utils import full_precision, join, stored_tensors
+from .batch_norms import adopt_moments
 from .reconstruction import evaluating, host_copy, prepare
 
 
@@ -37,6 +38,12 @@ def reconstructing(
         for key, tensor in (item for follower in followers.values() for item in stored_tensors(follower).items()):
             if tensor.is_floating_point():
                 tensor.add_((tensors[key].cpu() - before[key]).to(tensor.device))
+    with _quietly(model):
+        changed = wrappers.ranks.first(reconstruction.align_norms() if reconstruction else [])
+    wrappers.ranks.broadcast(tensors.values())
+    moments = {name: (tensors[join(name, "running_mean")], tensors[join(name, "running_var")]) for name in changed}
+    for follower in followers.values():
+        adopt_moments(follower, moments)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import torch
@@ -19,6 +19,7 @@ from ..surgery.apply import set_values, trial
 from ..surgery.plan import Plan
 from ..utils import stored_tensors, tensors_in
 from .augmentation import augmented, harmless_augmentations, is_running_text, recombined
+from .batch_norms import adjustable_norms, adopt_moments, input_moments
 from .distillation import Teacher
 from .features import capturing, find_features, kept_after
 from .fit import fit_in_order
@@ -33,6 +34,8 @@ LEAST_STEPS = 32
 # The default refinement: its most steps and, on a CPU, the most MACs that the dense model would need for them.
 # Augmented images bear more steps before they are overfitted, but each step also runs the dense model.
 BUDGET, AUGMENTED_BUDGET = (300, 2e12), (900, 1.2e12)
+WITHOUT_BLOCKS = 3  # times those MACs once blocks have gone, since the others then have more to learn
+MOMENT_SAMPLES, ROUNDING = 16, 1e-3  # the latter is a relative squared error, and allows for half precision
 CACHED_BYTES = 1 << 30  # of the dense model's results
 
 
@@ -70,7 +73,7 @@ class Reconstruction:
         stages: dict[str, Callable[[], None]] = {
             "repair": lambda: None,
             "fit": partial(fit_in_order, self.model, self.dense, plan, self.seen, self.unseen, warns),
-            "refinement": partial(self._refine, steps),
+            "refinement": partial(self._refine, steps, WITHOUT_BLOCKS if plan.skips else 1),
         }
         for name, stage in stages.items():
             try:
@@ -85,6 +88,20 @@ class Reconstruction:
             finally:
                 set_values(self.model, best)
 
+    @torch.no_grad()
+    def align_norms(self) -> list[str]:
+        """Make train mode compute what eval mode does. Returns the BatchNorms that changed."""
+        if not (norms := adjustable_norms(self.model)):
+            return []
+        before, target = host_copy(self.model), self._view(self.model, self.unseen[0])
+        with suppress(Exception):  # a subclass may normalise in a way of its own
+            moments = input_moments(self.model, norms, [*self.unseen, *self.seen][:MOMENT_SAMPLES])
+            adopt_moments(self.model, moments)
+            if sum(distances(self._view(self.model, self.unseen[0]), target, self.features, {}, ())) < ROUNDING:
+                return list(moments)
+        set_values(self.model, before)
+        return []
+
     def _finite(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """An infinite input may be a mask, so the dense model's result decides."""
 
@@ -97,7 +114,7 @@ class Reconstruction:
             warn(f"{lost} of {len(samples)} batches hold NaN or infinity, and are not fitted to. Check the data.")
         return sound or samples
 
-    def _refine(self, steps: int | None) -> None:
+    def _refine(self, steps: int | None, effort: int) -> None:
         if steps == 0:
             return
         changes = harmless_augmentations(self.dense, self.seen[0])
@@ -105,7 +122,7 @@ class Reconstruction:
         if steps is None and next(self.model.parameters()).is_cpu:
             with FlopCounterMode(display=False) as counter:
                 self.seen[0].run(self.dense)
-            steps = min(max(int(2 * macs / (counter.get_total_flops() or 1)), LEAST_STEPS), most)
+            steps = min(max(int(2 * effort * macs / (counter.get_total_flops() or 1)), LEAST_STEPS), most)
         generator = torch.Generator().manual_seed(0)
         orders = (torch.randperm(len(self.seen), generator=generator).tolist() for _ in itertools.count())
         samples = (augmented(self.seen[n], changes, generator) for order in orders for n in order)

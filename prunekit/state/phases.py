@@ -23,7 +23,7 @@ class Phase(Enum):
 
     @property
     def is_open(self) -> bool:
-        return self not in (Phase.CREATED, Phase.CLOSED)
+        return self.name not in ("CREATED", "CLOSED")  # a pruner's __del__ asks at exit, when globals may be gone
 
     @property
     def scores(self) -> bool:

@@ -43,7 +43,7 @@ def _fault(model: nn.Module, example: Example, graph: Graph, numbers: list[int],
     try:
         with sandbox(model):
             for end in (end for number in numbers for end in graph.blocks[number].ends):
-                intercept(model.get_submodule(end.module), partial(_zeroed, end.position))
+                intercept(model.get_submodule(end.module), partial(zeroed, end.position))
             want = _outputs(model, example, training)
         with trial(plan_between(graph, graph.whole(), graph.closed(mask)), model):
             got = _outputs(model, example, training)
@@ -59,7 +59,7 @@ def _outputs(model: nn.Module, example: Example, training: bool) -> list[Tensor]
         return [x for x in tensors_in(example.run(model, training)) if x.numel()]
 
 
-def _zeroed(position: int, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+def zeroed(position: int, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
     result = forward(*args, **kwargs)
     if isinstance(result, Tensor):
         return torch.zeros_like(result)

@@ -1,0 +1,67 @@
+"""From what a pruner has gathered since its last prune to the ranking that it plans by."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from .calibration.calibrator import Calibrator
+from .errors import PruneError, brief, warn
+from .importance.criterion import ScoreInputs
+from .planning.rounds import Ranking, discount, rank, rescale_blocks
+from .planning.submodel import SubModel
+from .recovery.ablation import ablation_errors
+from .state.phases import Progress
+from .utils import full_precision
+
+NO_SCORES = (
+    "There are no scores: no finite backward pass was seen since the last prune. Run some inside `with pruner:` or "
+    "`with pruner.scoring():`, or choose a score that needs none, such as score='l2'. "
+    "If the model is compiled, pass the compiled one."
+)
+NOTHING_TO_FIT = (
+    "repair=True fits from the model's inputs, and no finite ones were seen since the last prune. Run the model inside "
+    "`with pruner.scoring():` first (with backward passes, if it is compiled), or pass repair=False."
+)
+
+
+class Ranker(NamedTuple):
+    model: nn.Module
+    submodel: SubModel
+    calibrator: Calibrator
+    progress: Progress
+
+    def inputs(self) -> ScoreInputs | None:
+        """None while the criterion or the repair lacks what it needs."""
+        submodel, calibrator, means = self.submodel, self.calibrator, self.calibrator.means()
+        settings = submodel.settings
+        if means is None and (settings.criterion.statistic or (settings.repair and not calibrator.has_inputs())):
+            return None
+        unscored = calibrator.gradients.unscored if calibrator.gradients else {}
+        seed = self.progress.seed, len(self.progress.history)
+        return ScoreInputs(self.model, submodel.present, submodel.mask, submodel.view, means, unscored, seed)
+
+    def required_inputs(self) -> ScoreInputs:
+        if (inputs := self.inputs()) is None:
+            raise PruneError(NO_SCORES if self.submodel.settings.criterion.statistic else NOTHING_TO_FIT)
+        return inputs
+
+    def for_planning(self, inputs: ScoreInputs) -> Ranking:
+        """The scores, less what repair and reconstruction will restore."""
+        ranking, statistics = rank(self.submodel, inputs), self.calibrator.inputs
+        if not self.submodel.settings.criterion.discounted:
+            return ranking
+        if statistics:
+            with full_precision(self.model):
+                ranking = discount(self.submodel, ranking, inputs, statistics)
+        return rescale_blocks(self.submodel, ranking, self._ablation_errors(ranking))
+
+    def _ablation_errors(self, ranking: Ranking) -> dict[int, float]:
+        graph, recent = self.submodel.present, self.calibrator.recent
+        blocks = sorted(ranking.scores.keys() & graph.blocks)
+        if len(blocks) < 2 or not recent or not (samples := recent.samples()):
+            return {}
+        try:
+            return ablation_errors(self.model, graph, samples, blocks)
+        except Exception as error:
+            warn(f"The model does not run again on its last inputs ({brief(error)}), so blocks go by their scores.")
+            return {}

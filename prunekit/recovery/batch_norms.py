@@ -1,0 +1,73 @@
+"""Carry a reconstruction over to train mode.
+
+It is done in eval mode, and leaves each BatchNorm with inputs whose mean and variance are not the running ones. Train
+mode would normalise that difference away. So the running statistics become the true ones, and the weight and bias take
+up the change: eval mode computes what it did, and train mode now computes the same.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..calibration.samples import Sample
+from ..graph.sandbox import intercept, sandbox
+from ..layers.removed import running_modules
+from ..utils import floats_in, stored_tensors, widened
+
+Moments = Mapping[str, tuple[Tensor, Tensor]]  # the mean and variance of each norm's input, by its path
+
+LEAST_VALUES = 16  # of one channel
+
+
+def adjustable_norms(model: nn.Module) -> list[str]:
+    """The BatchNorms that have running statistics, and a weight and a bias of their own."""
+    holders = Counter(stored_tensors(model).values())
+    return [
+        name
+        for module, name in running_modules(model).items()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        and all(holders[getattr(module, key)] == 1 for key in ("weight", "bias", "running_mean", "running_var"))
+    ]
+
+
+@torch.no_grad()
+def input_moments(model: nn.Module, norms: Sequence[str], samples: Sequence[Sample]) -> Moments:
+    """The model is in eval mode."""
+    seen: dict[str, list[tuple[int, Tensor, Tensor]]] = defaultdict(list)
+
+    def note(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+        x = widened(floats_in((args, kwargs))[0])
+        if x.numel():
+            seen[name].append((x[:, 0].numel(), *torch.batch_norm_update_stats(x, None, None, 0)))
+        return forward(*args, **kwargs)
+
+    with sandbox(model, fused=True):
+        for name in norms:
+            intercept(model.get_submodule(name), partial(note, name))
+        for sample in samples:
+            sample.run(model)
+    return {name: _pooled(parts) for name, parts in seen.items() if sum(part[0] for part in parts) >= LEAST_VALUES}
+
+
+@torch.no_grad()
+def adopt_moments(model: nn.Module, moments: Moments) -> None:
+    for name, (mean, variance) in moments.items():
+        norm: Any = model.get_submodule(name)
+        mean, variance = (x.to(norm.running_mean) for x in (mean, variance))
+        slope = norm.weight * (widened(norm.running_var) + norm.eps).rsqrt()
+        weight = slope * (widened(variance) + norm.eps).sqrt()
+        bias = norm.bias + slope * (widened(mean) - norm.running_mean)
+        sound = (weight + bias).isfinite()
+        for key, new in {"weight": weight, "bias": bias, "running_mean": mean, "running_var": variance}.items():
+            getattr(norm, key).copy_(torch.where(sound, new, getattr(norm, key)))
+
+
+def _pooled(parts: Sequence[tuple[int, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    counts, means, variances = zip(*parts, strict=True)
+    shares = means[0].new_tensor(counts) / sum(counts)
+    mean = shares @ torch.stack(means)
+    return mean, shares @ (torch.stack(variances) + (torch.stack(means) - mean).square())
