@@ -19,7 +19,7 @@ from prunekit.reporting.plots.style import BLUE, ORANGE
 
 STEPS, BATCH, TURNS = 150, 32, 61
 RUNTIMES = {"torch": "eager PyTorch", "onnxruntime": "ONNX Runtime"}
-OUR_TIMES, PEER_WIDTHS = (0.7, 0.5, 0.35), (0.75, 0.5, 0.25, 0.125)  # the peer's widths are then all round
+OUR_TIMES, PEER_WIDTHS = (0.7, 0.5, 0.35), (0.5, 0.25, 0.125)  # the peer's widths are then all round
 
 
 def runner(model, x, runtime):
@@ -53,7 +53,9 @@ def measure(checkpoints, data):
     def add(tool, keep, runtimes, **options):
         torch.manual_seed(0)
         model = cifar.published(checkpoints, 56)
+        start = time.perf_counter()
         train(model, data.train, 0, keep, tool, STEPS, BATCH, distill=True, **options)
+        print(f"{tool}, {keep}: {time.perf_counter() - start:.0f} s", flush=True)
         right, macs = cifar.accuracy(model, data.held_out), pk.count(model, x).macs / pk.count(dense, x).macs
         for runtime in runtimes:
             share = time_share(runner(model, x, runtime), references[runtime])

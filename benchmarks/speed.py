@@ -64,15 +64,15 @@ def loop_overhead(name):
     plain.step(), pruned.step()
     with pruned.pruner() as pruner:
         turns = [(timed(plain.step), timed(pruned.step) + timed(pruner.prune_every, 30)) for _ in range(30)]
-    assert len(pruner.history) == 1
-    return sum(second for _, second in turns) / sum(first for first, _ in turns)
+    (event,), (without, within) = pruner.history, map(sum, zip(*turns, strict=True))
+    return within / without, event.seconds / within
 
 
 def steps():
-    print(f"| network | plain step | scored / plain: {' | '.join(SETTINGS)} | whole loop |\n|{' --- |' * 5}")
+    print(f"| network | plain step | scored / plain: {' | '.join(SETTINGS)} | loop | its prune |\n|{' --- |' * 6}")
     for name in NETWORKS:
         plain, ratios = step_overhead(name)
-        cells = " | ".join(f"{ratio:.3f}" for ratio in (*ratios, loop_overhead(name)))
+        cells = " | ".join(f"{ratio:.3f}" for ratio in (*ratios, *loop_overhead(name)))
         print(f"| {name} | {1000 * plain:.0f} ms | {cells} |", flush=True)
 
 
