@@ -176,6 +176,40 @@ def test_families(family):
     assert again.prune().removed == pruner.prune().removed
 
 
+def _pure(self, x):
+    return (x + self.branch(x)).tanh()
+
+
+def _in_place(self, x):
+    return (x + self.branch(x)).relu_()
+
+
+def _through_a_view(self, x):
+    y = x + self.branch(x)
+    y[:, :2].neg_()
+    return y
+
+
+def _read_again(self, x):
+    return (x + self.branch(x)).tanh() * x
+
+
+@pytest.mark.parametrize(("body", "copies"), [(_pure, 0), (_in_place, 1), (_through_a_view, 1), (_read_again, 1)])
+def test_the_shortcut_is_copied_only_where_that_could_matter(body, copies):
+    def build():
+        layers = {"stem": nn.Linear(4, 4), "branch": nn.Linear(4, 4), "head": nn.Linear(4, 2)}
+        return Wired(lambda self, x: self.head(body(self, self.stem(x).tanh())), **layers)
+
+    model, x = build(), torch.randn(3, 4)
+    want = zero(copy.deepcopy(model), "branch")(x)
+    pk.Pruner(model, None, x, blocks=True).remove("branch (block)", [0])
+    for each in (model, pk.load_state_dict(build(), model.state_dict())):
+        with Operators() as seen, torch.no_grad():
+            assert_same(each(x), want, 1e-6)
+        assert seen.counts["clone"] == copies
+        each(x).sum().backward()
+
+
 def test_a_block_inside_a_block():
     def forward(m, x):
         x = m.stem(x)

@@ -34,7 +34,13 @@ def find_branches(model: nn.Module, example: Example) -> list[tuple[Block, str |
     """In the order of their sums, each with the reason why it cannot go, if there is one."""
     with sandbox(model):
         recording = _Recording(model, example)
-        return [recording.describe(*found) for found in recording.branches()]
+        found = list(recording.branches())
+        holders = Counter(position for branch, *_ in found for position in branch)
+        # Blocks inside one another may mark the same module, so they must mark it alike.
+        return [
+            recording.describe(branch, result, needs_copy or any(holders[position] > 1 for position in branch))
+            for branch, result, needs_copy in found
+        ]
 
 
 class _Recording:
@@ -70,8 +76,11 @@ class _Recording:
         )
         return result
 
-    def branches(self) -> Iterator[tuple[set[int], Slot]]:
-        """The operations of each, and its result. The other side of its sum has at most a projection."""
+    def branches(self) -> Iterator[tuple[set[int], Slot, bool]]:
+        """The operations of each, its result, and whether the sum without it must be a copy of the other side.
+
+        That side has at most a projection.
+        """
         for position, operation in enumerate(self.tape.operations):
             if operation.name not in SUMS or position not in self.live or len(set(operation.reads)) != 2:
                 continue
@@ -80,9 +89,10 @@ class _Recording:
             fits = self.tape.shapes[kept.number] == self.tape.shapes[operation.writes[0].number]
             forked = not self._sources(branch).isdisjoint({kept, *self._sources(shortcut)})
             if fits and forked and self._weights(shortcut) < min(self._weights(branch), 2):
-                yield branch, result
+                written = not self.tape.overwritten.isdisjoint([*operation.reads, *operation.writes])
+                yield branch, result, written or max(self.tape.readers[kept]) > position
 
-    def describe(self, branch: set[int], result: Slot) -> tuple[Block, str | None]:
+    def describe(self, branch: set[int], result: Slot, needs_copy: bool) -> tuple[Block, str | None]:
         calls = self._outermost_calls(branch)
         inside = tuple(f"{call.module}." for call in calls)
         read, others = self._tensors(branch), self._tensors(self.live - branch - {len(self.tape.operations)})
@@ -92,7 +102,7 @@ class _Recording:
         shared += [self.keys[x] for x in read & others if _is_weight(x)]
         tensors = {key: (tuple(x.shape), x.dim_order()) for key in keys if (x := self.stored[key]).dim()}
         results = {call.module: self._results(call, branch) for call in calls}
-        skips = {call.module: marker(results[call.module], call.as_tuple, self._caches(call)) for call in calls}
+        skips = {c.module: marker(results[c.module], c.as_tuple, self._caches(c), not needs_copy) for c in calls}
         odd = [name for name, words in results.items() if "" in words]
         ends = self._ends(calls, branch, result)
         block = Block(self._name(inside, read), skips, tensors, ends)

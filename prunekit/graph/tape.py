@@ -50,6 +50,7 @@ class Tape(TorchFunctionMode):
         self.sizes: list[int] = []  # the bytes of each slot
         self.shapes: list[torch.Size] = []
         self.readers: dict[Slot, list[int]] = defaultdict(list)
+        self.overwritten: set[Slot] = set()  # in place, directly or through a view
         self._slots = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -57,6 +58,8 @@ class Tape(TorchFunctionMode):
         versions = {x: x._version for x in leaves if isinstance(x, Tensor) and not x.is_inference()}
         leaves = list(map(self.slot, leaves))
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        changed = [y for x, version in versions.items() if x._version != version for y in (x, x._base) if y is not None]
+        self.overwritten.update(filter(None, map(self._slots.get, changed)))
         if isinstance(result, Tensor) and result in versions and result._version == versions[result]:
             return result  # as from `x.to(x.dtype)`, or dropout in eval mode
         made = _tensors(result)

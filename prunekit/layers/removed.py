@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..errors import PruneError
 
 PREFIX, VERSION = "_removed_v", 1
-BRANCH, NONE, TUPLE, CACHE = "branch", "None", "tuple", "cache"
+BRANCH, NONE, TUPLE, CACHE, NO_COPY = "branch", "None", "tuple", "cache", "nocopy"
 _SUMS = ("add", "__add__", "__radd__")
 _SUMS_IN_PLACE = ("add_", "__iadd__")
 
@@ -30,8 +30,8 @@ class _Source(NamedTuple):
 class Absent:
     """The result of a removed module."""
 
-    def __init__(self, source: _Source | None) -> None:
-        self._source = source
+    def __init__(self, source: _Source | None, no_copy: bool = False) -> None:
+        self._source, self._no_copy = source, no_copy
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -69,7 +69,8 @@ class Absent:
 
 def _sum(absent: Absent, other: Any) -> Any:
     if isinstance(other, Tensor):
-        return other.clone()  # the code after the sum may write to it, as an in-place ReLU does
+        # The code after the sum may write to it, as an in-place ReLU does, or a dropout in training alone.
+        return other if absent._no_copy and not other.requires_grad else other.clone()
     return other if isinstance(other, tuple) else absent
 
 
@@ -83,12 +84,12 @@ def _absent_among(values: Sequence[Any]) -> Absent:
     return Absent(None)
 
 
-def marker(results: Sequence[str], as_tuple: bool, cache: bool) -> str:
+def marker(results: Sequence[str], as_tuple: bool, cache: bool, no_copy: bool) -> str:
     """The name of the empty buffer that marks a removed module, and tells a fresh model what that module returns.
 
     Each result is BRANCH, NONE or the name of an argument that is handed back.
     """
-    return "__".join([f"{PREFIX}{VERSION}", *[CACHE] * cache, *[TUPLE] * as_tuple, *results])
+    return "__".join([f"{PREFIX}{VERSION}", *[CACHE] * cache, *[TUPLE] * as_tuple, *[NO_COPY] * no_copy, *results])
 
 
 def marker_of(module: nn.Module) -> str | None:
@@ -102,14 +103,14 @@ class Skip:
         version, *words = name.split("__")
         if version != f"{PREFIX}{VERSION}":
             raise PruneError(f"`{name}` marks a removed block in a newer format. Upgrade prunekit.")
-        self.as_tuple = TUPLE in words
-        self.results = [word for word in words if word not in (TUPLE, CACHE)]
+        self.as_tuple, self.no_copy = TUPLE in words, NO_COPY in words
+        self.results = [word for word in words if word not in (TUPLE, CACHE, NO_COPY)]
         self.positions = {word: n - 1 for n, word in enumerate(inspect.signature(type(module).forward).parameters)}
         self.cache_index = cache_index(module) if CACHE in words else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]
-        absent = _absent_among(given)
+        absent = Absent(_absent_among(given)._source, self.no_copy)
         if self.cache_index is not None and absent._source is not None:
             for value in given:
                 if hasattr(type(value), "get_seq_length"):

@@ -135,7 +135,7 @@ def _without_overshoot(running: RunningCost, move: Move, target: float) -> int:
 _T = TypeVar("_T")
 
 MOST_TRIALS = 8
-NEAR_ENOUGH = 0.94  # of the goal
+NEAR_ENOUGH = 0.98  # of the goal
 
 
 def search(attempt: Callable[[float], tuple[_T, float]], fitted: float, measured: float, goal: float) -> _T:
