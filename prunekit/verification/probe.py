@@ -36,7 +36,7 @@ from ..utils import floats_in, full_precision, get_attribute, is_stock, map_tens
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
 LARGEST_CHECKED_WEIGHT = 1 << 20
 MOST_CHECKED_MACS = 1 << 25
-LONGEST_POOL = 1 << 22  # of noise that is kept between layers
+DRAWS, LONGEST_POOL = 1_000_003, 1 << 22  # of noise: its period, and the most that is kept between layers
 
 
 class _Mismatch(Exception):
@@ -59,8 +59,9 @@ class Probe:
     def __init__(self, model: nn.Module, example: Example, graph: Graph, training: bool, dtype: torch.dtype):
         self.model, self.example, self.graph, self.training, self.dtype = model, example, graph, training, dtype
         self.tolerance = 1e-9 if dtype == torch.float64 else 2e-4
-        self._draws = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).to(dtype)
-        self._pools: dict[torch.device, Tensor] = {}
+        # Drawn here, since random operators give constants during a probe.
+        draws = torch.randn(DRAWS, generator=torch.Generator().manual_seed(0)).to(dtype)
+        self._pools = {draws.device: draws}
         self._real = {key: table[name] for key, table, name in slots(model) if table[name].is_floating_point()}
         self._slots = {key: (table, name) for key, table, name in slots(model) if key in self._real}
         self._modules = dict(model.named_modules())
@@ -264,9 +265,11 @@ class Probe:
 
     def _noise(self, seed: str, shape: Any, device: torch.device) -> Tensor:
         """Repeatable noise, as a view that must not be written."""
-        pool, start, count = self._pools.get(device), zlib.crc32(seed.encode()) % 200_003, math.prod(shape)
-        if pool is None or start + count > len(pool):
-            pool = self._draws.to(device).repeat((start + count) // len(self._draws) + 1)
+        if device not in self._pools:
+            self._pools[device] = next(iter(self._pools.values()))[:DRAWS].to(device)
+        pool, start, count = self._pools[device], zlib.crc32(seed.encode()) % 200_003, math.prod(shape)
+        if start + count > len(pool):
+            pool = pool[:DRAWS].repeat((start + count) // DRAWS + 1)
             if len(pool) <= LONGEST_POOL:
                 self._pools[device] = pool
         return pool[start : start + count].view(shape)
