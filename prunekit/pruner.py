@@ -517,7 +517,7 @@ class Pruner:
                 if self._distiller:
                     self._distiller.detach()
                 parts = self._wrappers, self._followers, self._submodel.present
-                stack.enter_context(reconstructing(*parts, recent.samples(), plan))
+                stack.enter_context(reconstructing(*parts, recent.samples(), plan, bool(after.settings.repair)))
             with transaction(self._wrappers) as journal, full_precision(model):
                 with refitting(journal, [model, *self._followers.values()], statistics, plan):
                     apply(plan, model, journal, self._optimizers, self._followers)

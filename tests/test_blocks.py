@@ -266,12 +266,38 @@ def test_options():
 
 
 @pytest.mark.parametrize(
-    "options", [{"ignore": ["1 (block)"]}, {"ignore": ["1.conv1"]}, {"ignore": ["1"]}, {"min_channels": {"1.conv1": 2}}]
+    "options",
+    [{"ignore": [name]} for name in ("1 (block)", "1.conv1", "1")]
+    + [{"min_channels": floors} for floors in ({"1.conv1": 2}, {"1 (block)": 1})],
 )
 def test_what_is_protected_keeps_its_block(options):
     pruner = pk.Pruner(network(), None, images(), blocks=True, score="l2", units=1000, **options)
     widths = pruner.prune().widths
     assert pruner.done and [widths[f"{n} (block)"] for n in "123"] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("family", ["vit", "bert"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_class_token_keeps_one_attention(family):
+    build, x, _ = FAMILIES[family]
+    pruner = pk.Pruner(build().eval(), None, x, blocks=True, score="l2", units=1000)
+    attentions = [name for name in blocks_of(pruner) if ".att" in name]
+    widths = pruner.prune().widths
+    assert [name for name in blocks_of(pruner) if widths[name]] == attentions[-1:]
+
+    for one, other in (attentions, attentions[::-1]):
+        pruner = pk.Pruner(build().eval(), None, x, blocks=True)
+        pruner.remove(one, [0])
+        with pytest.raises(pk.PruneError, match="would otherwise be constant"):
+            pruner.remove(other, [0])
+
+
+def test_the_errors_around_blocks_name_the_remedy():
+    with pytest.raises(pk.PruneError, match="only with blocks=True"):
+        pk.Pruner(network(), None, images()).remove("1 (block)", [0])
+    pk.Pruner(model := network(), None, images(), blocks=True).remove("1 (block)", [0])
+    with pytest.raises(pk.PruneError, match=r"has lost `1\..*fresh model"):
+        pk.load_state_dict(model, network().state_dict())
 
 
 def test_a_score_is_the_squared_derivative_by_the_branch():
@@ -389,6 +415,22 @@ def test_the_loop_refits_the_layers_after_a_block():
         return (model(x) - want).square().mean()
 
     assert error(True) < 0.1 * error(False)
+
+
+@pytest.mark.parametrize("repair", [None, True])
+@pytest.mark.filterwarnings("ignore")
+def test_frozen_layers_are_refitted_only_on_request(repair):
+    model = network().eval()
+    model[3].requires_grad_(False)
+    before = copy.deepcopy(model)
+    options = {"ignore": ["2", "3"], "units": 1, "min_channels": 1000}
+    pruner = pk.Pruner(model, None, images(), blocks=True, score="l2", repair=repair, **options)
+    with pruner.scoring():
+        for _ in range(8):
+            model(images(32))
+    assert list(pruner.prune().removed) == ["1 (block)"]
+    assert not torch.equal(model[2].conv1.weight, before[2].conv1.weight)
+    assert all(map(torch.equal, model[3].parameters(), before[3].parameters())) == (repair is None)
 
 
 def test_the_kept_inputs_are_bounded_and_freed(monkeypatch):

@@ -164,6 +164,10 @@ class Target:
         """Each kind of target says what it measures."""
         raise NotImplementedError
 
+    def _amount(self, size: int) -> str:
+        """For messages, before `noun`."""
+        return f"{size:,}"
+
     def _event_fields(self, size: int) -> dict[str, Any]:
         """What a PruneEvent says of this cost, beyond the counts that every event has."""
         return {}

@@ -39,7 +39,7 @@ class Latency(Target):
         (Latency(0.5), Latency(count=5))
     """
 
-    measure, noun, per_batch = "latency", "nanoseconds of a forward pass", True
+    measure, noun, per_batch = "latency", "milliseconds of a forward pass", True
     runtime: str = field(default="torch", kw_only=True)
 
     def __post_init__(self) -> None:
@@ -72,6 +72,9 @@ class Latency(Target):
         cost = LatencyCost(terms_from_lists(first(_terms(stopwatch, graph))), stopwatch)
         cost.alignment = first(_alignment(stopwatch, graph, cost))
         return cost
+
+    def _amount(self, size: int) -> str:
+        return f"{size / 1e6:,.3f}"
 
     def _event_fields(self, size: int) -> dict[str, Any]:
         return {"latency_ms": size / 1e6}

@@ -131,6 +131,7 @@ class Graph:
     weight_macs: Mapping[str, float] = field(default_factory=dict)  # by the key of the weight that does them
     norm_after: Mapping[str, str] = field(default_factory=dict)  # the BatchNorm that takes a layer's output as it is
     emptied: frozenset[str] = frozenset()  # the tensors of absent blocks, which a rule around them may still name
+    input_paths: Sequence[int] = ()  # blocks of which one must stay, or an output would be constant
 
     @cached_property
     def group_of(self) -> np.ndarray:
@@ -221,7 +222,9 @@ class Graph:
 
     def number(self, name: str, option: str) -> int:
         if not isinstance(name, str) or name not in self.numbers:
-            raise PruneError(f"{option} names {name!r}, which is not a group. {closest(str(name), self.numbers)}")
+            needs_blocks = str(name).endswith("(block)") and not self.blocks
+            hint = "Blocks are groups only with blocks=True." if needs_blocks else closest(str(name), self.numbers)
+            raise PruneError(f"{option} names {name!r}, which is not a group. {hint}")
         return self.numbers[name]
 
     def with_groups(self, changes: Mapping[int, Mapping[str, Any]]) -> "Graph":

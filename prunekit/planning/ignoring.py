@@ -36,6 +36,7 @@ def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: int | Mapping[
     whole = {number for entry in ignored for number in _meant_by(graph, *entry)}
     named = [] if isinstance(floors, int) else [graph.number(name, "min_channels") for name in floors]
     whole |= {block for number in (*whole, *named) for block in graph.around.get(number, ())}
+    whole |= graph.blocks.keys() & named
     return [number for number, group in enumerate(graph.groups) if not group.locked and number not in whole]
 
 

@@ -15,8 +15,8 @@ def require_reachable(submodel: SubModel) -> None:
     problem = "Nothing can be pruned"
     if keep and submodel.limits:
         problem = (
-            f"keep={keep} asks for {keep.budget(dense):,} {keep.noun}, but the least that can be reached is "
-            f"{least:,} ({least / max(dense, 1):.1%} of {dense:,})"
+            f"keep={keep} asks for {keep._amount(keep.budget(dense))} {keep.noun}, but the least that can be reached "
+            f"is {keep._amount(least)} ({least / max(dense, 1):.1%} of {keep._amount(dense)})"
         )
     if not widths:
         raise PruneError(f"{problem}: the model has no layer that prunekit knows. Describe yours with pk.register.")
@@ -24,7 +24,7 @@ def require_reachable(submodel: SubModel) -> None:
     running = RunningCost(cost, widths)
     outputs = [group.locked in (RETURNED, UNREAD) for group in submodel.graph.groups]
     order = sorted(range(len(widths)), key=lambda n: (outputs[n], -running.saving(n, widths[n] - 1)))
-    holders = some((f"`{submodel.name(n)}`: {submodel.held_by(n)}" for n in order), 4, "; ")
+    holders = some((f"`{submodel.name(n)}`: {submodel.held_by(n)}" for n in order if widths[n]), 4, "; ")
     raise PruneError(
         f"{problem}. What holds it up: {holders}. "
         "Keep more, lower min_channels or round_to, ignore less, or mend a lock; summary() lists them all."

@@ -152,7 +152,7 @@ def _sparing(submodel: SubModel, ranking: Ranking, at_last: Removal) -> dict[int
     """The more blocks will have gone in the end, the more the others need their channels to make up for them."""
     graph, widths = submodel.graph, submodel.widths(submodel.without(at_last))
     named = [number for number, group in enumerate(graph.groups) if group.is_block]
-    left = max(np.mean([widths[number] > 0 for number in named]), FEWEST_BLOCKS)
+    left = max(sum(widths[number] > 0 for number in named) / len(named), FEWEST_BLOCKS)
     spared = {number for inside in graph.inner.values() for number in inside if number in ranking.exact}
     return {n: scores / left**SPARING if n in spared else scores for n, scores in ranking.discounted.items()}
 

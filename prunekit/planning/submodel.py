@@ -65,7 +65,7 @@ class SubModel:
             if not self.mask[group.units].any():
                 continue  # it went with a block
             if group.block:
-                limits[number] = Limits(int(bool(group.locked)), 1)
+                limits[number] = Limits(int(bool(group.locked) or number in self._last_path), 1)
                 continue
             natural = natural_multiple(self.dense_widths[number] * group.channels_per_unit, self.alignment)
             multiple = round_to or max(natural, *self.multiples[number : number + 1], 1)
@@ -73,6 +73,17 @@ class SubModel:
             floor = group.width if group.locked else max(group.least, -(-channels // group.channels_per_unit))
             limits[number] = Limits(floor, multiple // math.gcd(multiple, group.channels_per_unit), bool(round_to))
         return limits
+
+    @cached_property
+    def _input_paths(self) -> list[int]:
+        return [number for number in self.graph.input_paths if self.mask[self.graph.groups[number].start]]
+
+    @cached_property
+    def _last_path(self) -> list[int]:
+        """The blocks that stay so that the outputs follow the input, unless an ignored one sees to that."""
+        if not self._input_paths or not set(self._input_paths) <= set(self.open_groups):
+            return []
+        return [self._input_paths[-1], *self.graph.around.get(self._input_paths[-1], ())]
 
     @cached_property
     def present(self) -> Graph:
@@ -161,7 +172,10 @@ class SubModel:
             raise PruneError(
                 f"`{name}` has {width} units now, so pass distinct indices from 0 to {width - 1}, not {listed}."
             )
-        if width - len(listed) < self.limits[number].floor:
+        if number in self._last_path:
+            if set(self._input_paths) <= {number, *self.graph.inner[number]}:
+                raise PruneError(f"Cannot remove `{name}`: {self.held_by(number)}.")
+        elif width - len(listed) < self.limits[number].floor:
             floor, group = self.limits[number].floor, self.graph.groups[number]
             remedy = f": {group.least_because}" if floor == group.least > 1 else ", or lower min_channels"
             raise PruneError(f"`{name}` has {width} units and must keep {floor}. Remove fewer{remedy}.")
@@ -172,8 +186,14 @@ class SubModel:
         group = self.graph.groups[number]
         if not self.mask[group.units].any():
             return "it is already removed"
+        if number in self._last_path:
+            return "one block must carry the input to the output, which would otherwise be constant"
         if number in self.limits and self.limits[number].floor == group.least > 1:
             return group.least_because
+        if number in self.limits and self.limits[number].least(group.width) == 1:
+            return "it keeps one unit"
         if number in self.limits:
             return "it is at the floor that min_channels and round_to set"
-        return f"it is locked: {group.locked}" if group.locked else "it is in `ignore`"
+        if group.locked:
+            return f"it is locked: {group.locked}"
+        return "it is in `ignore` or `min_channels`" if group.is_block else "it is in `ignore`"

@@ -6,7 +6,7 @@ up the change: eval mode computes what it did, and train mode now computes the s
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,21 +16,22 @@ from torch import Tensor, nn
 from ..calibration.samples import Sample
 from ..graph.sandbox import intercept, sandbox
 from ..layers.removed import running_modules
-from ..utils import floats_in, stored_tensors, widened
+from ..utils import floats_in, join, stored_tensors, widened
 
 Moments = Mapping[str, tuple[Tensor, Tensor]]  # the mean and variance of each norm's input, by its path
 
 LEAST_VALUES = 16  # of one channel
 
 
-def adjustable_norms(model: nn.Module) -> list[str]:
-    """The BatchNorms that have running statistics, and a weight and a bias of their own."""
+def adjustable_norms(model: nn.Module, frozen: Collection[str]) -> list[str]:
+    """The BatchNorms that have running statistics, and a weight and a bias of their own that are not frozen."""
     holders = Counter(stored_tensors(model).values())
     return [
         name
         for module, name in running_modules(model).items()
         if isinstance(module, nn.modules.batchnorm._BatchNorm)
         and all(holders[getattr(module, key)] == 1 for key in ("weight", "bias", "running_mean", "running_var"))
+        and not any(join(name, key) in frozen for key in ("weight", "bias"))
     ]
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -74,13 +74,14 @@ def fit_in_order(
     seen: Sequence[Sample],
     unseen: Sequence[Sample],
     warns: bool = True,
+    frozen: Collection[str] = (),
 ) -> None:
     """`plan` takes `dense` to the shapes of `pruned`. Each layer starts again from its plain cut."""
     # Held-out samples are spread among the others, so that any first few hold both kinds.
     places = [(n / len(part), part is unseen, sample) for part in (seen, unseen) for n, sample in enumerate(part)]
     waiting = (_Pass(sample, held_out, pruned, dense) for _, held_out, sample in sorted(places, key=lambda x: x[:2]))
     passes, cuts, generator = [next(waiting), next(waiting)], plan.by_key(), torch.Generator().manual_seed(0)
-    keys = [key for key in passes[0].products[0] if key in passes[0].products[1]]
+    keys = [key for key in passes[0].products[0] if key in passes[0].products[1] and key not in frozen]
     names = {tensor: key for key, tensor in stored_tensors(pruned).items()}
     short = {}
     for key, held in zip(progress(keys, "fitting"), passes[0].bytes_from(keys) if keys else (), strict=True):
@@ -88,6 +89,8 @@ def fit_in_order(
         passes += itertools.islice(waiting, max(int(MOST_BYTES / max(held, 1)) - len(passes), 0))
         product = passes[0].products[0][key]
         offset = _offset(product)
+        if offset is not None and names.get(offset) in frozen:
+            offset = None
         for tensor in (x for x in (product.given["weight"], offset) if x is not None and x in names):
             _reset(tensor, get_attribute(dense, names[tensor]), cuts.get(names[tensor], {}))
         features = product.matrix[0].numel()

@@ -19,14 +19,24 @@ from .reconstruction import evaluating, host_copy, prepare
 
 @contextmanager
 def reconstructing(
-    wrappers: Wrappers, followers: Mapping[str, nn.Module], graph: Graph, samples: Sequence[Sample], plan: Plan
+    wrappers: Wrappers,
+    followers: Mapping[str, nn.Module],
+    graph: Graph,
+    samples: Sequence[Sample],
+    plan: Plan,
+    fits_frozen: bool,
 ) -> Iterator[None]:
     """Apply the plan inside. The model from before the cut is the target, and its copy lasts only this long."""
     model = wrappers.model
     if not samples:
-        warn("No inputs of the model were seen, so the layers after the removed blocks are not refitted. Fine-tune it.")
+        warn(
+            "No inputs of the model were seen outside torch.no_grad(), so the layers after the removed blocks are not "
+            "refitted. Fine-tune it."
+        )
+    named = model.named_parameters(remove_duplicate=False)
+    frozen = {key for key, parameter in named if not parameter.requires_grad and not fits_frozen}
     with _quietly(model):
-        reconstruction = prepare(model, graph, samples) if samples else None
+        reconstruction = prepare(model, graph, samples, frozen) if samples else None
     yield
     before = host_copy(model) if followers else {}
     with _quietly(model):

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -40,10 +40,13 @@ CACHED_BYTES = 1 << 30  # of the dense model's results
 
 
 class Reconstruction:
-    """Make it while the model is dense and in eval mode. It holds a copy of that model."""
+    """Make it while the model is dense and in eval mode. It holds a copy of that model.
 
-    def __init__(self, model: nn.Module, graph: Graph, samples: Sequence[Sample]) -> None:
-        self.model, self.dense = model, Teacher(model).model
+    The fit and the alignment of norms leave the tensors named in `frozen` alone.
+    """
+
+    def __init__(self, model: nn.Module, graph: Graph, samples: Sequence[Sample], frozen: Collection[str] = ()) -> None:
+        self.model, self.dense, self.frozen = model, Teacher(model).model, frozen
         with torch.no_grad():
             samples = self._finite(samples)
             samples = split(samples) if can_split(self.dense, samples[0]) else samples
@@ -72,7 +75,7 @@ class Reconstruction:
             return warn(f"The batches hold too few examples to test a fit on, so the model is only cut. {remedy}.")
         stages: dict[str, Callable[[], None]] = {
             "repair": lambda: None,
-            "fit": partial(fit_in_order, self.model, self.dense, plan, self.seen, self.unseen, warns),
+            "fit": partial(fit_in_order, self.model, self.dense, plan, self.seen, self.unseen, warns, self.frozen),
             "refinement": partial(self._refine, steps, WITHOUT_BLOCKS if plan.skips else 1),
         }
         for name, stage in stages.items():
@@ -91,7 +94,7 @@ class Reconstruction:
     @torch.no_grad()
     def align_norms(self) -> list[str]:
         """Make train mode compute what eval mode does. Returns the BatchNorms that changed."""
-        if not (norms := adjustable_norms(self.model)):
+        if not (norms := adjustable_norms(self.model, self.frozen)):
             return []
         before, target = host_copy(self.model), self._view(self.model, self.unseen[0])
         with suppress(Exception):  # a subclass may normalise in a way of its own
@@ -163,9 +166,11 @@ def host_copy(model: nn.Module) -> dict[str, Tensor]:
     return {key: tensor.detach().to("cpu", copy=True) for key, tensor in stored_tensors(model).items()}
 
 
-def prepare(model: nn.Module, graph: Graph, samples: Sequence[Sample]) -> Reconstruction | None:
+def prepare(
+    model: nn.Module, graph: Graph, samples: Sequence[Sample], frozen: Collection[str] = ()
+) -> Reconstruction | None:
     try:
-        return Reconstruction(Wrappers(model).model, graph, samples)
+        return Reconstruction(Wrappers(model).model, graph, samples, frozen)
     except Exception as error:  # such as a model that is sharded, or holds something that cannot be copied
         warn(f"Reconstruction cannot use a copy of this model ({brief(error)}), so each layer is repaired by itself.")
         return None

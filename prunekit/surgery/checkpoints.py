@@ -10,6 +10,7 @@ import torch
 
 from ..errors import PruneError, brief, some
 from ..utils import plain_name, require
+from .blocks import skips_in
 
 SAME_MODEL = "Build the model as it was before pruning."
 
@@ -63,6 +64,10 @@ def match_keys(own: Mapping[str, Any], found: Mapping[str, Any]) -> "OrderedDict
     stored = {id(own[name]) for name in values}
     missing = [name for name in own if id(own[name]) not in stored and not name.endswith("num_batches_tracked")]
     extra = [name for name in found if name not in names]
+    if restored := skips_in(missing):
+        raise PruneError(
+            f"This model has lost `{next(iter(restored))}`, which the state dict still has. Load it into a fresh model."
+        )
     if missing or extra:
         faults = [f"{how} {some(keys)}" for how, keys in (("lacks", missing), ("has unknown keys", extra)) if keys]
         raise PruneError(f"The state dict {' and '.join(faults)}. {SAME_MODEL}")

@@ -1,7 +1,8 @@
 """Prove that a model without a block computes what it does with that block's result set to zero."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,19 +33,43 @@ def prove_blocks(model: nn.Module, example: Example, graph: Graph, modes: Sequen
         if fault and len(numbers) > 1:
             pending += [numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]]
         elif fault:
-            remedy = "Move the whole branch into one module, whose result the code around it only adds"
+            remedy = "Move the whole branch into one module, and only add its result, as in `y = f(x) + x`"
             locks[numbers[0]] = {"locked": f"without it, {fault}. {remedy}"}
-    return graph.with_groups(locks)
+    graph = graph.with_groups(locks)
+    return replace(graph, input_paths=_input_paths(model, example, graph))
+
+
+def _input_paths(model: nn.Module, example: Example, graph: Graph) -> list[int]:
+    """If an output is constant without the blocks, those that by themselves make it follow the input again.
+
+    A class token is such an output: only the attention blocks carry the input to it.
+    """
+    numbers = {number for number in graph.blocks if not graph.groups[number].locked}
+
+    def varying(absent: set[int]) -> set[int]:
+        results = (_without(model, example, graph, absent, False, change) for change in (lambda x: x, _perturbed))
+        return {n for n, pair in enumerate(zip(*results, strict=True)) if not torch.equal(*pair)}
+
+    try:
+        if not numbers or not (constant := varying(set()) - varying(numbers)):
+            return []
+        return [n for n in sorted(numbers) if constant <= varying(numbers - {n, *graph.around.get(n, ())})]
+    except Exception:  # the model may refuse an input that was made up
+        return []
+
+
+def _perturbed(x: Tensor) -> Tensor:
+    if x.is_floating_point():
+        return x + torch.arange(x.numel()).sin().view(x.shape).to(x)
+    # Tokens stay valid when reordered, and the first is the same in real inputs too.
+    return torch.cat([x[:, :1], x[:, 1:].flip(1)], 1) if x.dim() > 1 else x
 
 
 def _fault(model: nn.Module, example: Example, graph: Graph, numbers: list[int], training: bool) -> str | None:
     mask = graph.whole()
     mask[[graph.groups[number].start for number in numbers]] = False
     try:
-        with sandbox(model):
-            for end in (end for number in numbers for end in graph.blocks[number].ends):
-                intercept(model.get_submodule(end.module), partial(zeroed, end.position))
-            want = _outputs(model, example, training)
+        want = _without(model, example, graph, numbers, training)
         with trial(plan_between(graph, graph.whole(), graph.closed(mask)), model):
             got = _outputs(model, example, training)
     except Exception as error:
@@ -54,9 +79,17 @@ def _fault(model: nn.Module, example: Example, graph: Graph, numbers: list[int],
     return None if all(map(_close, got, want)) else "the model differs from one in which the branch gives zeros"
 
 
-def _outputs(model: nn.Module, example: Example, training: bool) -> list[Tensor]:
+def _without(model: nn.Module, example: Example, graph: Graph, numbers: Iterable[int], *how: Any) -> list[Tensor]:
+    """The outputs when these blocks give zeros. `how` is passed on to `Example.run`."""
+    with sandbox(model):
+        for end in (end for number in numbers for end in graph.blocks[number].ends):
+            intercept(model.get_submodule(end.module), partial(zeroed, end.position))
+        return _outputs(model, example, *how)
+
+
+def _outputs(model: nn.Module, example: Example, *how: Any) -> list[Tensor]:
     with Deterministic(model):
-        return [x for x in tensors_in(example.run(model, training)) if x.numel()]
+        return [x for x in tensors_in(example.run(model, *how)) if x.numel()]
 
 
 def zeroed(position: int, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
