@@ -16,7 +16,7 @@ from torch import nn
 import prunekit as pk
 
 IMAGES = """vgg11_bn resnet18 resnet50 resnext50_32x4d densenet121 mobilenet_v3_small efficientnet_b0 googlenet
-    shufflenet_v2_x0_5 swin_t res2net50_26w_4s convnext_atto vit_small_patch16_224""".split()
+    shufflenet_v2_x0_5 swin_t res2net50_26w_4s convnext_atto vit_small_patch16_224 rexnet_100 mixnet_s""".split()
 
 
 def published():
