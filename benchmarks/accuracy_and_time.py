@@ -50,11 +50,11 @@ def measure(checkpoints, data):
     references = {runtime: runner(dense, x, runtime) for runtime in RUNTIMES}
     points = {runtime: {"prunekit": [], "torch-pruning": []} for runtime in RUNTIMES}
 
-    def add(tool, keep, runtimes, **options):
+    def add(tool, keep, runtimes):
         torch.manual_seed(0)
         model = cifar.published(checkpoints, 56)
         start = time.perf_counter()
-        train(model, data.train, 0, keep, tool, STEPS, BATCH, distill=True, **options)
+        train(model, data.train, 0, keep, tool, STEPS, BATCH, distill=True, blocks=True)
         print(f"{tool}, {keep}: {time.perf_counter() - start:.0f} s", flush=True)
         right, macs = cifar.accuracy(model, data.held_out), pk.count(model, x).macs / pk.count(dense, x).macs
         for runtime in runtimes:
@@ -66,7 +66,7 @@ def measure(checkpoints, data):
         add("torch-pruning", width, RUNTIMES)
     for runtime in RUNTIMES:
         for share in OUR_TIMES:
-            add("prunekit", pk.Latency(share, runtime=runtime), [runtime], blocks=True)
+            add("prunekit", pk.Latency(share, runtime=runtime), [runtime])
     return cifar.accuracy(dense, data.held_out), points
 
 

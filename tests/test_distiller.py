@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from support import Residual, assert_same, batch, hook_count, images, sgd
 
 import prunekit as pk
-from prunekit.recovery.distiller import FEATURE_WEIGHT, OUTPUT_WEIGHT
+from prunekit.recovery.distiller import FEATURE_WEIGHT, OUTPUT_WEIGHT, WITH_BLOCKS
 from prunekit.recovery.matching import EARLIER_FEATURES
 
 OPTIONS = {"keep": pk.Macs(0.3), "rounds": 2, "window": 2, "distill": True}
@@ -26,10 +26,11 @@ def train(model, optimizer, pruner, steps):
         pruner.prune_every(3)
 
 
-def test_the_loss_compares_outputs_and_the_kept_channels_of_each_stage():
+@pytest.mark.parametrize("blocks", [False, True])
+def test_the_loss_compares_outputs_and_the_kept_channels_of_each_stage(blocks):
     model, x = Residual().eval(), images()
     dense = copy.deepcopy(model)
-    with pk.Pruner(model, None, x, distill=True) as pruner:
+    with pk.Pruner(model, None, x, distill=True, blocks=blocks) as pruner:
         model(x)
         assert pruner.distillation_loss(x) == 0
         for name, indices in (("stem.0", [1, 2]), ("wide.0", [0, 7]), ("stem.0", [3])):
@@ -39,7 +40,8 @@ def test_the_loss_compares_outputs_and_the_kept_channels_of_each_stage():
 
     def stages(net):
         stem = net.stem(x)
-        return (branch := net.back(net.inner(stem))), net.wide(stem + branch)
+        branch = net.back(net.inner(stem))
+        return stem if blocks else branch, net.wide(stem + branch)
 
     def relative(ours, theirs):
         return F.mse_loss(ours, theirs) / theirs.var(correction=0)
@@ -47,7 +49,8 @@ def test_the_loss_compares_outputs_and_the_kept_channels_of_each_stage():
     (early, late), (dense_early, dense_late) = stages(model), stages(dense)
     inner = EARLIER_FEATURES * relative(early, dense_early[:, kept["stem.0"]])
     inner += relative(late, dense_late[:, kept["wide.0"]])
-    assert_same(got, OUTPUT_WEIGHT * relative(result, dense(x)).log1p() + FEATURE_WEIGHT * inner.log1p(), 1e-5)
+    weight = FEATURE_WEIGHT * (WITH_BLOCKS if blocks else 1)
+    assert_same(got, OUTPUT_WEIGHT * relative(result, dense(x)).log1p() + weight * inner.log1p(), 1e-5)
 
 
 @pytest.mark.parametrize("stop", [0, 2, 4, 7])

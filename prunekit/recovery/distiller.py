@@ -25,6 +25,7 @@ from .matching import View, distances
 
 VERSION = 1
 OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 8.0
+WITH_BLOCKS = 4  # times the features' weight, since the blocks that stay must learn the work of those that go
 
 
 class Distiller:
@@ -131,8 +132,9 @@ class Distiller:
         outer, inner = distances(View.of(result, ours), View.of(taught, theirs), self.features, self.kept, masks)
         if not isinstance(outer + inner, Tensor):
             raise PruneError("The teacher's results have other shapes than the model's. Pass the x that the model got.")
+        weight = FEATURE_WEIGHT * (WITH_BLOCKS if self.graph.blocks else 1)
         # The logarithm bounds the gradient where the model is far from its teacher.
-        return OUTPUT_WEIGHT * torch.as_tensor(outer).log1p() + FEATURE_WEIGHT * torch.as_tensor(inner).log1p()
+        return OUTPUT_WEIGHT * torch.as_tensor(outer).log1p() + weight * torch.as_tensor(inner).log1p()
 
     def state(self) -> dict[str, Any]:
         teacher = self.teacher and self.teacher.model
