@@ -92,7 +92,9 @@ class GradientStatistics:
         if self._scale is not None:
             rows = rows / self._scale
         size = self.statistic.size
-        sums = torch.where(self._pooled, size(rows.sum(0)), size(rows).sum(0))
+        # A sum down a column rounds by the column's place, which differs in a model that was traced after a prune.
+        by_unit = rows.T.contiguous()
+        sums = torch.where(self._pooled, size(by_unit.sum(1)), size(by_unit).sum(1))
         sizes: dict[int, int] = defaultdict(int)
         for turn, examples in pending:
             sizes[turn] = max(sizes[turn], examples, 1)
