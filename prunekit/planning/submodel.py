@@ -118,7 +118,9 @@ class SubModel:
         mask = self.without({self.graph.numbers[name]: indices for name, indices in plan.removed.items()})
         if not isinstance(self.cost, MeasuredCost):
             return replace(self, mask=mask)
-        after = replace(self, mask=mask, measured=self.measure(self.widths(mask), ranks))
+        # A run that resumes without the removed blocks measures against this figure.
+        careful = not all(self.widths(mask))
+        after = replace(self, mask=mask, measured=self.measure(self.widths(mask), ranks, careful))
         if after.done:  # or a lucky measurement would end the pruning early
             after = replace(after, measured=self.measure(self.widths(mask), ranks, careful=True))
         return after
