@@ -13,6 +13,7 @@ from ..costs.counts import Channels
 from ..costs.latency import Latency
 from ..errors import PruneError, closest, positive_integer
 from ..importance.criterion import CRITERIA, Criterion, ask
+from ..importance.torch_pruning import ask_importance, is_importance
 
 DEFAULT_ROUNDS = 2
 
@@ -67,7 +68,9 @@ class Settings:
 
     @property
     def criterion(self) -> Criterion:
-        return Criterion(partial(ask, self.score)) if callable(self.score) else CRITERIA[self.score]
+        if not callable(self.score):
+            return CRITERIA[self.score]
+        return Criterion(partial(ask_importance if is_importance(self.score) else ask, self.score))
 
     @property
     def statistic(self) -> Statistic | None:
