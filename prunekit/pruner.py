@@ -20,6 +20,7 @@ from .errors import PruneError, positive_integer, warn
 from .graph.example import Example, Forward
 from .importance.criterion import ScoreInputs
 from .planning.ignoring import open_groups, read_ignored
+from .planning.proven import proven_round, require_proven
 from .planning.reach import require_reachable, warn_if_no_blocks
 from .planning.rounds import NoScoredGroups, Ranking, describe, plan_round, rank
 from .planning.settings import Settings
@@ -45,6 +46,7 @@ from .surgery.optimizers import gather_optimizers, state_cuts
 from .surgery.plan import Plan
 from .utils import full_precision
 from .verification.proof import analyse
+from .verification.recheck import Recheck
 
 _log = logging.getLogger("prunekit")
 
@@ -65,8 +67,8 @@ class Pruner:
         keep: How much to keep, such as `pk.Macs(0.5)`. Without it, pruning goes on until no unit is left to remove.
         rounds: How many prunes reach `keep`; 2 by default. Each keeps the same share.
         units: How many units each prune removes, instead of `rounds`. With neither this nor `keep`, it is 1.
-        score: "taylor", "molchanov2017", "molchanov2019", "l1", "l2", "bn_scale", "random", or a function from a
-            `Group` to one score for each of its units. The lowest scores go first.
+        score: "taylor", "molchanov2017", "molchanov2019", "l1", "l2", "bn_scale", "random", one of torch-pruning's
+            importance objects, or a function from a `Group` to one score for each of its units. The lowest go first.
         allocation: "global" ranks all units by score for the cost that they save. "uniform" keeps the same share of
             each group.
         round_to: Groups that shrink land on a multiple of this many channels. The default depends on their width.
@@ -96,6 +98,7 @@ class Pruner:
 
     _progress = Progress(seed=0, window=0)  # for __del__, if construction fails
     _distiller: Distiller | None = None
+    _recheck: Recheck | None = None
     _outer_journal: Journal | None = None  # prune_once's, which can undo all its rounds
 
     def __init__(
@@ -138,7 +141,8 @@ class Pruner:
             )
         self._followers, self._optimizers = unwrap_followers(model, followers), gather_optimizers(optimizer, model)
         ignored = read_ignored(model, ignore)
-        graph = analyse(model, example, {entry.module for entry in ignored if entry.module is not None}, ranks, blocks)
+        watched = {entry.module for entry in ignored if entry.module is not None}
+        graph, self._recheck = analyse(model, example, watched, ranks, blocks)
         if blocks:
             warn_if_no_blocks(graph)
         context = CostContext(model, example, graph, self._optimizers, ranks)
@@ -281,6 +285,7 @@ class Pruner:
         if self._submodel.settings.repair and not self._calibrator.has_inputs():
             raise PruneError(NOTHING_TO_FIT)
         self._touchable(plan)
+        require_proven(self._submodel, plan, self._wrappers.ranks, self._recheck)
         return self._apply(plan, Ranking({}, {}, {}), start, is_round=False)
 
     def distillation_loss(self, x: Any) -> Tensor:
@@ -471,7 +476,7 @@ class Pruner:
             return None  # the scope has only just opened, or every step overflowed
         ranking = self._ranking(ranks, inputs)
         try:
-            plan = plan_round(self._submodel, ranking, self._progress.rounds + 1, ranks)
+            plan = proven_round(self._submodel, ranking, self._progress.rounds + 1, ranks, self._recheck)
         except NoScoredGroups as error:  # no reason to end the user's training; the next window may reach those groups
             warn(str(error))
             self._calibrator.clear()
@@ -502,7 +507,7 @@ class Pruner:
                 return self._submodel.plan({}), Ranking({}, {}, {})
             raise PruneError("The pruner is done. Check `pruner.done` first, or make a new one with a smaller `keep`.")
         ranking = self._ranking(ranks)
-        return plan_round(self._submodel, ranking, self._progress.rounds + 1, ranks), ranking
+        return proven_round(self._submodel, ranking, self._progress.rounds + 1, ranks, self._recheck), ranking
 
     def _apply(self, plan: Plan, ranking: Ranking, start: float, is_round: bool) -> PruneEvent:
         model, after = self._wrappers.model, self._submodel.after(plan, self._wrappers.ranks)

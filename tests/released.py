@@ -33,6 +33,28 @@ OPTIONS = {"keep": pk.Macs(0.3), "rounds": 3, "window": 2}
 RUN = "run --model vgg11 --width 0.01 --epochs 0.2 --prune-epochs 0.4 --finetune-epochs 0.1 --keep 80% --device cpu"
 
 
+class OwnAttention(nn.Module):
+    """Release 1 locked its queries, keys and values, in three groups, and could shrink only `embed`."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.out = nn.Linear(4, 8), nn.Linear(8, 2)
+        self.q, self.k, self.v = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        x = self.embed(x)
+        q, k, v = (layer(x).unflatten(-1, (-1, 2)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        return self.out(((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
+def write_regrouped(folder):
+    torch.manual_seed(0)
+    model = OwnAttention()
+    pruner = pk.Pruner(model, None, torch.randn(2, 3, 4), score="l2")
+    pruner.prune()
+    torch.save({"model": model.state_dict(), "pruner": pruner.state_dict()}, folder / "regrouped.pt")
+
+
 def resolve(path):
     module, _, name = path.partition(":")
     found = importlib.import_module(module)
@@ -172,3 +194,4 @@ if __name__ == "__main__":
 
     released.write_samples(Path(sys.argv[1]))
     released.write_run(Path(sys.argv[1]))
+    released.write_regrouped(Path(sys.argv[1]))

@@ -12,7 +12,7 @@ import pytest
 import released
 import torch
 from matplotlib.figure import Figure
-from released import OPTIONS, Attending, PartlyLocked, resolve, train
+from released import OPTIONS, Attending, OwnAttention, PartlyLocked, resolve, train
 from support import assert_same, backward, batch, images, locks, sgd
 
 import prunekit as pk
@@ -80,6 +80,19 @@ def test_a_state_in_mid_schedule_with_a_locked_group_goes_on():
     assert pruner.scores().keys() == {"stem.0", "inner.0"}
     train(model, optimizer, pruner, range(7, 12))
     assert_finishes(pruner)
+
+
+@pytest.mark.parametrize("resize_first", [False, True])
+def test_a_state_goes_on_where_its_locked_groups_are_now_open(resize_first):
+    saved = torch.load(SAMPLES / "regrouped.pt", weights_only=True)
+    model = pk.load_state_dict(OwnAttention(), saved["model"]) if resize_first else OwnAttention()
+    pruner = pk.Pruner(model, None, torch.randn(2, 3, 4), score="l2")
+    assert list(locks(pruner)) == ["out"] and {"q", "k", "v"} <= saved["pruner"]["groups"].keys()
+    pk.load_state_dict(model, saved["model"])
+    pruner.load_state_dict(saved["pruner"])
+    while not pruner.done:
+        pruner.prune()
+    assert (len(pruner.history), model.embed.out_features, model.q.out_features) == (7, 1, 8)
 
 
 def test_a_run_resumes_from_its_checkpoint(tmp_path):

@@ -165,12 +165,14 @@ def heads(block, repeat=3, table="bias"):
     ]
 
 
-def test_a_users_rule_opens_their_attention():
+@pytest.mark.parametrize("has_rule", [False, True])
+def test_a_users_attention_shrinks_alike_with_a_rule_and_without(has_rule):
     kind, build = own_attention()
-    assert "pk.register" in locks(pk.Pruner(build(), None, tokens()))["1.qkv"]
-    pk.register(kind)(heads)
+    if has_rule:
+        pk.register(kind)(heads)
     groups, model = prune_and_check(build, tokens())
     assert (groups["1.qkv"].width, groups["1.qkv"].channels_per_unit, model[1].heads) == (4, 2, 2)
+    assert model.state_dict().keys() - build().state_dict().keys() == (set() if has_rule else {"1._size_v1_heads"})
 
 
 def test_the_proof_catches_a_wrong_rule_and_a_typo_is_named():

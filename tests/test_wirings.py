@@ -69,6 +69,31 @@ def split_attention(m, x):
     return (x * weights).sum(1)
 
 
+def written_in_thirds(m, x):
+    wide, start = x.new_zeros(len(x), x.shape[1] + m.b.out_channels + m.c.out_channels, 6, 6), 0
+    for part in (x, m.b(x), m.c(x)):
+        wide[:, start : start + part.shape[1]] = part
+        start += part.shape[1]
+    return wide
+
+
+def written_through_an_old_view(m, x):
+    y = x.new_zeros(x.shape)
+    rows = y.permute(0, 2, 3, 1)
+    y += x
+    return m.b(rows).permute(0, 3, 1, 2)
+
+
+def only_logged(m, x):
+    m.logged = x.softmax(1)[:, 0].sum().item(), m.a.weight.norm().item()
+    return x
+
+
+def filtered(m, x):
+    spectrum = torch.view_as_real(torch.fft.rfft2(x)) * m.p
+    return torch.fft.irfft2(torch.view_as_complex(spectrum))
+
+
 def routed(m, x):
     rows = x.permute(0, 2, 3, 1)
     result, chosen = torch.zeros_like(rows), rows.new_ones(rows.shape[:3], dtype=torch.bool).tril()
@@ -178,6 +203,18 @@ OPEN = {
     "routing": (between(routed, b=lambda: nn.Linear(8, 8)), {"a": (8, 1)}),
     "warping": (between(warped, b=lambda: conv(8, 2)), {"a": (8, 1)}),
     "assignment": (between(written_into, 8, 16), {"a": (8, 1)}),
+    "assignment_in_thirds": (
+        between(written_in_thirds, 8, 24, b=lambda: conv(8, 8), c=lambda: conv(8, 8)),
+        {"a": (8, 1), "b": (8, 1), "c": (8, 1)},
+    ),
+    "old_view": (between(written_through_an_old_view, b=lambda: nn.Linear(8, 8)), {"a": (8, 1), "b": (8, 1)}),
+    "only_logged": (between(only_logged), {"a": (8, 1)}),
+    "spectrum": (between(filtered, p=parameter(8, 6, 4, 1)), {"a": (8, 1)}),
+    "number_from_tensor": (between(lambda m, x: x * x.new_full((1,), m.p[0]), p=lambda: torch.ones(2)), {"a": (8, 1)}),
+    "functional_norm": (between(lambda m, x: F.instance_norm(x, weight=m.p), p=parameter(8)), {"a": (8, 1)}),
+    "picked_positions": (between(lambda m, x: x[:, :, [0, 2], [1, 1]][..., None]), {"a": (8, 1)}),
+    "patches": (between(lambda m, x: F.unfold(x, 2, stride=2).unflatten(2, (3, 3)), 4, 16), {"a": (4, 1)}),
+    "mixing_columns": (between(lambda m, x: x.mT @ m.p, p=parameter(6, 6)), {"a": (8, 1)}),
     "no_grad_and_detach": (between(without_gradients, 8, 12, b=lambda: conv(8, 4)), {"a": (8, 1), "b": (4, 1)}),
     "called_twice": (between(lambda m, x: m.b(m.b(x).tanh()), b=lambda: conv(8, 8)), {"a": (8, 1)}),
     "direct_forward": (between(lambda m, x: m.b.forward(x), b=lambda: conv(8, 8)), {"a": (8, 1), "b": (8, 1)}),
@@ -239,8 +276,13 @@ def tied_through_data():
 LOCKED = {
     "fixed_view": (between(lambda m, x: x.reshape(-1, 8, 6, 6)), "x.reshape(-1, 8, 6, 6)"),
     "fixed_split": (between(lambda m, x: torch.cat(x.split([3, 5], 1)[::-1], 1)), "x.split([3, 5], 1)"),
-    "softmax": (between(lambda m, x: x.softmax(1)), "Softmax"),
-    "channel_mean": (between(lambda m, x: x * x.mean(1, keepdim=True)), "x.mean(1, keepdim=True)"),
+    "softmax": (between(lambda m, x: x.softmax(1)), "(softmax)"),
+    "returned_statistic": (
+        lambda: Wired(lambda m, x: (m.b(y := m.a(x)), y.mean()), a=conv(3, 8), b=conv(8, 2)),
+        "output",
+    ),
+    "no_rule": (between(lambda m, x: torch.cdist(x, x)), "`_cdist_forward`, for which there is no rule"),
+    "indexed": (between(lambda m, x: x[:, m.order], order=lambda: torch.randperm(8)), "x[:, m.order]"),
     "roll": (between(lambda m, x: x.roll(1, 1)), "x.roll(1, 1)"),
     "scale_by_width": (between(lambda m, x: x / x.shape[1]), "differs from what zeroing"),
     "faint_scale_by_width": (between(lambda m, x: x + 1e-6 * x / x.shape[1]), "differs from what zeroing"),

@@ -19,6 +19,7 @@ from .labels import FREE, is_channel
 from .profiling import Profile, profile, profile_example
 from .recording import Recorder, Usage
 from .sandbox import sandbox
+from .sizes import SizeWatcher
 
 
 def trace_model(
@@ -28,25 +29,24 @@ def trace_model(
 
     `watched` names the modules whose results should be told apart by group.
     """
-    from .autograd import trace  # torch-pruning imports timm and torchvision where they are installed
-
     layers = layers_of(model)
     given, example = profile_example(model, layers, example)
     small, other, other_size = _two_batch_sizes(model, layers, example, given)
 
     flow = Flow(layers, stored_tensors(model))
     with sandbox(model):
-        recorder = Recorder(model, layers, watched)
+        recorder = Recorder(model, layers, watched, flow.owned)
         try:
-            steps = trace(recorder, small)
+            with SizeWatcher(recorder, layers.values(), small.size) as sizes:
+                steps = recorder.record(small)
         except PruneError:
             raise
         except Exception as error:
             raise PruneError(
-                f"The model runs, but cannot be traced with autograd: {brief(error)}. "
+                f"The model runs, but cannot be traced: {brief(error)}. "
                 "Describe the block that fails with pk.register, or leave it out with `forward`."
             ) from error
-    usage = recorder.usage
+    usage = replace(recorder.usage, reads_sizes=sizes.reads_widths)
     flow.follow(steps)
     del steps, recorder
     graph, unit_of = find_groups(model, layers, flow, usage)
@@ -59,7 +59,7 @@ def trace_model(
         for name, norms in given.norms.items()
         if norms[0] and len(set(norms)) == 1 and len(given.norms[norms[0]]) == len(norms)
     }
-    products = [(n / small.size, unit_of[np.where(is_channel(x), x, FREE)]) for n, x in flow.operations.products]
+    products = [(n / small.size, unit_of[np.where(is_channel(x), x, FREE)]) for n, x in flow.products]
     macs, own_macs = _macs(graph, {source: macs / example.size for source, macs in given.macs.items()}, products)
     for path, amount in given.unowned.items():
         macs += [Term(amount / example.size, factors(graph.blocks_of(path))), Term(-amount / example.size, ())]

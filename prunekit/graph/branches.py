@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..layers.removed import BRANCH, NONE, cache_index, marker, marker_of
+from ..rules import SIZE_PREFIX
 from ..utils import stored_tensors
 from .example import Example
 from .graph import Block, BlockEnd
@@ -46,7 +47,7 @@ def find_branches(model: nn.Module, example: Example) -> list[tuple[Block, str |
 class _Recording:
     def __init__(self, model: nn.Module, example: Example) -> None:
         self.model, self.example, self.tape, self.calls = model, example, Tape(), list[_Call]()
-        self.stored = stored_tensors(model)
+        self.stored = {key: x for key, x in stored_tensors(model).items() if SIZE_PREFIX not in key}
         self.keys = {tensor: key for key, tensor in self.stored.items()}
         for name, module in itertools.islice(model.named_modules(), 1, None):
             if not marker_of(module):

@@ -10,8 +10,9 @@ from ..rules import At, Layer, LayerAxis, spread
 from ..runtime.distributed import is_sharded
 from .graph import RETURNED
 from .labels import FREE, Couplings, along, channel_dims, compact, constant
-from .operations import Operand, Operations
-from .recording import Call, Fixed, Output, Step, Stored, Watched
+from .operators import Operand, Operation, Product, apply_rule, constrain_view, joined
+from .storages import StorageLabels
+from .trace import Call, Fixed, Output, SameLength, Sized, Step, Stored, Watched
 
 LARGEST_FREE_TENSOR = 1 << 22
 
@@ -19,11 +20,13 @@ LARGEST_FREE_TENSOR = 1 << 22
 class Flow:
     def __init__(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> None:
         self.couplings = Couplings()
-        self.operations = Operations(self.couplings)
+        self.products: list[Product] = []
         axes = [axis for layer in layers.values() for axis in layer.axes]
         self.labels = {axis: self.couplings.new(axis.spec.size) for axis in axes}
         self.free: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
         self.watched: dict[str, list[np.ndarray]] = defaultdict(list)
+        self.sized: dict[str, list[np.ndarray]] = defaultdict(list)  # by attribute: labels, along its dimension first
+        self.same_lengths: list[tuple[np.ndarray, np.ndarray, str]] = []  # likewise, and the line that equates them
         self.port_dims: dict[LayerAxis, int] = {}
         first_keys: dict[int, str] = {}
         self.canonical = {key: first_keys.setdefault(id(tensor), key) for key, tensor in tensors.items()}
@@ -48,17 +51,48 @@ class Flow:
         self._declared = {place: labels for place, ((_, labels), *_) in sharers.items()}
         self._lock_aliases(tensors)
 
-    def follow(self, steps: list[Step]) -> None:
-        results: dict[Step, list[np.ndarray]] = {}
-        for step in steps:
-            inputs = [edge and Operand(results[edge[0]][edge[1]], edge[0].shapes[edge[1]]) for edge in step.inputs]
-            inputs = [operand if operand and math.prod(operand.shape) else None for operand in inputs]
-            labels = self._apply(step, inputs)
-            results[step] = labels + [constant(FREE, len(shape)) for shape in step.shapes[len(labels) :]]
+    @property
+    def owned(self) -> set[str]:
+        """The keys of the tensors that belong to known layers."""
+        return {key for key, first in self.canonical.items() if first in self._owners}
 
-    def _apply(self, step: Step, inputs: list[Operand | None]) -> list[np.ndarray]:
-        operands = [operand for operand in inputs if operand]
-        match step.mark:
+    def follow(self, steps: list[Step]) -> None:
+        storages: dict[int | None, StorageLabels] = defaultdict(StorageLabels)
+        last_use = {ref.storage: step for step in steps for ref in (*step.inputs, *step.outputs)}
+        for step in steps:
+            inputs = [
+                Operand(storages[ref.storage].read(ref), ref.shape)
+                if ref.storage in storages and all(ref.shape)
+                else None
+                for ref in step.inputs
+            ]
+            operation = Operation(step, inputs, self.couplings, self.products)
+            if isinstance(step.action, Sized | SameLength):
+                self._note_size(step.action, inputs)
+            elif step.is_view:
+                views = [storages[ref.storage].read(ref) for ref in step.outputs if all(ref.shape)]
+                constrain_view(operation, views)
+            else:
+                found = iter(self._apply(operation))
+                for ref in step.outputs:
+                    labels = next(found, constant(FREE, len(ref.shape)))
+                    if all(ref.shape):
+                        is_new = ref.storage not in storages and not step.writes
+                        storages[ref.storage].write(ref, labels, is_new)
+            for ref in (*step.inputs, *step.outputs):
+                if last_use[ref.storage] is step:
+                    storages.pop(ref.storage, None)
+
+    def _note_size(self, mark: Sized | SameLength, inputs: list[Operand | None]) -> None:
+        match mark, inputs:
+            case Sized(path, dim), [Operand(labels)]:
+                self.sized[path].append(np.moveaxis(labels, dim, 0))
+            case SameLength((dim, other_dim), place), [Operand(labels), Operand(other)] if labels.shape[dim] > 1:
+                self.same_lengths.append((np.moveaxis(labels, dim, 0), np.moveaxis(other, other_dim, 0), str(place)))
+
+    def _apply(self, operation: Operation) -> list[np.ndarray]:
+        step, operands = operation.step, operation.operands
+        match step.action:
             case Fixed(reason):
                 return [self.couplings.fixed(reason, len(step.shapes[0]), (x.labels for x in operands))]
             case Output():
@@ -67,19 +101,17 @@ class Flow:
                 return []
             case Stored(key):
                 labels = self._stored(key, step.shapes[0])
-                self.operations.elementwise(step, [Operand(labels, step.shapes[0]), *operands], labels.ndim)
+                joined(operation, [Operand(labels, step.shapes[0]), *operands], labels.ndim)
                 return [labels]
             case Call(layer, reads, writes):
-                for argument, (axis, port) in zip(inputs, reads, strict=False):
+                for argument, (axis, port) in zip(operation.inputs, reads, strict=True):
                     if argument:
                         self._read(layer, argument, axis, port)
-                return [self._write(layer, shape, *port) for shape, port in zip(step.shapes, writes, strict=False)]
+                return [self._write(layer, shape, *port) for shape, port in zip(step.shapes, writes, strict=True)]
             case Watched(name):
                 self.watched[name] += [operand.labels for operand in operands]
                 return []
-        if hasattr(step.node, "mark") or not all(map(math.prod, step.shapes)):
-            return []
-        return self.operations.apply(step, inputs)
+        return apply_rule(operation) if all(step.shapes[0]) else []
 
     def _stored(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
         key = self.canonical.get(key, key)

@@ -132,6 +132,7 @@ class Graph:
     norm_after: Mapping[str, str] = field(default_factory=dict)  # the BatchNorm that takes a layer's output as it is
     emptied: frozenset[str] = frozenset()  # the tensors of absent blocks, which a rule around them may still name
     input_paths: Sequence[int] = ()  # blocks of which one must stay, or an output would be constant
+    statistics: frozenset[tuple] = frozenset()  # where the model's own code takes one across channels
 
     @cached_property
     def group_of(self) -> np.ndarray:
@@ -211,9 +212,11 @@ class Graph:
             return self
         layers = {name: layer for name, layer in self.layers.items() if absent.isdisjoint(self.blocks_of(name))}
         emptied = frozenset(key for number in absent for key in self.blocks[number].tensors)
+        closed = self.closed(mask)
         units = {
             axis: x
             for axis, x in self.units.items()
+            if not axis.is_stated_size or closed[x].any()
             if absent.isdisjoint(self.blocks_of(axis.layer)) and not emptied & {s.key for s in axis.spans_of("filter")}
         }
         groups = [replace(group, axes=[axis for axis in group.axes if axis in units]) for group in self.groups]

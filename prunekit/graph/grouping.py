@@ -29,7 +29,8 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
     for axis in producers:
         produced[roots[flow.labels[axis]]] = True
     classes = {axis: roots[labels] for axis, labels in flow.labels.items()}
-    classes |= _free_axes(model, flow, np.where(produced[roots], roots, FREE))
+    units_or_free = np.where(produced[roots], roots, FREE)
+    classes |= _free_axes(model, flow, units_or_free) | _stated_sizes(flow, units_or_free)
 
     reasons: list[str | None] = [reason for _, reason in flow.couplings.locks]
     lock_of = np.full(len(roots), -1)
@@ -72,7 +73,12 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
     names = unique_names([plain_name(group.name) or type(model).__name__ for group in groups])
     groups = [replace(g, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n])) for n, g in enumerate(groups)]
     watched = {name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()}
-    return replace(graph, groups=tuple(_described(group, units, usage) for group in groups), watched=watched), unit_of
+    inexact = set().union(*(groups_in(labels) for labels, _ in flow.couplings.statistics))
+    groups = [_described(replace(group, exact=n not in inexact), units, usage) for n, group in enumerate(groups)]
+    locks = _mismatched(flow, units_or_free, graph.group_of[unit_of])
+    groups = [replace(group, locked=group.locked or locks.get(n)) for n, group in enumerate(groups)]
+    statistics = frozenset(site for _, site in flow.couplings.statistics)
+    return replace(graph, groups=tuple(groups), watched=watched, statistics=statistics), unit_of
 
 
 def _in_order(values: np.ndarray) -> np.ndarray:
@@ -105,11 +111,37 @@ def _free_axes(model: nn.Module, flow: Flow, roots: np.ndarray) -> dict[LayerAxi
     return axes
 
 
+def _stated_sizes(flow: Flow, roots: np.ndarray) -> dict[LayerAxis, np.ndarray]:
+    """An axis for each attribute that gives the length of a dimension along which the units differ."""
+    axes = {}
+    for path, uses in flow.sized.items():
+        if (met := next((x for labels in uses if len(x := _along_first(labels, roots))), None)) is not None:
+            axes[LayerAxis(path, Axis(len(met)), (), {path: len(met)})] = met
+    return axes
+
+
+def _along_first(labels: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """The root at each index of the first dimension. Empty, unless they differ along that one alone."""
+    met = compact(roots[np.where(is_channel(labels), labels, FREE)])
+    return met.ravel() if met.size == len(met) > 1 else met.ravel()[:0]
+
+
+def _mismatched(flow: Flow, roots: np.ndarray, group_of: np.ndarray) -> dict[int, str]:
+    """Groups that are reshaped to the width of other channels. The proof would find them too, but slowly."""
+    locks = {}
+    for labels, other, place in flow.same_lengths:
+        ours, theirs = (Counter(group_of[_along_first(x, roots)].tolist()) for x in (labels, other))
+        for number in (ours - theirs).keys() - {-1} if theirs else ():
+            locks[number] = f"{place} gives it the width of other channels; write -1 for that dimension"
+    return locks
+
+
 def _described(group: ChannelGroup, units: dict[LayerAxis, np.ndarray], usage: Usage) -> ChannelGroup:
     heads = [axis for axis in group.axes if axis.spec.filters and not axis.spec.outputs and axis.spans_of("column")]
     lead = (heads or group.axes)[0]
     an_index = lead.spans_of("column")[0].inner if heads else next((port.repeat for port in lead.spec.outputs), 1)
-    channels, exact = int((units[lead] == group.start).sum()) * an_index, all(axis.spec.exact for axis in group.axes)
+    channels = int((units[lead] == group.start).sum()) * an_index
+    exact = group.exact and all(axis.spec.exact for axis in group.axes)
     return replace(group, channels_per_unit=channels, exact=exact, locked=group.locked or _lock(group, usage))
 
 

@@ -63,6 +63,7 @@ class Couplings:
         self.size = 1
         self.locks: list[tuple[np.ndarray, str]] = []
         self.rewirings: list[tuple[np.ndarray, str]] = []
+        self.statistics: list[tuple[np.ndarray, tuple]] = []
         self._pairs: list[np.ndarray] = [np.zeros((2, 0), dtype=np.int64)]
         self._grids: list[np.ndarray] = []
         self._reasons: list[str] = []
@@ -72,10 +73,13 @@ class Couplings:
         self.size += count
         return np.arange(self.size - count, self.size)
 
-    def fixed(self, reason: str, dims: int, causes: Iterable[np.ndarray] = ()) -> np.ndarray:
-        """A label for something that cannot shrink. The channels that it was computed from are locked."""
+    def fixed(self, reason: str, dims: int, causes: Iterable[np.ndarray] = (), locks: bool = True) -> np.ndarray:
+        """A label for something that cannot shrink.
+
+        The channels that it was computed from are locked: now if `locks`, and otherwise if the model returns it.
+        """
         self._causes[len(self._reasons)] = causes = list(causes)
-        for labels in causes:
+        for labels in causes if locks else ():
             self.lock(labels, reason)
         self._reasons.append(reason)
         return constant(_FIXED + len(self._reasons) - 1, dims)
@@ -91,6 +95,9 @@ class Couplings:
     def note_rewiring(self, labels: np.ndarray, place: str) -> None:
         """Remember a suspect, to name if the proof fails."""
         self.rewirings.append((labels[is_channel(labels)], place))
+
+    def note_statistic(self, labels: np.ndarray, site: tuple) -> None:
+        self.statistics.append((labels[is_channel(labels)], site))
 
     def join(self, first: np.ndarray, second: np.ndarray) -> None:
         first, second = (labels.ravel() for labels in np.broadcast_arrays(first, second))

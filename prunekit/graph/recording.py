@@ -1,72 +1,24 @@
-"""Run the model so that autograd records all of its wiring, with each known layer as one node."""
+"""Run the model and record its operators, with each known layer as one step."""
 
-import linecache
-import os
-import sys
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import PruneError, brief
-from ..rules import At, Layer, LayerAxis
-from ..utils import map_floats, map_tensors, slots, tensors_in
+from ..rules import At, Layer
+from ..utils import slots, tensors_in
 from .example import Example
 from .profiling import note_shapes
 from .sandbox import Deterministic, intercept, replace_plain_tensors
-
-Port = tuple[LayerAxis | None, At | None]
-
-
-@dataclass(frozen=True)
-class Fixed:
-    """A tensor whose width is not ours to change."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class Output:
-    """What the model returns."""
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A parameter or buffer."""
-
-    key: str
-
-
-@dataclass(frozen=True)
-class Call:
-    layer: Layer
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
-
-
-@dataclass(frozen=True)
-class Watched:
-    """The result of a module that the user named."""
-
-    name: str
-
-
-Mark = Fixed | Output | Stored | Call | Watched | None
-
-
-class _Marked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, mark: Mark, values: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.mark = mark
-        return tuple(value.data for value in values)
+from .trace import Call, Fixed, Mark, Output, Port, Ref, Step, Stored, Watched, caller, live_steps, place_of
 
 
 @dataclass
@@ -77,22 +29,24 @@ class Usage:
     unhooked: set[str] = field(default_factory=set)  # called through .forward(), where no hook fires
     shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
     training_error: str | None = None
+    reads_sizes: bool = False  # whether the model's own Python code looked at a width
 
 
-class Recorder(TorchFunctionMode):
-    """Use inside a sandbox."""
+class Recorder(TorchDispatchMode):
+    """Use inside a sandbox. `owned` has the keys of the tensors that belong to known layers."""
 
-    def __init__(self, model: nn.Module, layers: dict[str, Layer], watched: Collection[str]) -> None:
+    def __init__(
+        self, model: nn.Module, layers: dict[str, Layer], watched: Collection[str], owned: Container[str]
+    ) -> None:
         super().__init__()
-        self.model = model
-        self.usage = Usage()
-        self.eval_end = 0
+        self.model, self.usage, self._owned = model, Usage(), owned
         self._names = {module: name for name, module in model.named_modules()}
-        self._anchor = torch.zeros((), requires_grad=True)
-        self._ends: list[Tensor] = []
-        self._sources: dict[str, tuple[Tensor, Any]] = {}
-        self._places: list[tuple[int, Any]] = [(0, None)]
-        self._hidden = 0
+        self._steps: list[Step] = []
+        self._storages = WeakIdKeyDictionary()  # the number of each that holds no constant
+        self._count = 0
+        self._sources: dict[str, Ref] = {}
+        self._written: set[int | None] = set()
+        self._hidden, self._in_eval = 0, True
         self._calls: Counter[str] = Counter()
         self._hooked: Counter[str] = Counter()
         for name, layer in layers.items():
@@ -101,31 +55,27 @@ class Recorder(TorchFunctionMode):
         for name in watched:
             intercept(model.get_submodule(name), partial(self._around_watched, name))
 
-    def record(self, example: Example) -> Tensor:
-        """Both modes in one graph, whose root is returned. The second pass also meets what the first left on `self`."""
+    def record(self, example: Example) -> list[Step]:
+        """Both modes, one after the other. The second pass also meets what the first left on `self`."""
         with Deterministic(self.model) as deterministic:
             budget = deterministic.left
             self._run(example, training=False)
-            self.eval_end = torch.autograd._get_sequence_nr()
-            ends, deterministic.left = len(self._ends), budget
+            count, deterministic.left, self._in_eval = len(self._steps), budget, False
             try:
                 self._run(example, training=True)
             except PruneError:
                 raise
             except Exception as error:
                 self.usage.training_error = brief(error)
-                del self._ends[ends:]
+                for step in self._steps[count:]:
+                    step.is_end = False
                 self._run(example, training=False)
-            return self._mark(None, [torch.zeros(1)], self._ends)[0]
+        return live_steps(self._steps)
 
-    def place(self, sequence_number: int) -> str:
-        """The user's line or layer that made an autograd node."""
-        place = self._places[bisect_right(self._places, sequence_number, key=lambda entry: entry[0]) - 1][1]
-        if isinstance(place, nn.Module):
-            return f"`{self._names.get(place, '')}` ({type(place).__name__})"
-        if place is None:
-            return "an autograd function"
-        return f"`{linecache.getline(*place).strip()[:100]}` ({os.path.basename(place[0])}:{place[1]})"
+    def note(self, mark: Mark, *refs: Ref) -> None:
+        """A fact about the first tensor, which matters only if that tensor does."""
+        if not self._hidden:
+            self._steps.append(Step(mark, list(refs), [refs[0]], is_view=True))
 
     def _run(self, example: Example, training: bool) -> None:
         self._calls.clear()
@@ -133,12 +83,8 @@ class Recorder(TorchFunctionMode):
         self._mark_stored()
         replace_plain_tensors(self.model, self._mark_plain)
         given = Fixed("it is tied to the model's input, whose width is fixed")
-
-        def mark_input(tensor: Tensor) -> Tensor:
-            return self._mark(given, [tensor], [])[0] if tensor.is_floating_point() else tensor
-
         with self:
-            result = example.run(self.model, training, mark_input)
+            result = example.run(self.model, training, partial(self._source, given))
         self._end(Output(), result)
         self._mark_stored()
         for name, calls in self._calls.items():
@@ -150,40 +96,56 @@ class Recorder(TorchFunctionMode):
         """Make each stored tensor a source. One that the model wrote is also tied to what it wrote."""
         marked: dict[int, tuple[Tensor, Tensor]] = {}
         for key, table, name in slots(self.model):
-            tensor = table[name]
-            source, node = self._sources.get(key, (None, None))
-            if not tensor.is_floating_point() or tensor.is_sparse or (tensor.grad_fn is node and tensor is source):
+            tensor, is_owned = table[name], key in self._owned
+            if not _can_carry(tensor):
+                continue
+            ref = self.ref(tensor)
+            if self._sources.get(key) == ref and (is_owned or ref.storage not in self._written):
                 continue
             if id(tensor) not in marked:
-                marked[id(tensor)] = tensor, self._mark(Stored(key), [tensor], [tensor])[0]
-                if tensor.requires_grad:
-                    self._ends.append(self._mark(None, [torch.zeros(1)], [marked[id(tensor)][1]])[0])
+                # A source needs a storage to itself, and one that is not owned needs a place for each element.
+                own = tensor if ref.storage is None and (is_owned or all(ref.strides)) else tensor.clone()
+                wrote = [ref] if ref.storage is not None and key in self._sources and not is_owned else []
+                self._steps.append(Step(Stored(key), wrote, [self.ref(own, new=True)], is_end=bool(wrote)))
+                marked[id(tensor)] = tensor, own
             table[name] = marked[id(tensor)][1]
-            self._sources[key] = table[name], table[name].grad_fn
+            self._sources[key] = self.ref(table[name])
 
     def _mark_plain(self, key: str, tensor: Tensor) -> Tensor:
         reason = (
             f"it is tied to `{key}`, a plain tensor that the forward pass reads; "
             "make that a buffer with register_buffer, or create it in forward from the layer's size"
         )
-        return tensor if tensor.is_sparse else self._mark(Fixed(reason), [tensor], [tensor])[0]
+        return self._source(Fixed(reason), tensor)
+
+    def _source(self, mark: Mark, tensor: Tensor) -> Tensor:
+        if not _can_carry(tensor):
+            return tensor
+        with self._hiding():
+            own = tensor.clone()
+        self._steps.append(Step(mark, [self.ref(tensor)], [self.ref(own, new=True)]))
+        return own
 
     def _around_layer(self, layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         self._calls[layer.name] += 1
-        with self._hiding():
-            note_shapes(self.usage.shapes, layer, args, kwargs)
+        note_shapes(self.usage.shapes, layer, args, kwargs)
         if self._hidden or not layer.opaque:
             return forward(*args, **kwargs)
-        inputs: list[tuple[Tensor, Port]] = []
-        outputs: list[tuple[Tensor, Port]] = []
-        with self._hiding(), torch.no_grad():
-            layer.map_inputs(lambda x, *port: inputs.append((x, port)), args, kwargs)
-            result = forward(*args, **kwargs)
-            layer.map_outputs(lambda x, *port: outputs.append((x, port)), result)
-            call = Call(layer, [port for _, port in inputs], [port for _, port in outputs])
-            *marked, end = self._mark(call, [*(x for x, _ in outputs), torch.zeros(1)], [x for x, _ in inputs])
-            self._ends.append(end)  # a layer whose result is dropped must still fit its input
-            return layer.map_outputs(lambda *_: marked.pop(0), result)
+        reads: list[tuple[Ref, Port]] = []
+        writes: list[tuple[Ref, Port]] = []
+
+        def note_result(tensor: Tensor, *port: Any) -> Tensor:
+            own = tensor.clone()  # it may be a view of an argument or a weight
+            writes.append((self.ref(own, new=True), port))
+            return own
+
+        with self._hiding():
+            layer.map_inputs(lambda x, *port: reads.append((self.ref(x), port)), args, kwargs)
+            result = layer.map_outputs(note_result, forward(*args, **kwargs))
+        call = Call(layer, [port for _, port in reads], [port for _, port in writes])
+        # A layer whose result is dropped must still fit its input.
+        self._steps.append(Step(call, [ref for ref, _ in reads], [ref for ref, _ in writes], is_end=True))
+        return result
 
     def _around_watched(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
@@ -191,13 +153,24 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _end(self, mark: Mark, value: Any) -> None:
-        with self._hiding():
-            tensors = [tensor for tensor in tensors_in(value) if tensor.requires_grad]
-            self._ends += self._mark(mark, [torch.zeros(1)], tensors)
+        self._steps.append(Step(mark, list(map(self.ref, tensors_in(value))), [], is_end=True))
 
-    def _mark(self, mark: Mark, values: list[Tensor], inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        with self._hiding(), torch.inference_mode(False), torch.enable_grad():
-            return _Marked.apply(mark, values, *inputs, self._anchor)
+    def ref(self, tensor: Tensor, new: bool = False) -> Ref:
+        """`new` gives its storage a number, if it has none."""
+        if not _can_carry(tensor):
+            return Ref(None, () if tensor.is_nested else tuple(tensor.shape), item_size=tensor.element_size())
+        storage = tensor.untyped_storage()
+        if new and storage not in self._storages:
+            self._storages[storage], self._count = self._count, self._count + 1
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.element_size()
+        return Ref(self._storages.get(storage), *layout)
+
+    def _with_refs(self, value: Any, refs: list[Ref]) -> Any:
+        """An argument with a reference in place of each tensor. Those are added to `refs`."""
+        if isinstance(value, Tensor):
+            refs.append(self.ref(value))
+            return refs[-1]
+        return [self._with_refs(item, refs) for item in value] if isinstance(value, list | tuple) else value
 
     @contextmanager
     def _hiding(self) -> Iterator[None]:
@@ -207,51 +180,27 @@ class Recorder(TorchFunctionMode):
         finally:
             self._hidden -= 1
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            name = getattr(func.__self__, "__name__", "")
-            if name not in ("data", "T", "mT"):
-                return func(*args)
-        if self._hidden or name == "_set_grad_enabled":
+        if self._hidden:
             return func(*args, **kwargs)
-        start = torch.autograd._get_sequence_nr()
-        try:
-            # Detached and no_grad branches carry channels like any other, so they are recorded too.
-            with torch.inference_mode(False), torch.enable_grad():
-                if name in ("data", "detach", "detach_") and args[0].requires_grad:
-                    return args[0].clone()
-                result = func(*args, **kwargs)
-                if name.endswith("_like") and args and args[0].requires_grad and result.is_floating_point():
-                    return result + 0 * args[0].to(result).nan_to_num()  # it has the same channels
-                # An in-place operation on a view would reach autograd as an anonymous copy.
-                return map_floats(lambda x: x.clone() if x.requires_grad and x._is_view() else x, result)
-        except RuntimeError:
-            args, kwargs = map_tensors(Tensor.detach, (args, kwargs))
-            return func(*args, **kwargs)
-        finally:
-            if torch.autograd._get_sequence_nr() > start:
-                self._places.append((start, _caller(sys._getframe(1))))
+        inputs: list[Ref] = []
+        positional = self._with_refs(args, inputs)
+        named = {name: self._with_refs(value, inputs) for name, value in kwargs.items() if name != "out"}
+        result = func(*args, **kwargs)
+        if storages := {ref.storage for ref in inputs} - {None}:
+            results = result if isinstance(result, list | tuple) else [result]
+            outputs = [self.ref(x, new=True) for x in results if isinstance(x, Tensor) and _can_carry(x)]
+            writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
+            is_view = not writes and all(ref.storage in storages for ref in outputs)
+            self._written.update(ref.storage for ref in outputs if writes)
+            details = positional, named, self._in_eval, place_of(caller(), self._names)
+            self._steps.append(Step(func, inputs, outputs, False, is_view, writes, *details))
+        return result
 
 
-def _caller(frame: FrameType | None) -> Any:
-    while frame:
-        if frame.f_globals.get("__name__", "").partition(".")[0] != "torch":
-            return frame.f_code.co_filename, frame.f_lineno
-        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
-
-
-@dataclass(eq=False)
-class Step:
-    name: str  # such as "Cat"; empty for a user's autograd function
-    inputs: list[tuple["Step", int] | None]  # the step and which of its results; None for a constant
-    shapes: list[tuple[int, ...]]  # of the results
-    rearranges: bool
-    mark: Mark
-    node: Any
-    in_eval: bool
-    place: Callable[[], str]
+def _can_carry(tensor: Tensor) -> bool:
+    """Indices and masks are taken to fit whatever they meet, and the proof checks that."""
+    return (
+        (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided and not tensor.is_nested
+    )

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from ..errors import PruneError
 from ..runtime.distributed import is_sharded
 from ..utils import floats_in, join, map_floats, slots
+from .bounds import require_valid_indices
 
 MOST_OPERATIONS = 500_000
 
@@ -86,7 +87,7 @@ def intercept(module: nn.Module, around: Callable[..., Any]) -> None:
 
 
 class Deterministic(TorchDispatchMode):
-    """No randomness, no writes to the real weights, a bound on the work, and one float type if asked."""
+    """No randomness, no bad index, no writes to the real weights, a bound on the work, and one float type if asked."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         super().__init__()
@@ -111,6 +112,8 @@ class Deterministic(TorchDispatchMode):
             return args[0]
         if self.dtype and kwargs.get("dtype") and kwargs["dtype"].is_floating_point:
             kwargs["dtype"] = self.dtype
+        if packet:
+            require_valid_indices(func, args)
         result = func(*args, **kwargs)
         return result.fill_(_DRAWS[packet]) if packet in _DRAWS else result
 

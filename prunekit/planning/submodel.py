@@ -114,8 +114,11 @@ class SubModel:
     def plan(self, removal: Removal) -> Plan:
         return plan_between(self.graph, self.mask, self.without(removal))
 
+    def mask_after(self, plan: Plan) -> np.ndarray:
+        return self.without({self.graph.numbers[name]: indices for name, indices in plan.removed.items()})
+
     def after(self, plan: Plan, ranks: Ranks) -> "SubModel":
-        mask = self.without({self.graph.numbers[name]: indices for name, indices in plan.removed.items()})
+        mask = self.mask_after(plan)
         if not isinstance(self.cost, MeasuredCost):
             return replace(self, mask=mask)
         # A run that resumes without the removed blocks measures against this figure.

@@ -18,6 +18,7 @@ from ..runtime.wrappers import is_redirected
 from ..surgery.apply import apply, set_values
 from ..surgery.blocks import restore_modules, skips_in
 from ..surgery.plan import Cut, Plan, plan_between
+from ..surgery.stated_sizes import forget_sizes, sizes_in
 from ..utils import get_attribute, stored_tensors, tensors_in
 from .distillation import Teacher
 from .features import Feature, capturing, kept_after
@@ -158,13 +159,14 @@ class Distiller:
             teacher = distiller.copy_teacher().model
             removed = skips_in(stored_tensors(teacher)).keys() - skips_in(saved).keys()
             restore_modules(teacher, removed, {key: (x.shape, x.dim_order()) for key, x in saved.items()})
+            forget_sizes(teacher)
             cuts = [
                 Cut(key, dim, old, [0] * new)
                 for key, tensor in stored_tensors(teacher).items()
                 for dim, (old, new) in enumerate(zip(tensor.shape, saved[key].shape, strict=True))
                 if old != new
             ]
-            apply(Plan({}, cuts, state["sizes"]), teacher)
+            apply(Plan({}, cuts, {**state["sizes"], **sizes_in(saved)}, {}, list(sizes_in(saved))), teacher)
             set_values(teacher, saved)
         return distiller
 

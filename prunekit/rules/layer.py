@@ -18,6 +18,8 @@ from .storage import storage_of
 
 Role = Literal["filter", "column", "other"]
 
+SIZE_PREFIX = "_size_v1_"  # of the buffer that records a stated size
+
 
 @dataclass(frozen=True)
 class Span:
@@ -44,6 +46,11 @@ class LayerAxis:
     spec: Axis
     spans: tuple[Span, ...]
     attributes: dict[str, Any]
+
+    @property
+    def is_stated_size(self) -> bool:
+        """Whether it is an attribute that tracing found, and no rule. It is then named after that attribute."""
+        return self.layer in self.attributes
 
     def attributes_at(self, size: int) -> dict[str, Any]:
         """The size attributes, by path from the model, once the axis has this length."""

@@ -26,6 +26,7 @@ from ..utils import plain_name
 from .phases import Phase, Progress
 
 FORMAT, VERSION = "prunekit.Pruner", 1
+TRACER = 2  # it rises whenever groups that were locked may be traced differently
 _TIMING = {"step": "alignment", "latency": "measured", "least_latency": "least_measured"}
 _COUNTERS = {"seed": "seed", "step": "step", "period": "period", "overdue": "waited", "rounds": "rounds"}
 _OTHER_MODEL = "This state is from another model"
@@ -61,6 +62,7 @@ def save(submodel: SubModel, progress: Progress, calibrator: Calibrator, distill
     return {
         "format": FORMAT,
         "version": VERSION,
+        "tracer": TRACER,
         "settings": copy.deepcopy(submodel.settings.plain()),
         "groups": groups,
         "dense": dict(submodel.dense),
@@ -120,6 +122,8 @@ def read_progress(position: Mapping[str, Any], is_open: bool, submodel: SubModel
 
 def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel) -> SubModel:
     graph, groups, reference = present.graph, state["groups"], present.reference
+    if state.get("tracer", 1) < TRACER and not settings.blocks:
+        groups = _regrouped(graph, groups)
     if settings.blocks and groups.keys() != graph.numbers.keys():
         graph = _with_saved_names(graph, groups)
         reference = graph.traced_widths, state["timing"]["latency"]
@@ -150,6 +154,13 @@ def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel) -
     return SubModel(graph, settings, numbers, costs, mask, origins, widths, dense, **timing)
 
 
+def _regrouped(graph: Graph, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What the saved pruner left alone stays whole, in whatever groups it falls now."""
+    pruned = {name: g for name, g in saved.items() if g["open"] or len(g["original_indices"]) < g["dense_width"]}
+    whole = {g.name: {"dense_width": g.width, "original_indices": range(g.width), "open": False} for g in graph.groups}
+    return whole | pruned
+
+
 def _names_if_traced_now(submodel: SubModel) -> dict[int, str]:
     """A group is named after its first layer, which may have gone with a block."""
     groups = {n: group for n, group in enumerate(submodel.present.groups) if submodel.mask[group.units].any()}
@@ -174,7 +185,7 @@ def _fill(calibrator: Calibrator, submodel: SubModel, gathered: Mapping[str, Any
         sums[:, submodel.units(numbers[name])] = values
     sums[:, -1] = gathered["counts"]
     gradients.sums, gradients.passes = torch.from_numpy(sums).to(gradients.sums), gathered["passes"]
-    gradients.unscored = {numbers[name]: why for name, why in gathered["blind"].items()}
+    gradients.unscored = {numbers[name]: why for name, why in gathered["blind"].items() if name in numbers}
     if saved := gathered["moments"]:
         detailed = saved.get("detailed", bool(calibrator.repair))
         if inputs := calibrator.begin_inputs(submodel.mask, set(submodel.limits), detailed):

@@ -21,6 +21,7 @@ from .blocks import skip_modules
 from .journal import Cuts, Journal
 from .optimizers import restart_curvature, state_cuts
 from .plan import Plan
+from .stated_sizes import record_sizes
 
 Located = Mapping[Tensor, tuple[str, Cuts]]
 
@@ -78,6 +79,7 @@ def apply(
         journal.assign(tensor, "requires_grad", False)
     for each in models.values():
         _set_sizes(journal, each, plan.sizes)
+        record_sizes(journal, each, {path: plan.sizes[path] for path in plan.stated})
         skip_modules(journal, each, plan.skips)
     rederive(owners)
     restart_curvature(journal, optimizers, tensors)

@@ -16,12 +16,13 @@ from ..layers.adapting import adaptations, prunable_equal
 from ..layers.removed import marker_of, running_modules
 from ..rules import Layer, LayerAxis, layers_of
 from ..runtime.wrappers import Wrappers
-from ..utils import get_attribute, plain_name, stored_tensors
+from ..utils import find_attribute, get_attribute, join, plain_name, stored_tensors
 from .apply import apply, rederive
 from .blocks import skips_in
 from .checkpoints import SAME_MODEL, find_weights, match_keys, read_weights
 from .journal import Journal, transaction
 from .plan import Cut, Plan
+from .stated_sizes import sizes_in
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -63,7 +64,7 @@ def resize_on_load(model: nn.Module) -> RemovableHandle:
 def _resize_hook(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     own = model.state_dict(keep_vars=True)
     state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    state = {key: value for key, value in state.items() if key in own or skips_in([key])}
+    state = {key: value for key, value in state.items() if key in own or skips_in([key]) or sizes_in({key: value})}
     if any(key not in own or (isinstance(x, Tensor) and x.shape != own[key].shape) for key, x in state.items()):
         with resized(model, state, None):
             pass
@@ -83,6 +84,7 @@ def resized(
 
     with transaction(wrappers) as journal:
         _remove_blocks(journal, model, state)
+        _set_stated_sizes(journal, model, state)
         own = model.state_dict(keep_vars=True)
         values = match_keys(own, state)
         shapes = _Shapes(own, values)
@@ -114,6 +116,18 @@ def _remove_blocks(journal: Journal, model: nn.Module, state: Mapping[str, Any])
         if key.startswith(inside) or (isinstance(saved, Tensor) and not saved.numel()):
             cuts += [Cut(key, dim, length, []) for dim, length in enumerate(tensor.shape)]
     apply(Plan({}, cuts, {}, skips), model, journal)
+
+
+def _set_stated_sizes(journal: Journal, model: nn.Module, state: Mapping[str, Any]) -> None:
+    """One that the model has no attribute for is left to be reported as an unknown key."""
+    modules, sizes = {plain_name(path): path for path, _ in model.named_modules()}, {}
+    for plain, size in sizes_in(state).items():
+        owner, _, name = plain.rpartition(".")
+        if owner in modules and isinstance(now := find_attribute(model, path := join(modules[owner], name)), int):
+            if not 0 < size <= now:
+                raise PruneError(f"`{path}` is {size} in the state dict and {now} in the model. {SAME_MODEL}")
+            sizes[path] = size
+    apply(Plan({}, [], sizes, {}, list(sizes)), model, journal)
 
 
 class _Shapes:

@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     cuts: Sequence[Cut]
     sizes: Mapping[str, Any]  # the new value of each size attribute, by path
     skips: Mapping[str, str] = {}  # the modules of the blocks that go, each with its marker
+    stated: Sequence[str] = ()  # the sizes that no rule knows, and that the state dict must therefore record
 
     def by_key(self) -> dict[str, dict[int, Cut]]:
         found: dict[str, dict[int, Cut]] = {}
@@ -38,8 +39,8 @@ def plan_between(graph: Graph, before: np.ndarray, after: np.ndarray) -> Plan:
     absent, present = graph.absent_blocks(after), graph.at(after)
     numbers = np.unique(graph.group_of[before != after]).tolist()
     changed = [present.groups[n] for n in numbers if set(absent).isdisjoint(graph.around.get(n, ()))]
-    cuts, sizes = {}, dict[str, Any]()
-    for axis in dict.fromkeys(axis for group in changed for axis in group.axes):
+    cuts, sizes, axes = {}, dict[str, Any](), dict.fromkeys(axis for group in changed for axis in group.axes)
+    for axis in axes:
         stays = after[graph.present(axis, before)]
         sizes |= axis.attributes_at(int(stays.sum()))
         layouts = {(span.repeat, span.inner) for span in axis.spans}
@@ -50,7 +51,8 @@ def plan_between(graph: Graph, before: np.ndarray, after: np.ndarray) -> Plan:
     removed = {group.name: np.flatnonzero(~after[group.units][before[group.units]]).tolist() for group in changed}
     blocks = [group.block for group in changed if group.block]
     skips = {path: name for block in blocks for path, name in block.skips.items()}
-    return Plan(removed, [*cuts.values(), *emptying(graph, before, blocks)], sizes, skips)
+    stated = [axis.layer for axis in axes if axis.is_stated_size]
+    return Plan(removed, [*cuts.values(), *emptying(graph, before, blocks)], sizes, skips, stated)
 
 
 def emptying(graph: Graph, mask: np.ndarray, blocks: Iterable[Block]) -> Iterator[Cut]:

@@ -32,6 +32,7 @@ from ..surgery.apply import apply
 from ..surgery.journal import Cuts
 from ..surgery.plan import Plan, plan_between
 from ..utils import floats_in, full_precision, get_attribute, is_stock, map_tensors, slots, take, tensors_in
+from .statistics import constant_statistics
 
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
 LARGEST_CHECKED_WEIGHT = 1 << 20
@@ -104,7 +105,7 @@ class Probe:
                 self._release(block)
             for name, layer in self._blocks.items():
                 intercept(self._modules[name], partial(self._around, layer))
-            with deterministic:
+            with deterministic, constant_statistics(self.graph):
                 return list(tensors_in(self.example.run(self.model, self.training, self._prepare_input)))
 
     def _prepare_input(self, tensor: Tensor) -> Tensor:
@@ -225,7 +226,7 @@ class Probe:
         """Give a layer random tensors: cut as a prune would cut them, or whole with the removed columns zeroed."""
         for key in self._keys[block]:
             table, name = self._slots[key]
-            table[name] = self._random(self.graph.canonical[key])
+            table[name] = self._random(self.graph.canonical.get(key, key))
         if sliced:
             cuts = [cut._replace(key=key) for key in self._keys[block] for cut in self._cuts_of(key).values()]
             apply(Plan({}, cuts, self._sizes(block, self._plan.sizes)), self.model)
@@ -249,10 +250,11 @@ class Probe:
         apply(Plan({}, [], self._sizes(block, self._plan.sizes)), self.model)
 
     def _cuts_of(self, key: str) -> Cuts:
-        return self._cuts.get(self.graph.canonical[key], {})
+        return self._cuts.get(self.graph.canonical.get(key, key), {})
 
     def _sizes(self, block: str | None, planned: Mapping[str, Any]) -> dict[str, Any]:
-        return {path: planned.get(path, size) for axis in self._axes[block] for path, size in axis.attributes.items()}
+        whole = (axis.attributes_at(len(self.graph.units[axis])) for axis in self._axes[block])
+        return {path: planned.get(path, size) for sizes in whole for path, size in sizes.items()}
 
     def _random(self, key: str) -> Tensor:
         real = self._real[key]
@@ -289,6 +291,13 @@ class Probe:
             return tensor
         kept = np.flatnonzero(spread(mask, port.repeat, tensor.shape[dim] // (port.repeat * len(mask))))
         return take(tensor, dim, kept)
+
+
+def precise_probe(model: nn.Module, example: Example, graph: Graph, training: bool) -> Probe:
+    try:
+        return Probe(model, example, graph, training, torch.float64)
+    except Exception:  # some devices and custom kernels have no float64
+        return Probe(model, example, graph, training, torch.float32)
 
 
 def _hollow(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import nn
 
 from ..errors import PruneError, brief, some, warn
@@ -15,10 +14,14 @@ from ..graph.recording import Usage
 from ..runtime.ranks import Ranks
 from .blocks import prove_blocks
 from .hazards import raise_floors
-from .probe import Probe
+from .probe import Probe, precise_probe
+from .recheck import Recheck
 
 
-def analyse(model: nn.Module, example: Example, watched: Collection[str], ranks: Ranks, blocks: bool = False) -> Graph:
+def analyse(
+    model: nn.Module, example: Example, watched: Collection[str], ranks: Ranks, blocks: bool = False
+) -> tuple[Graph, Recheck | None]:
+    """The graph and, if the model's code reads a width, what proves each real cut again."""
     graph, small, usage = trace_model(model, example, watched, blocks)
     modes = [False] if usage.training_error else [False, True]
     graph = prove_blocks(model, small, prove(model, small, graph, modes), modes)
@@ -28,7 +31,9 @@ def analyse(model: nn.Module, example: Example, watched: Collection[str], ranks:
         raise PruneError("The ranks found different groups. Give each the same model, and an example that runs alike.")
     # Ranks may hold examples of different sizes, and so count different MACs.
     macs, *own_macs = map(terms_from_lists, ranks.first([graph.macs, *graph.own_macs]))
-    return replace(graph, macs=macs, own_macs=own_macs)
+    reads_sizes = usage.reads_sizes or any(axis.is_stated_size for axis in graph.units)
+    recheck = Recheck(model, small, modes) if ranks.first(reads_sizes) else None
+    return replace(graph, macs=macs, own_macs=own_macs), recheck
 
 
 def _warn_of_idle_layers(graph: Graph, usage: Usage) -> None:
@@ -74,7 +79,7 @@ def prove(model: nn.Module, example: Example, graph: Graph, modes: list[bool]) -
         if not search.open():
             break
         try:
-            probe = _probe(model, example, graph, training)
+            probe = precise_probe(model, example, graph, training)
         except Exception as error:
             reason = f"the proof cannot run the model on random values: {brief(error)}"
             search.lock(dict.fromkeys(search.open(), reason))
@@ -86,13 +91,6 @@ def prove(model: nn.Module, example: Example, graph: Graph, modes: list[bool]) -
         search.graph = search.graph.with_groups({number: {"least": 2} for number in narrow})
         search.lock(search.faults(probe, _to_floor, list(narrow)))
     return search.graph
-
-
-def _probe(model: nn.Module, example: Example, graph: Graph, training: bool) -> Probe:
-    try:
-        return Probe(model, example, graph, training, torch.float64)
-    except Exception:  # some devices and custom kernels have no float64
-        return Probe(model, example, graph, training, torch.float32)
 
 
 class _Search:

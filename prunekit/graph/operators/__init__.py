@@ -1,0 +1,12 @@
+"""What each family of operators between layers does to channel labels, one file a family.
+
+These rules may be hopeful: the proof locks whatever they get wrong.
+"""
+
+from ...utils import import_submodules
+from .elementwise import joined
+from .reductions import STATISTICS, statistic_site
+from .rule import Operand, Operation, Product, apply_rule
+from .views import constrain_view
+
+import_submodules(__name__)

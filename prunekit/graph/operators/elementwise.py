@@ -1,0 +1,75 @@
+"""Operators that pair up the elements of their broadcast arguments."""
+
+import numpy as np
+
+from ..labels import FREE, channel_dims, constant, is_fixed
+from .rule import POINTWISE, Operand, Operation, operators
+
+_COPIES = "_to_copy copy clone lift_fresh_copy fill zero *_like complex polar tril triu"
+_ACTIVATIONS = "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus"
+_ACTIVATIONS += " softshrink threshold _prelu_kernel rrelu_with_noise floor_divide fake_quantize_per_tensor*"
+_RANDOM = "native_dropout bernoulli normal uniform exponential poisson"
+
+
+def joined(operation: Operation, operands: list[Operand], dims: int) -> np.ndarray:
+    """Couple operands that have the result's number of dimensions."""
+    if len(operands) <= 1:
+        return operands[0].labels if operands else constant(FREE, dims)
+    carriers = [(operand, found) for operand in operands if (found := channel_dims(operand.labels))]
+    if carriers:
+        lead, lead_dims = min(carriers, key=lambda carrier: carrier[0].labels.size)
+        if any(not lead_dims & found for _, found in carriers):
+            return operation.lock("crosses its channels with those of another axis", operands)[0]
+    else:
+        lead = max(operands, key=lambda operand: (bool(is_fixed(operand.labels).any()), operand.labels.size))
+        lead_dims = {dim for dim in range(dims) if lead.labels.shape[dim] > 1}
+    result = lead.labels
+    for operand in operands:
+        # An operand that is broadcast across the channels is not tied to them.
+        spanned = {dim for dim in lead_dims if operand.shape[dim] > 1}
+        if carriers and set() < spanned < lead_dims and is_fixed(operand.labels).all():
+            operation.couplings.merge(lead.labels, spanned)  # as a rotary table fixes the size of a head
+        elif operand is not lead and spanned:
+            operation.couplings.join(lead.labels, operand.labels)
+            if (result == FREE).any():
+                result = np.where(result == FREE, operand.labels, result)
+    return result
+
+
+def resized(operation: Operation, operand: Operand, shape: tuple[int, ...]) -> Operand:
+    """The operand in the result's dimensions. Its elements are mixed along each that changes its length."""
+    labels, own = operand
+    extra = max(len(own) - len(shape), 0)
+    labels = operation.mixed(labels, range(extra))
+    labels, own = Operand(labels.reshape(labels.shape[extra:]), own[extra:]).aligned(len(shape))
+    return Operand(operation.mixed(labels, [dim for dim, size in enumerate(own) if size != shape[dim]]), own)
+
+
+@operators(f"{POINTWISE} {_COPIES} {_ACTIVATIONS} {_RANDOM}")
+@operators("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy*")
+@operators("index_put _index_put_impl _unsafe_index_put masked_scatter embedding _pack_padded_sequence")
+def elementwise(operation: Operation) -> list[np.ndarray]:
+    """Losses may also reduce, and the last few pick or place whole rows."""
+    shape = operation.step.shapes[0]
+    return [joined(operation, [resized(operation, x, shape) for x in operation.operands], len(shape))]
+
+
+@operators("glu")
+def gated(operation: Operation) -> list[np.ndarray]:
+    labels = operation.operands[0].labels
+    if labels.shape[dim := operation.dims(labels.ndim)[0]] > 1:
+        labels, gates = np.split(labels, 2, dim)
+        operation.couplings.join(labels, gates)
+    return [labels]
+
+
+@operators("native_batch_norm _native_batch_norm_legit* _batch_norm_*_update cudnn_batch_norm miopen_batch_norm")
+def batch_norm(operation: Operation) -> list[np.ndarray]:
+    """Its weights and statistics lie along the second dimension."""
+    dims = len(operation.step.shapes[0])
+    ones = (1,) * (dims - 2)
+    operands = [
+        Operand(x.labels.reshape(1, -1, *ones), (1, *x.shape, *ones)) if len(x.shape) == 1 else x
+        for x in operation.operands
+    ]
+    return [joined(operation, operands, dims)]

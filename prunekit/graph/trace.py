@@ -1,0 +1,157 @@
+"""A recorded run: ATen operators with their arguments, and marks where known layers, inputs and outputs come in."""
+
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..rules import At, Layer, LayerAxis
+
+Port = tuple[LayerAxis | None, At | None]
+
+
+class Ref(NamedTuple):
+    """Stands for a tensor. Views of one another share a storage."""
+
+    storage: int | None  # None for a constant, which no weight or floating-point input went into
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] = ()
+    offset: int = 0
+    item_size: int = 0
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A tensor whose width is not ours to change."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Output:
+    """What the model returns."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A parameter or buffer."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Call:
+    layer: Layer
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+
+
+@dataclass(frozen=True)
+class Watched:
+    """The result of a module that the user named."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Sized:
+    """An attribute states the length of one of a tensor's dimensions."""
+
+    path: str
+    dim: int
+
+
+@dataclass(frozen=True)
+class SameLength:
+    """A reshape takes the length of one dimension from a dimension of another tensor."""
+
+    dims: tuple[int, int]  # of the result, and of the other
+    place: "Place"
+
+
+Mark = Fixed | Output | Stored | Call | Watched | Sized | SameLength
+
+
+class Place(NamedTuple):
+    """The user's line, or else the torch layer, that called an operator."""
+
+    file: str
+    line: int
+    layer: str | None
+    function: tuple[str, str, int]  # its module and name, and the line within it: the same on another machine
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()[:100]
+        return self.layer or f"`{source}` ({os.path.basename(self.file)}:{self.line})"
+
+
+@dataclass(eq=False)
+class Step:
+    action: Any  # a mark or an operator
+    inputs: list[Ref]  # each tensor among the arguments
+    outputs: list[Ref]  # the floating-point results
+    is_end: bool = False  # whether it matters even if nothing reads its results
+    is_view: bool = False
+    writes: bool = False  # in place
+    args: Sequence[Any] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    in_eval: bool = True
+    place: Place | None = None
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [ref.shape for ref in self.outputs]
+
+
+def live_steps(steps: Sequence[Step]) -> list[Step]:
+    """Without those that reach no layer, output or stored tensor, such as a norm that is only logged."""
+    refs, storages, live = set[Ref](), set[int | None](), []
+    for step in reversed(steps):
+        if step.is_end or any(ref in refs if step.is_view else ref.storage in storages for ref in step.outputs):
+            refs.update(step.inputs)
+            storages.update(ref.storage for ref in step.inputs)
+            live.append(step)
+    return live[::-1]
+
+
+@cache
+def operator_name(operator: Any) -> str:
+    """Such as `add` for every overload of `add` and `add_`, or `torchvision::roi_align`."""
+    return operator.name().partition(".")[0].removeprefix("aten::").removesuffix("_")
+
+
+def argument(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+    """By its name in the schema. None if the operator has no such argument."""
+    for position, parameter in enumerate(operator._schema.arguments):
+        if parameter.name == name:
+            return args[position] if position < len(args) else kwargs.get(name, parameter.default_value)
+    return None
+
+
+def package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def caller(depth: int = 2) -> FrameType:
+    """From inside a mode: the nearest frame that is outside torch, or is the `forward` of one of its layers."""
+    frame = sys._getframe(depth)
+    while frame.f_back and (package_of(frame) == "torch" or frame.f_code.co_name.startswith("__torch_")):
+        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def place_of(frame: FrameType, names: dict[nn.Module, str]) -> Place:
+    code, layer = frame.f_code, None
+    if package_of(frame) == "torch":
+        module = frame.f_locals.get("self")
+        layer = f"`{names.get(module, '')}` ({type(module).__name__})"  # type: ignore[arg-type]
+    function = frame.f_globals.get("__name__", ""), code.co_name, frame.f_lineno - code.co_firstlineno
+    return Place(code.co_filename, frame.f_lineno, layer, function)

@@ -1,0 +1,151 @@
+"""Sizes that a user's module keeps as attributes follow a prune, and come back from the state dict."""
+
+import copy
+import io
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from support import Wired, assert_same, conv, images, locks, prune_and_check
+from torch import nn
+
+import prunekit as pk
+from prunekit.surgery.loading import resize_on_load
+
+
+def sized(wiring, width=16, after=16, **sizes):
+    def build():
+        model = Wired(lambda m, x: m.out(wiring(m, m.a(x))), a=conv(3, width), out=conv(after, 2))
+        vars(model).update(sizes)
+        return model
+
+    return build
+
+
+def asserted(m, x):
+    _, channels, height, _ = x.shape
+    assert m.channels == channels and height == m.side
+    return x
+
+
+def unequal(m, x):
+    first, second = torch.split(x, [m.first, m.second], dim=1)
+    return torch.cat([second, first.relu()], 1)
+
+
+# Name: the model, and its attributes once it is halved.
+STATED = {
+    "view": (sized(lambda m, x: x.view(-1, m.channels, 6, 6), channels=16), {"channels": 8}),
+    "asserted": (sized(asserted, 6, 6, channels=6, side=6), {"channels": 3, "side": 6}),
+    "equal_split": (sized(lambda m, x: torch.mul(*x.split(m.c, 1)), after=8, c=8), {"c": 4}),
+    "unequal_split": (sized(unequal, first=6, second=10), {"first": 3, "second": 5}),
+    "unflatten": (
+        sized(lambda m, x: x.unflatten(1, (m.parts, m.c)).softmax(1).flatten(1, 2), parts=4, c=4),
+        {"parts": 4, "c": 2},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STATED)
+def test_an_attribute_follows_its_width(name):
+    build, halved = STATED[name]
+    _, model = prune_and_check(build, images())
+    fresh = pk.load_state_dict(build(), safetensors.torch.load(safetensors.torch.save(model.state_dict())))
+    for each in (model, fresh):
+        assert {key: getattr(each, key) for key in halved} == halved
+        assert all(type(getattr(each, key)) is int for key in halved)
+
+
+class Attention(nn.Module):
+    """The number of heads equals their size, so values alone cannot tell the two apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads, self.size, self.inner = 4, 4, 16
+        self.qkv, self.project = nn.Linear(8, 48), nn.Linear(16, 8)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).reshape(len(x), -1, 3, self.heads, self.size).permute(2, 0, 3, 1, 4)
+        return self.project(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(x), -1, self.inner))
+
+
+def transformer():
+    def wiring(m, x):
+        x = m.embed(x)
+        x = x + m.first(x)
+        return m.head(x + m.second(x))
+
+    return Wired(wiring, embed=nn.Linear(5, 8), first=Attention(), second=Attention(), head=nn.Linear(8, 2))
+
+
+X = torch.randn(2, 7, 5, generator=torch.Generator().manual_seed(0))
+
+
+def test_the_number_of_heads_falls_and_their_size_stays():
+    _, model = prune_and_check(transformer, X)
+    assert (model.first.heads, model.first.size, model.first.inner) == (2, 4, 8)
+
+
+def test_followers_trainers_and_later_pruners_keep_in_step():
+    model = transformer()
+    follower, keys = copy.deepcopy(model), list(model.state_dict())
+    pruner = pk.Pruner(model, None, X, followers=[follower])
+    assert list(model.state_dict()) == keys
+    pruner.remove("first.qkv", [1])
+    assert_same(follower(X), model(X))
+    pk.Pruner(model, None, X).remove("first.qkv", [0])
+    with resize_on_load(follower):
+        follower.load_state_dict(model.state_dict())
+    assert follower.first.heads == 2
+    assert_same(follower(X), model(X))
+
+
+def test_a_load_that_fails_leaves_the_attributes():
+    model, fresh = transformer(), transformer()
+    pk.Pruner(model, None, X).remove("first.qkv", [1])
+    keys = list(fresh.state_dict())
+    with pytest.raises(pk.PruneError, match="unknown keys"):
+        pk.load_state_dict(fresh, model.state_dict() | {"first._size_v1_other": torch.empty(3, 0)})
+    with pytest.raises(pk.PruneError, match=r"`first\.heads` is 5 in the state dict and 4 in the model"):
+        pk.load_state_dict(fresh, model.state_dict() | {"first._size_v1_heads": torch.empty(5, 0)})
+    assert fresh.first.heads == 4 and list(fresh.state_dict()) == keys
+
+
+@pytest.mark.parametrize("traced_again", [False, True])
+def test_a_block_goes_after_its_heads(traced_again):
+    model = transformer()
+    pruner = pk.Pruner(model, None, X, blocks=True)
+    pruner.remove("first.qkv", [1])
+    pruner = pk.Pruner(model, None, X, blocks=True) if traced_again else pruner
+    for name in ("first.qkv", "first (block)", "second.qkv"):
+        event = pruner.remove(name, [0])
+    assert (event.macs, event.params) == pk.count(model, X)
+    assert_same(pk.load_state_dict(transformer(), model.state_dict())(X), model(X))
+
+
+def test_a_resumed_run_has_the_dense_teacher():
+    model, file = transformer(), io.BytesIO()
+    with pk.Pruner(model, None, X, distill=True) as pruner:
+        pruner.remove("first.qkv", [1])
+        model(X)
+        want = pruner.distillation_loss(X)
+        torch.save([model.state_dict(), pruner.state_dict()], file)
+    weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    model = pk.load_state_dict(transformer(), weights)
+    pruner = pk.Pruner(model, None, X, distill=True)
+    pruner.load_state_dict(state)
+    model(X)
+    assert_same(pruner.distillation_loss(X), want)
+
+
+def test_prune_once_reconstructs_such_a_model():
+    model, batches = transformer(), torch.randn(4, 64, 7, 5).unbind()
+    pk.prune_once(model, X, batches, keep=pk.Macs(0.6), rounds=1, refine=2, ignore=["embed"])
+    assert model.first.heads + model.second.heads < 8
+    assert_same(pk.load_state_dict(transformer(), model.state_dict())(X), model(X))
+
+
+def test_an_attribute_that_cannot_follow_locks_its_group():
+    build = sized(lambda m, x: x.view(-1, m.channels, 6, 6) / m.channels, channels=16)
+    assert "differs from what zeroing" in locks(pk.Pruner(build(), None, images()))["a"]
