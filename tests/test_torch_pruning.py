@@ -52,9 +52,15 @@ def test_a_unit_of_several_channels_gets_their_sum():
 
 
 def test_groups_that_it_cannot_score_are_named():
-    pruner = pk.Pruner(network(), None, images(), score=tp.importance.GroupTaylorImportance())
+    pruner = pk.Pruner(model := network(), None, images(), score=tp.importance.GroupTaylorImportance())
     with pytest.raises(pk.PruneError, match=r"GroupTaylorImportance fails on `0.0`.*before zero_grad"):
         pruner.prune()
+    backward(model)
+    model.zero_grad(set_to_none=False)
+    with pytest.raises(pk.PruneError, match=r"not finite.*before zero_grad"):
+        pruner.prune()
+    with pytest.raises(pk.PruneError, match=r"Pass an instance of it: LAMPImportance\(\)"):
+        pk.Pruner(model, None, images(), score=tp.importance.LAMPImportance)
     model = nn.Sequential(block(3, 4), conv(4, 6), conv(6, 2))
     with pytest.warns(pk.PruneWarning, match="`1`: BNScaleImportance scores none of its layers"):
         assert list(pk.Pruner(model, None, images(), score=tp.importance.BNScaleImportance()).scores()) == ["0.0"]

@@ -46,6 +46,8 @@ def ask_importance(importance: Any, inputs: ScoreInputs, number: int) -> np.ndar
     try:
         if (scores := importance(group)) is None:
             return _UNKNOWN.format(kind)
+        if not scores.isfinite().all():  # it divides by the mean, which zeroed gradients make 0
+            raise ValueError("its scores are not finite")
         width = int(inputs.mask[inputs.graph.groups[number].units].sum())
         return np.bincount(root_units, scores.detach().cpu().double().numpy(), width)
     except Exception as error:

@@ -48,6 +48,8 @@ class Settings:
             raise PruneError(
                 f"Unknown score {self.score!r}. {closest(str(self.score), CRITERIA)} A callable works too."
             )
+        if isinstance(self.score, type):
+            raise PruneError(f"score is a class. Pass an instance of it: {self.score.__name__}().")
         if self.allocation not in ("global", "uniform"):
             raise PruneError(f"Unknown allocation {self.allocation!r}. Choose 'global' or 'uniform'.")
         if self.repair is not None and not isinstance(self.repair, bool):
