@@ -171,7 +171,8 @@ def test_a_users_attention_shrinks_alike_with_a_rule_and_without(has_rule):
     if has_rule:
         pk.register(kind)(heads)
     groups, model = prune_and_check(build, tokens())
-    assert (groups["1.qkv"].width, groups["1.qkv"].channels_per_unit, model[1].heads) == (4, 2, 2)
+    channels = 2 if has_rule else 6  # a traced unit counts those of the layer that makes it: a query, a key and a value
+    assert (groups["1.qkv"].width, groups["1.qkv"].channels_per_unit, model[1].heads) == (4, channels, 2)
     assert model.state_dict().keys() - build().state_dict().keys() == (set() if has_rule else {"1._size_v1_heads"})
 
 
