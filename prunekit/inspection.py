@@ -59,7 +59,7 @@ class Inspection:
         for number in self._submodel.limits:
             axes = (axis for axis in self._graph.groups[number].axes if axis.spans_of("filter"))
             if axis := next(
-                (t for t in axes if isinstance(self._model.get_submodule(t.layer), nn.modules.conv._ConvNd)), None
+                (t for t in axes if isinstance(get_attribute(self._model, t.layer), nn.modules.conv._ConvNd)), None
             ):
                 found[self._submodel.name(number)] = axis
         return found

@@ -1,7 +1,7 @@
 """Trace a model, group its channels and count their work."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from .flow import Flow
 from .graph import Consumer, ConsumerInput, Graph, Term, factors
 from .grouping import find_groups, with_blocks
 from .labels import FREE, is_channel
+from .operators import Product
 from .profiling import Profile, profile, profile_example
 from .recording import Recorder, Usage
 from .sandbox import sandbox
@@ -46,20 +47,23 @@ def trace_model(
                 f"The model runs, but cannot be traced: {brief(error)}. "
                 "Describe the block that fails with pk.register, or leave it out with `forward`."
             ) from error
-    usage = replace(recorder.usage, reads_sizes=sizes.reads_widths)
+    usage = replace(recorder.usage, reads_sizes=sizes.reads.widths, used_sizes=sizes.reads.paths)
     flow.follow(steps)
     del steps, recorder
     graph, unit_of = find_groups(model, layers, flow, usage)
     if blocks:
         graph = with_blocks(graph, find_branches(model, small))
         given = profile(model, layers, example, inside={path for b in graph.blocks.values() for path in b.skips})
-    consumers = _consumers(graph, usage, small.size, other, other_size)
+    consumers = (*_consumers(graph, usage, small.size, other, other_size), *_weight_consumers(graph, flow, usage))
     norm_after = {  # a norm that serves other layers too has no mean of this one's alone
         name: norms[0]
         for name, norms in given.norms.items()
         if norms[0] and len(set(norms)) == 1 and len(given.norms[norms[0]]) == len(norms)
     }
-    products = [(n / small.size, unit_of[np.where(is_channel(x), x, FREE)]) for n, x in flow.products]
+    products = [
+        Product(n / small.size, tuple(unit_of[np.where(is_channel(x), x, FREE)] for x in labels), key)
+        for n, labels, key in flow.products
+    ]
     macs, own_macs = _macs(graph, {source: macs / example.size for source, macs in given.macs.items()}, products)
     for path, amount in given.unowned.items():
         macs += [Term(amount / example.size, factors(graph.blocks_of(path))), Term(-amount / example.size, ())]
@@ -110,8 +114,18 @@ def _consumers(graph: Graph, usage: Usage, size: int, other: Profile, other_size
     return tuple(consumers)
 
 
+def _weight_consumers(graph: Graph, flow: Flow, usage: Usage) -> Iterator[Consumer]:
+    """A weight that the model's own code multiplies by is scored from the innermost running module that holds it."""
+    weights = defaultdict(list)
+    for axis, span in ((x, span) for x in graph.units if x.is_tensor for span in x.spans_of("column")):
+        running = flow.weight_uses.roles[span.key, span.dim, "column"]
+        weights[next((name for name in reversed(running) if span.key.startswith(f"{name}.")), "")].append((axis, span))
+    for name, own in weights.items():
+        yield Consumer(Layer(name, (), ()), (), tuple(own), name not in usage.unhooked, True)
+
+
 def _macs(
-    graph: Graph, macs: dict[str | LayerAxis | None, float], products: list[tuple[float, np.ndarray]]
+    graph: Graph, macs: dict[str | LayerAxis | None, float], products: list[Product]
 ) -> tuple[list[Term], list[list[Term]]]:
     """Those of the model, and those of each group's producers."""
     terms, by_weight, widths = [], defaultdict(list), graph.traced_widths
@@ -123,9 +137,11 @@ def _macs(
             heads = (graph.extent(graph.units[source]),) if source and source in graph.units else ()
             keys = [span.key for span in source.spans_of("filter")] if source else []
             terms.append(Term.scaled_to(amount, heads + factors(graph.blocks_of(keys[0]) if keys else ()), widths))
-    for amount, units in products:  # the profile counted these as constant
-        extent = graph.extent(units)
-        present = factors({block for number, _ in extent.slopes for block in graph.around.get(number, ())})
-        terms += [Term.scaled_to(amount, (extent, *present), widths), Term(-amount, present)]
+    for amount, units, key in products:  # the profile counted these as constant
+        extents = tuple(map(graph.extent, units))
+        around = {block for extent in extents for number, _ in extent.slopes for block in graph.around.get(number, ())}
+        present = factors(graph.blocks_of(key) if key else around)
+        terms += [Term.scaled_to(amount, (*extents, *present), widths), Term(-amount, present)]
+        by_weight[key or ""].append(terms[-2])
     filters = ([graph.canonical[s.key] for axis in g.axes for s in axis.spans_of("filter")] for g in graph.groups)
     return terms, [[term for key in dict.fromkeys(keys) for term in by_weight[key]] for keys in filters]

@@ -2,31 +2,39 @@
 
 import math
 from collections import defaultdict
+from contextlib import nullcontext
 
 import numpy as np
 from torch import Tensor
 
 from ..rules import At, Layer, LayerAxis, spread
 from ..runtime.distributed import is_sharded
+from .functional import Weights, WeightUses, apply_with_weights, as_operand, next_weight
 from .graph import RETURNED
 from .labels import FREE, Couplings, along, channel_dims, compact, constant
 from .operators import Operand, Operation, Product, apply_rule, constrain_view, joined
+from .stated import SizeUse
 from .storages import StorageLabels
-from .trace import Call, Fixed, Output, SameLength, Sized, Step, Stored, Watched
+from .trace import Boundary, Call, Fixed, Follower, Output, Ref, Role, Sized, Step, Stored, Watched
+from .weights import Dim, Weight, find_weights
 
 LARGEST_FREE_TENSOR = 1 << 22
 
 
 class Flow:
     def __init__(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> None:
-        self.couplings = Couplings()
+        self.couplings, self.tensors = Couplings(), tensors
         self.products: list[Product] = []
         axes = [axis for layer in layers.values() for axis in layer.axes]
         self.labels = {axis: self.couplings.new(axis.spec.size) for axis in axes}
         self.free: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
         self.watched: dict[str, list[np.ndarray]] = defaultdict(list)
-        self.sized: dict[str, list[np.ndarray]] = defaultdict(list)  # by attribute: labels, along its dimension first
-        self.same_lengths: list[tuple[np.ndarray, np.ndarray, str]] = []  # likewise, and the line that equates them
+        self.sizes: list[SizeUse] = []
+        self.boundaries: dict[tuple[str, bool], Operand] = {}  # by module, and whether it is its result
+        self.touched: set[str] = set()  # the stored tensors that traced code used
+        self.weight_labels: dict[tuple[str, int], np.ndarray] = {}
+        self.weight_uses = WeightUses()
+        self._weights: dict[int | None, Weight] = {}
         self.port_dims: dict[LayerAxis, int] = {}
         first_keys: dict[int, str] = {}
         self.canonical = {key: first_keys.setdefault(id(tensor), key) for key, tensor in tensors.items()}
@@ -59,48 +67,105 @@ class Flow:
     def follow(self, steps: list[Step]) -> None:
         storages: dict[int | None, StorageLabels] = defaultdict(StorageLabels)
         last_use = {ref.storage: step for step in steps for ref in (*step.inputs, *step.outputs)}
+        sealed = {
+            key for key, first in self.canonical.items() if self._sealed.intersection(self._owners.get(first, ()))
+        }
+        self._holds_weight = find_weights(steps, sealed)
         for step in steps:
-            inputs = [
-                Operand(storages[ref.storage].read(ref), ref.shape)
-                if ref.storage in storages and all(ref.shape)
-                else None
-                for ref in step.inputs
-            ]
-            operation = Operation(step, inputs, self.couplings, self.products)
-            if isinstance(step.action, Sized | SameLength):
-                self._note_size(step.action, inputs)
-            elif step.is_view:
-                views = [storages[ref.storage].read(ref) for ref in step.outputs if all(ref.shape)]
-                constrain_view(operation, views)
-            else:
-                found = iter(self._apply(operation))
-                for ref in step.outputs:
-                    labels = next(found, constant(FREE, len(ref.shape)))
-                    if all(ref.shape):
-                        is_new = ref.storage not in storages and not step.writes
-                        storages[ref.storage].write(ref, labels, is_new)
+            with nullcontext() if step.role is Role.MAIN else self.couplings.tentative(step.role is Role.INSIDE):
+                self._follow(step, storages)
             for ref in (*step.inputs, *step.outputs):
                 if last_use[ref.storage] is step:
                     storages.pop(ref.storage, None)
+                    self._weights.pop(ref.storage, None)
 
-    def _note_size(self, mark: Sized | SameLength, inputs: list[Operand | None]) -> None:
-        match mark, inputs:
-            case Sized(path, dim), [Operand(labels)]:
-                self.sized[path].append(np.moveaxis(labels, dim, 0))
-            case SameLength((dim, other_dim), place), [Operand(labels), Operand(other)] if labels.shape[dim] > 1:
-                self.same_lengths.append((np.moveaxis(labels, dim, 0), np.moveaxis(other, other_dim, 0), str(place)))
+    def _follow(self, step: Step, storages: dict[int | None, StorageLabels]) -> None:
+        inputs = [
+            Operand(storages[ref.storage].read(ref), ref.shape) if ref.storage in storages and all(ref.shape) else None
+            for ref in step.inputs
+        ]
+        weights = [
+            self._weights[ref.storage].viewed(ref) if ref.storage in self._weights else None for ref in step.inputs
+        ]
+        operation = Operation(step, inputs, self.couplings, self.products)
+        if isinstance(step.action, Sized):
+            self._note_size(step, inputs, weights)
+        elif step.is_view:
+            if not any(weights):
+                constrain_view(operation, [storages[ref.storage].read(ref) for ref in step.outputs if all(ref.shape)])
+        elif step.outputs and step.outputs[0].storage in self._holds_weight:
+            self._weights[step.outputs[0].storage] = self._weight(operation, weights)
+        else:
+            if any(weights) and step.place:
+                found = iter(apply_with_weights(operation, weights, self.weight_uses) if all(step.shapes[0]) else [])
+            else:
+                inputs = [as_operand(weight) if weight else x for x, weight in zip(inputs, weights, strict=True)]
+                found = iter(self._apply(operation._replace(inputs=inputs), weights))
+            for ref in step.outputs:
+                labels = next(found, constant(FREE, len(ref.shape)))
+                if all(ref.shape):
+                    is_new = ref.storage not in storages and not step.writes
+                    storages[ref.storage].write(ref, labels, is_new)
 
-    def _apply(self, operation: Operation) -> list[np.ndarray]:
+    def _note_size(self, step: Step, inputs: list[Operand | None], weights: Weights) -> None:
+        def labels(ref: Ref, dim: int) -> np.ndarray:
+            """Along that dimension first."""
+            operand, weight = inputs[position := step.inputs.index(ref)], weights[position]
+            return (
+                weight.dims[dim].labels
+                if weight
+                else np.moveaxis(operand.labels, dim, 0)
+                if operand
+                else np.array([FREE])
+            )
+
+        mark = step.action
+        factors = [x for summand in mark.summands for x in summand.factors + summand.divisors]
+        counted = labels(step.inputs[0], mark.dim)
+        if len(counted) > 1 or any(factor.path for factor in factors):
+            lengths = {factor.length: labels(*factor.length) for factor in factors if factor.length}
+            counted = counted[slice(*mark.part)] if len(counted) > 1 else counted
+            self.sizes.append(SizeUse(counted, mark.summands, lengths, str(mark.place), step.role is Role.ASIDE))
+
+    def _weight(self, operation: Operation, weights: Weights) -> Weight:
+        step = operation.step
+        if not isinstance(step.action, Stored):
+            return next_weight(operation, weights)
+        key, dims = self._touch(step), []
+        for dim, size in enumerate(step.shapes[0]):
+            if (key, dim) not in self.weight_labels and size > 1:
+                self.weight_labels[key, dim] = self.couplings.new(size)
+                self.couplings.join(self.weight_labels[key, dim], self._declared.get((key, dim), np.array([FREE])))
+            dims.append(Dim(self.weight_labels[key, dim], ((key, dim),)) if size > 1 else Dim())
+        return Weight(step.outputs[0], tuple(dims))
+
+    def _touch(self, step: Step) -> str:
+        key = self.canonical.get(step.action.key, step.action.key)
+        self.touched.add(key)
+        return key
+
+    def _apply(self, operation: Operation, weights: Weights) -> list[np.ndarray]:
         step, operands = operation.step, operation.operands
         match step.action:
             case Fixed(reason):
                 return [self.couplings.fixed(reason, len(step.shapes[0]), (x.labels for x in operands))]
             case Output():
-                for operand in operands:
-                    self.couplings.lock_output(operand.labels, RETURNED)
+                for labels in (*(x.labels for x in operands), *(dim.labels for x in weights if x for dim in x.dims)):
+                    self.couplings.lock_output(labels, RETURNED)
                 return []
-            case Stored(key):
-                labels = self._stored(key, step.shapes[0])
+            case Follower(dims):
+                shape = [size if dim in dims else 1 for dim, size in enumerate(step.shapes[0])]
+                return (
+                    [-self.couplings.new(math.prod(shape)).reshape(shape)]
+                    if math.prod(shape) <= LARGEST_FREE_TENSOR
+                    else []
+                )
+            case Boundary(module, is_result):
+                if operands:
+                    self.boundaries[module, is_result] = operands[0]
+                return []
+            case Stored():
+                labels = self._stored(self._touch(step), step.shapes[0])
                 joined(operation, [Operand(labels, step.shapes[0]), *operands], labels.ndim)
                 return [labels]
             case Call(layer, reads, writes):
@@ -109,12 +174,15 @@ class Flow:
                         self._read(layer, argument, axis, port)
                 return [self._write(layer, shape, *port) for shape, port in zip(step.shapes, writes, strict=True)]
             case Watched(name):
-                self.watched[name] += [operand.labels for operand in operands]
+                if step.role is Role.MAIN:
+                    self.watched[name] += [operand.labels for operand in operands]
                 return []
         return apply_rule(operation) if all(step.shapes[0]) else []
 
     def _stored(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        key = self.canonical.get(key, key)
+        declared = [dim for dim in range(len(shape)) if (key, dim) in self._declared]
+        if key in self._owners and self._sealed.isdisjoint(self._owners[key]) and len(declared) == 1:
+            return compact(along(self._declared[key, declared[0]], declared[0], len(shape)))
         for axis in self._owners.get(key, ()):
             if axis not in self._sealed:
                 reason = f"`{key}` is used outside its layer; call the layer, or describe the block with pk.register"

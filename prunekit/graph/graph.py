@@ -81,6 +81,8 @@ class ChannelGroup:
     least: int = 1  # the narrowest width that is known to work
     least_because: str = "it could not be proven with a single unit"
     block: Block | None = None
+    fixed_by: str | None = None  # a line that gives a constant for its width
+    multiple: int = 1  # of channels, without which a kernel fails
 
     @property
     def is_block(self) -> bool:
@@ -133,6 +135,9 @@ class Graph:
     emptied: frozenset[str] = frozenset()  # the tensors of absent blocks, which a rule around them may still name
     input_paths: Sequence[int] = ()  # blocks of which one must stay, or an output would be constant
     statistics: frozenset[tuple] = frozenset()  # where the model's own code takes one across channels
+    exposed: frozenset[str] = frozenset()  # the tensors of known layers that other code uses too
+    unreached: Sequence[LayerAxis] = ()  # those that follow a group though the example did not use them
+    unsure: Mapping[str, set[int]] | None = None  # the unused tensors that could follow one of several groups
 
     @cached_property
     def group_of(self) -> np.ndarray:

@@ -8,56 +8,57 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
 from ..errors import some
-from ..rules import Axis, Layer, LayerAxis, Span
+from ..rules import At, Axis, Layer, LayerAxis, Span
+from ..rules.layer import Role as SpanRole
 from ..utils import plain_name
 from .flow import Flow
 from .graph import UNREAD, Block, ChannelGroup, Graph
 from .labels import FREE, compact, is_channel
 from .recording import Usage
+from .stated import NOTHING, Classes, StatedSizes
+from .unreached import idle_experts, named_widths, untouched_parameters
+
+MOST_ROUNDS = 4  # of tying widths, since one tie may call for another
+GROUPED_MULTIPLE = 8  # of channels: a grouped product needs rows of a multiple of 16 bytes
+Members = dict[LayerAxis, np.ndarray]  # the root of each index
+
+
+class _Partition(NamedTuple):
+    groups: list[ChannelGroup]
+    unit_of: np.ndarray  # by root
+    classes: Classes
+    members: Members
 
 
 def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: Usage) -> tuple[Graph, np.ndarray]:
     """The structure, and the unit of each label."""
-    roots = flow.couplings.roots()
-    producers = _producers(layers, usage)
-    produced = np.zeros(len(roots), dtype=bool)
-    for axis in producers:
-        produced[roots[flow.labels[axis]]] = True
-    classes = {axis: roots[labels] for axis, labels in flow.labels.items()}
-    units_or_free = np.where(produced[roots], roots, FREE)
-    classes |= _free_axes(model, flow, units_or_free) | _stated_sizes(flow, units_or_free)
+    labels = flow.labels | _weight_axes(model, flow)
+    producers = _producers(layers, usage) + [axis for axis in labels if axis.is_tensor and axis.spec.filters]
+    found = _partition(model, flow, labels, producers, {})
+    idle = dict(idle_experts(model, layers, usage.calls, usage.routers, found.members))
+    for axis, twin in idle.items():
+        flow.couplings.join(labels[axis], labels[twin])
+    found = _partition(model, flow, labels, producers, {}) if idle else found
+    uses = [use for use in flow.sizes if not use.is_aside]
+    stated = StatedSizes(uses, found.classes)
+    for _ in range(MOST_ROUNDS):
+        if not _tie(flow, stated, found):
+            break
+        found = _partition(model, flow, labels, producers, {})
+        stated = StatedSizes(uses, found.classes)
+    sizes = {_size_axis(path, roots): roots for path, roots in stated.follows.items()}
+    groups, unit_of, classes, members = _partition(model, flow, labels, producers, sizes) if sizes else found
+    further, unsure = _unreached_axes(model, flow, usage, classes, members, unit_of)
 
-    reasons: list[str | None] = [reason for _, reason in flow.couplings.locks]
-    lock_of = np.full(len(roots), -1)
-    numbers = {reason: number for number, reason in reversed(list(enumerate(reasons)))}
-    for labels, reason in reversed(flow.couplings.locks):
-        lock_of[roots[labels]] = numbers[reason]
-    reasons.append(None)
-
-    # Equal sums of random numbers stand in for equal multisets of axes.
-    signature = (lock_of >= 0).astype(np.int64)
-    draws = np.random.default_rng(0).integers(1, 1 << 62, len(classes))
-    for members, draw in zip(classes.values(), draws, strict=True):
-        np.add.at(signature, members, draw)
-
-    unit_of = np.full(len(roots), -1)
-    groups: list[ChannelGroup] = []
-    for axis in producers:
-        fresh = _in_order(classes[axis][unit_of[classes[axis]] < 0])
-        for value in _in_order(signature[fresh]):
-            members = fresh[signature[fresh] == value]
-            start = groups[-1].units.stop if groups else 0
-            unit_of[members] = np.arange(start, start + len(members))
-            groups.append(ChannelGroup(axis.layer, start, len(members), 1, True, reasons[lock_of[members[0]]], (), ()))
-
-    units = {axis: unit_of[members] for axis, members in classes.items() if (unit_of[members] >= 0).any()}
+    units = {axis: unit_of[x] for axis, x in (members | further).items() if (unit_of[x] >= 0).any()}
     graph = Graph(layers, groups, units, flow.canonical, flow.port_dims, {})
-    unit_of = unit_of[roots]
+    unit_of = unit_of[classes.roots]
 
     def groups_in(labels: np.ndarray) -> set[int]:
         return set(np.unique(graph.group_of[unit_of[labels[is_channel(labels)]]]).tolist()) - {-1}
@@ -65,20 +66,134 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
     axes: dict[int, list[LayerAxis]] = defaultdict(list)
     suspects: dict[int, dict[str, None]] = defaultdict(dict)
     for axis in dict.fromkeys([*producers, *units]):
-        for number in np.unique(graph.group_of[units[axis]]):
+        # A freed length is set as soon as the width that it used to come from changes.
+        for number in {*graph.group_of[units[axis]], *groups_in(stated.replaces.get(axis.layer, NOTHING))}:
             axes[number].append(axis)
-    for labels, place in flow.couplings.rewirings:
-        for number in groups_in(labels):
+    for own, place in flow.couplings.rewirings:
+        for number in groups_in(own):
             suspects[number][place] = None
-    names = unique_names([plain_name(group.name) or type(model).__name__ for group in groups])
-    groups = [replace(g, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n])) for n, g in enumerate(groups)]
-    watched = {name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()}
-    inexact = set().union(*(groups_in(labels) for labels, _ in flow.couplings.statistics))
-    groups = [_described(replace(group, exact=n not in inexact), units, usage) for n, group in enumerate(groups)]
-    locks = _mismatched(flow, units_or_free, graph.group_of[unit_of])
-    groups = [replace(group, locked=group.locked or locks.get(n)) for n, group in enumerate(groups)]
-    statistics = frozenset(site for _, site in flow.couplings.statistics)
-    return replace(graph, groups=tuple(groups), watched=watched, statistics=statistics), unit_of
+    fixed = {number: how for roots, how in reversed(stated.fixed) for number in groups_in(roots)}
+    inexact = set().union(*(groups_in(own) for own, _ in flow.couplings.statistics))
+    aligned = set().union(*map(groups_in, flow.weight_uses.aligned))
+    names = unique_names([_name(group.name, layers) or type(model).__name__ for group in groups])
+    for n, group in enumerate(groups):
+        group = replace(group, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n]), fixed_by=fixed.get(n))
+        group = replace(group, exact=n not in inexact, multiple=GROUPED_MULTIPLE if n in aligned else 1)
+        groups[n] = _described(group, units, usage)
+    return replace(
+        graph,
+        groups=tuple(groups),
+        watched={name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()},
+        statistics=frozenset(site for _, site in flow.couplings.statistics),
+        exposed=frozenset(flow.touched & flow.owned),
+        unreached=tuple(axis for axis in (*idle, *further) if axis in units),
+        unsure={key: set().union(*map(groups_in, found)) for key, found in unsure.items()},
+    ), unit_of
+
+
+def _partition(model: nn.Module, flow: Flow, labels: Members, producers: list[LayerAxis], sizes: Members) -> _Partition:
+    roots = flow.couplings.roots()
+    produced = np.zeros(len(roots), dtype=bool)
+    for axis in producers:
+        produced[roots[labels[axis]]] = True
+    units_or_free = np.where(produced[roots], roots, FREE)
+    members = {axis: roots[own] for axis, own in labels.items()} | _free_axes(model, flow, units_or_free) | sizes
+
+    reasons: list[str | None] = [reason for _, reason in flow.couplings.locks]
+    lock_of = np.full(len(roots), -1)
+    numbers = {reason: number for number, reason in reversed(list(enumerate(reasons)))}
+    for own, reason in reversed(flow.couplings.locks):
+        lock_of[roots[own]] = numbers[reason]
+    reasons.append(None)
+
+    # Equal sums of random numbers stand in for equal multisets of axes.
+    signature = (lock_of >= 0).astype(np.int64)
+    draws = np.random.default_rng(0).integers(1, 1 << 62, len(members))
+    for own, draw in zip(members.values(), draws, strict=True):
+        np.add.at(signature, own, draw)
+
+    unit_of, group_of = np.full(len(roots), -1), np.full(len(roots), -1)
+    groups: list[ChannelGroup] = []
+    for axis in producers:
+        fresh = _in_order(members[axis][unit_of[members[axis]] < 0])
+        for value in _in_order(signature[fresh]):
+            own = fresh[signature[fresh] == value]
+            start = groups[-1].units.stop if groups else 0
+            unit_of[own], group_of[own] = np.arange(start, start + len(own)), len(groups)
+            groups.append(ChannelGroup(axis.layer, start, len(own), 1, True, reasons[lock_of[own[0]]], (), ()))
+    return _Partition(groups, unit_of, Classes(units_or_free, group_of), members)
+
+
+def _tie(flow: Flow, stated: StatedSizes, found: _Partition) -> bool:
+    """Make the widths that are given one size shrink together. Returns whether there was anything new."""
+    changed = False
+    for first, second, place in stated.ties:
+        short, long = sorted((first, second), key=len)
+        numbers = [found.classes.group_of[roots] for roots in (first, second)]
+        is_open = [not any(found.groups[n].locked for n in set(own.tolist()) - {-1}) for own in numbers]
+        if all(is_open) and len(long) % len(short) == 0:
+            flow.couplings.join(short.repeat(len(long) // len(short)), long)
+            changed = True
+        elif is_open[0] != is_open[1] and set(numbers[0].tolist()).isdisjoint(numbers[1].tolist()):
+            reason = f"{place} gives it the width of other channels, which are locked; write -1 for that dimension"
+            flow.couplings.lock(first if is_open[0] else second, reason)
+            changed = True
+    return changed
+
+
+def _size_axis(path: str, roots: np.ndarray) -> LayerAxis:
+    return LayerAxis(path, Axis(len(roots)), (), {path: len(roots)})
+
+
+def _tensor_axis(key: str, dim: int, size: int, role: SpanRole = "other") -> LayerAxis:
+    place = [At(key, dim)]
+    spec = Axis(size, filters=place * (role == "filter"), columns=place * (role == "column"))
+    return LayerAxis(key, spec, (Span(key, dim, role=role, owner=key.rpartition(".")[0]),), {})
+
+
+def _weight_axes(model: nn.Module, flow: Flow) -> Members:
+    """The dimensions of the weights that the model's own code multiplies by."""
+    axes = {}
+    for (key, dim), labels in flow.weight_labels.items():
+        roles: list[SpanRole] = [role for role in ("filter", "column") if (key, dim, role) in flow.weight_uses.roles]
+        if roles and not isinstance(flow.tensors[key], nn.Parameter):
+            flow.couplings.lock(labels, f"it is mixed by `{key}`, which is a buffer; make that a Parameter")
+            roles = []
+        if _is_saved(model, flow, key, labels):
+            axes |= {_tensor_axis(key, dim, len(labels), role): labels for role in roles or ["other"]}
+    return axes
+
+
+def _unreached_axes(
+    model: nn.Module, flow: Flow, usage: Usage, classes: Classes, members: Members, unit_of: np.ndarray
+) -> tuple[Members, dict[str, list[np.ndarray]]]:
+    """Those that follow the groups without shaping them; and the tensors that could follow one of several."""
+    known = {path for axis in members for path in axis.attributes}
+    sizes = dict(named_widths(model, flow.boundaries, classes, usage.used_sizes))
+    sizes |= StatedSizes([use for use in flow.sizes if use.is_aside], classes).follows
+    axes, unsure = {_size_axis(path, roots): roots for path, roots in sizes.items() if path not in known}, {}
+    taken = flow.touched | {span.key for axis in members for span in axis.spans}
+    taken |= {flow.canonical[key] for key in taken}
+    for key, dim, found in untouched_parameters(model, flow.boundaries, classes, members, taken):
+        if len(found) == 1:
+            axes[_tensor_axis(key, dim, len(found[0]))] = found[0]
+        else:
+            unsure[key] = found
+    widths = np.bincount(classes.group_of[unit_of >= 0])
+
+    def is_even(roots: np.ndarray) -> bool:
+        """Whether it holds all the units of each of its groups, and equally often."""
+        distinct, counts = np.unique(roots[unit_of[roots] >= 0], return_counts=True)
+        return all(
+            n == widths[group]
+            for (group, _), n in Counter(zip(classes.group_of[distinct], counts, strict=True)).items()
+        )
+
+    return {axis: roots for axis, roots in axes.items() if is_even(roots)}, unsure
+
+
+def _name(path: str, layers: dict[str, Layer]) -> str:
+    return plain_name(path if path in layers else path.removesuffix(".weight"))
 
 
 def _in_order(values: np.ndarray) -> np.ndarray:
@@ -99,41 +214,19 @@ def _free_axes(model: nn.Module, flow: Flow, roots: np.ndarray) -> dict[LayerAxi
     for (key, shape), labels in flow.free.items():
         met = compact(roots[labels])
         dims = [dim for dim, size in enumerate(met.shape) if size > 1]
-        owner, _, name = key.rpartition(".")
         if len(dims) > 1:
             flow.couplings.lock(labels, f"`{key}` holds its channels along several dimensions; store them along one")
-        elif dims and name in model.get_submodule(owner)._non_persistent_buffers_set:
-            flow.couplings.lock(
-                labels, f"a checkpoint would lack its buffer `{key}`; register that with persistent=True"
-            )
-        elif dims:
-            axes[LayerAxis(key, Axis(shape[dims[0]]), (Span(key, dims[0], owner=owner),), {})] = met.ravel()
+        elif dims and _is_saved(model, flow, key, labels):
+            axes[_tensor_axis(key, dims[0], shape[dims[0]])] = met.ravel()
     return axes
 
 
-def _stated_sizes(flow: Flow, roots: np.ndarray) -> dict[LayerAxis, np.ndarray]:
-    """An axis for each attribute that gives the length of a dimension along which the units differ."""
-    axes = {}
-    for path, uses in flow.sized.items():
-        if (met := next((x for labels in uses if len(x := _along_first(labels, roots))), None)) is not None:
-            axes[LayerAxis(path, Axis(len(met)), (), {path: len(met)})] = met
-    return axes
-
-
-def _along_first(labels: np.ndarray, roots: np.ndarray) -> np.ndarray:
-    """The root at each index of the first dimension. Empty, unless they differ along that one alone."""
-    met = compact(roots[np.where(is_channel(labels), labels, FREE)])
-    return met.ravel() if met.size == len(met) > 1 else met.ravel()[:0]
-
-
-def _mismatched(flow: Flow, roots: np.ndarray, group_of: np.ndarray) -> dict[int, str]:
-    """Groups that are reshaped to the width of other channels. The proof would find them too, but slowly."""
-    locks = {}
-    for labels, other, place in flow.same_lengths:
-        ours, theirs = (Counter(group_of[_along_first(x, roots)].tolist()) for x in (labels, other))
-        for number in (ours - theirs).keys() - {-1} if theirs else ():
-            locks[number] = f"{place} gives it the width of other channels; write -1 for that dimension"
-    return locks
+def _is_saved(model: nn.Module, flow: Flow, key: str, labels: np.ndarray) -> bool:
+    owner, _, name = key.rpartition(".")
+    if name in model.get_submodule(owner)._non_persistent_buffers_set:
+        flow.couplings.lock(labels, f"a checkpoint would lack its buffer `{key}`; register that with persistent=True")
+        return False
+    return True
 
 
 def _described(group: ChannelGroup, units: dict[LayerAxis, np.ndarray], usage: Usage) -> ChannelGroup:
@@ -146,7 +239,7 @@ def _described(group: ChannelGroup, units: dict[LayerAxis, np.ndarray], usage: U
 
 
 def _lock(group: ChannelGroup, usage: Usage) -> str | None:
-    used = [axis.spec for axis in group.axes if axis.layer in usage.calls]
+    used = [axis.spec for axis in group.axes if axis.layer in usage.calls or axis.is_tensor]
     if not any(spec.filters for spec in used):
         return "its layer did not run on the example; pass an example or a `forward` that runs it"
     if not any(spec.columns for spec in used):

@@ -9,7 +9,8 @@ which they do not differ. A label is one of:
   a fixed label       something that cannot shrink, with its reason
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -56,6 +57,11 @@ def channel_dims(labels: np.ndarray) -> set[int]:
     return {dim for dim, size in enumerate(channels.shape) if size > 1}
 
 
+def spans_channels(labels: np.ndarray, dims: Iterable[int]) -> bool:
+    """Whether there are channels, and they differ along no other dimension than these."""
+    return set() < channel_dims(labels) <= set(dims)
+
+
 class Couplings:
     """A union-find over labels, solved in bulk."""
 
@@ -68,6 +74,16 @@ class Couplings:
         self._grids: list[np.ndarray] = []
         self._reasons: list[str] = []
         self._causes: dict[int, list[np.ndarray]] = {}
+
+    @contextmanager
+    def tentative(self, keep_joins: bool) -> Iterator[None]:
+        """What is locked inside is forgotten afterwards, and so is the rest unless `keep_joins`."""
+        lists: list[list] = [self.locks, self.rewirings]
+        lists += [] if keep_joins else [self.statistics, self._pairs, self._grids]
+        lengths = list(map(len, lists))
+        yield
+        for found, length in zip(lists, lengths, strict=True):
+            del found[length:]
 
     def new(self, count: int) -> np.ndarray:
         self.size += count

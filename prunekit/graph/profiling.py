@@ -18,7 +18,10 @@ from ..errors import ExampleError, PruneError, brief
 from ..rules import At, Layer, LayerAxis, layers_of
 from ..utils import stored_tensors, tensors_in
 from .example import Example, Forward
+from .operators import attention_macs
 from .sandbox import Deterministic, intercept, sandbox
+from .trace import operator_name
+from .weights import GROUPED
 
 
 class Count(NamedTuple):
@@ -163,17 +166,19 @@ class _MacCounter(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         packet = getattr(func, "overloadpacket", None)
         if func.__name__.startswith("_scaled_dot_product"):
-            query, key, value = (tensor.shape for tensor in args[:3])
-            self.macs[self._source(())] += math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+            self.macs[self._source(())] += attention_macs(*(tensor.shape for tensor in args[:3]))
+        elif packet and operator_name(func) in GROUPED:
+            self.macs[self._source(args)] += result.numel() * args[0].shape[-1]
         elif packet in flop_registry:
             self.macs[self._source(args)] += flop_registry[packet](*args, **(kwargs or {}), out_val=result) // 2
         return result
 
     def _source(self, operands: tuple) -> str | LayerAxis | None:
+        described = any(layer.opaque or any(axis.spec.columns for axis in layer.axes) for layer in self.running)
         for operand in operands:
             if isinstance(operand, Tensor) and not operand.is_sparse:
                 found = bisect_right(self.weights, (operand.data_ptr(), math.inf)) - 1
-                if found >= 0 and operand.data_ptr() < self.weights[found][1] and self.running:
+                if found >= 0 and operand.data_ptr() < self.weights[found][1] and described:
                     return self.weights[found][2]
         for layer in reversed(self.running):
             for axis in layer.axes:

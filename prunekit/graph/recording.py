@@ -1,8 +1,9 @@
 """Run the model and record its operators, with each known layer as one step."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,12 +14,34 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import PruneError, brief
-from ..rules import At, Layer
-from ..utils import slots, tensors_in
+from ..rules import At, Layer, has_further_tensors
+from ..utils import floats_in, is_torchs, map_floats, slots, tensors_in
 from .example import Example
 from .profiling import note_shapes
 from .sandbox import Deterministic, intercept, replace_plain_tensors
-from .trace import Call, Fixed, Mark, Output, Port, Ref, Step, Stored, Watched, caller, live_steps, place_of
+from .trace import (
+    Boundary,
+    Call,
+    Fixed,
+    Follower,
+    Mark,
+    Output,
+    Place,
+    Port,
+    Ref,
+    Role,
+    Sized,
+    Step,
+    Stored,
+    Watched,
+    caller,
+    live_steps,
+    operator_name,
+    place_of,
+)
+from .unreached import other_forwards
+
+_PICKING = ("topk", "argmax", "max", "sort", "multinomial")
 
 
 @dataclass
@@ -30,6 +53,9 @@ class Usage:
     shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
     training_error: str | None = None
     reads_sizes: bool = False  # whether the model's own Python code looked at a width
+    used_sizes: set[str] = field(default_factory=set)  # the paths of the integers that it computed with
+    modules: set[str] = field(default_factory=set)  # those that ran and are not torch's, with or without a rule
+    routers: set[str] = field(default_factory=set)  # the modules inside which something was picked by its value
 
 
 class Recorder(TorchDispatchMode):
@@ -39,7 +65,7 @@ class Recorder(TorchDispatchMode):
         self, model: nn.Module, layers: dict[str, Layer], watched: Collection[str], owned: Container[str]
     ) -> None:
         super().__init__()
-        self.model, self.usage, self._owned = model, Usage(), owned
+        self.model, self.usage, self._layers, self._owned = model, Usage(), layers, owned
         self._names = {module: name for name, module in model.named_modules()}
         self._steps: list[Step] = []
         self._storages = WeakIdKeyDictionary()  # the number of each that holds no constant
@@ -49,9 +75,14 @@ class Recorder(TorchDispatchMode):
         self._hidden, self._in_eval = 0, True
         self._calls: Counter[str] = Counter()
         self._hooked: Counter[str] = Counter()
-        for name, layer in layers.items():
-            model.get_submodule(name).register_forward_pre_hook(lambda *_, name=name: self._hooked.update([name]))
-            intercept(model.get_submodule(name), partial(self._around_layer, layer))
+        self._role, self._running, self.has_stated_bounds = Role.MAIN, tuple[str, ...](), False
+        for module, name in self._names.items():
+            if name in layers or not is_torchs(module):
+                module.register_forward_pre_hook(lambda *_, name=name: self._hooked.update([name]))
+            if name in layers:
+                intercept(module, partial(self._around_layer, layers[name], has_further_tensors(module, layers[name])))
+            if not is_torchs(module) and not (name in layers and layers[name].opaque):
+                intercept(module, partial(self._around_module, name, other_forwards(module)))
         for name in watched:
             intercept(model.get_submodule(name), partial(self._around_watched, name))
 
@@ -72,10 +103,23 @@ class Recorder(TorchDispatchMode):
                 self._run(example, training=False)
         return live_steps(self._steps)
 
-    def note(self, mark: Mark, *refs: Ref) -> None:
-        """A fact about the first tensor, which matters only if that tensor does."""
+    @property
+    def is_hidden(self) -> bool:
+        return bool(self._hidden)
+
+    def place(self) -> Place:
+        """Of the call that a function mode is looking at."""
+        depth = 1
+        while sys._getframe(depth).f_globals.get("__package__") == __package__:
+            depth += 1
+        return place_of(caller(depth + 1), self._names)
+
+    def note(self, mark: Sized | Boundary, *refs: Ref) -> None:
         if not self._hidden:
-            self._steps.append(Step(mark, list(refs), [refs[0]], is_view=True))
+            self._steps.append(Step(mark, list(refs), [], role=self._role))
+
+    def follower(self, constant: Tensor, dims: list[int]) -> Tensor:
+        return constant if self._hidden else self._source(Follower(tuple(dims)), constant)
 
     def _run(self, example: Example, training: bool) -> None:
         self._calls.clear()
@@ -88,7 +132,8 @@ class Recorder(TorchDispatchMode):
         self._end(Output(), result)
         self._mark_stored()
         for name, calls in self._calls.items():
-            self.usage.calls[name] = max(calls, self.usage.calls.get(name, 0))
+            if name in self._layers:
+                self.usage.calls[name] = max(calls, self.usage.calls.get(name, 0))
             if self._hooked[name] < calls:
                 self.usage.unhooked.add(name)
 
@@ -123,12 +168,36 @@ class Recorder(TorchDispatchMode):
             return tensor
         with self._hiding():
             own = tensor.clone()
-        self._steps.append(Step(mark, [self.ref(tensor)], [self.ref(own, new=True)]))
+        self._steps.append(Step(mark, [self.ref(tensor)], [self.ref(own, new=True)], role=self._role))
         return own
 
-    def _around_layer(self, layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
-        self._calls[layer.name] += 1
-        note_shapes(self.usage.shapes, layer, args, kwargs)
+    def _around_module(
+        self, name: str, others: list[Any], forward: Callable[..., Any], args: tuple, kwargs: Any
+    ) -> Any:
+        if self._hidden or self._role is Role.ASIDE:
+            return forward(*args, **kwargs)
+        is_first, outer = name not in self.usage.modules, self._running
+        self.usage.modules.add(name)
+        self._calls[name] += name not in self._layers
+        for tensor in floats_in((args, kwargs))[:1] if is_first else ():
+            self.note(Boundary(name, is_result=False), self.ref(tensor))
+        self._running = (*outer, name)
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self._running = outer
+        for tensor in floats_in(result)[:1] if is_first else ():
+            self.note(Boundary(name, is_result=True), self.ref(tensor))
+        for other in others if is_first else ():
+            with self._acting(Role.ASIDE), suppress(Exception):  # it may need a state that the model is not in
+                copies = map_floats(torch.clone, (args, kwargs))
+                self._end(Watched(""), other(*copies[0], **copies[1]))
+        return result
+
+    def _around_layer(self, layer: Layer, look_inside: bool, forward: Any, args: tuple, kwargs: Any) -> Any:
+        if self._role is not Role.ASIDE:
+            self._calls[layer.name] += 1
+            note_shapes(self.usage.shapes, layer, args, kwargs)
         if self._hidden or not layer.opaque:
             return forward(*args, **kwargs)
         reads: list[tuple[Ref, Port]] = []
@@ -141,10 +210,14 @@ class Recorder(TorchDispatchMode):
 
         with self._hiding():
             layer.map_inputs(lambda x, *port: reads.append((self.ref(x), port)), args, kwargs)
-            result = layer.map_outputs(note_result, forward(*args, **kwargs))
+        with self._acting(Role.INSIDE) if look_inside and self._role is Role.MAIN else self._hiding():
+            result = forward(*args, **kwargs)
+            self._end(Watched(""), result if not self._hidden else ())
+        with self._hiding():
+            result = layer.map_outputs(note_result, result)
         call = Call(layer, [port for _, port in reads], [port for _, port in writes])
         # A layer whose result is dropped must still fit its input.
-        self._steps.append(Step(call, [ref for ref, _ in reads], [ref for ref, _ in writes], is_end=True))
+        self._steps.append(Step(call, [ref for ref, _ in reads], [ref for ref, _ in writes], True, role=self._role))
         return result
 
     def _around_watched(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
@@ -153,7 +226,8 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _end(self, mark: Mark, value: Any) -> None:
-        self._steps.append(Step(mark, list(map(self.ref, tensors_in(value))), [], is_end=True))
+        if refs := list(map(self.ref, tensors_in(value))):
+            self._steps.append(Step(mark, refs, [], is_end=True, role=self._role))
 
     def ref(self, tensor: Tensor, new: bool = False) -> Ref:
         """`new` gives its storage a number, if it has none."""
@@ -171,6 +245,14 @@ class Recorder(TorchDispatchMode):
             refs.append(self.ref(value))
             return refs[-1]
         return [self._with_refs(item, refs) for item in value] if isinstance(value, list | tuple) else value
+
+    @contextmanager
+    def _acting(self, role: Role) -> Iterator[None]:
+        before, self._role = self._role, role
+        try:
+            yield
+        finally:
+            self._role = before
 
     @contextmanager
     def _hiding(self) -> Iterator[None]:
@@ -194,8 +276,10 @@ class Recorder(TorchDispatchMode):
             writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
             is_view = not writes and all(ref.storage in storages for ref in outputs)
             self._written.update(ref.storage for ref in outputs if writes)
-            details = positional, named, self._in_eval, place_of(caller(), self._names)
-            self._steps.append(Step(func, inputs, outputs, False, is_view, writes, *details))
+            details = positional, named, self._in_eval, place_of(caller(), self._names), self._role, self._running
+            self._steps.append(Step(func, inputs, outputs, False, is_view, writes, *details, self.has_stated_bounds))
+            if operator_name(func) in _PICKING:
+                self.usage.routers.update(self._running)
         return result
 
 

@@ -106,6 +106,10 @@ class Deterministic(TorchDispatchMode):
         packet = getattr(func, "overloadpacket", None)
         if packet is aten.native_dropout:
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        if packet is aten._grouped_mm and self.dtype and (args[0].dim(), args[1].dim()) == (2, 3):
+            # The kernel has no float64, and refuses most widths. Planning keeps to those that it takes.
+            parts = args[0].tensor_split(args[2][:-1].tolist())
+            return torch.cat([rows @ matrix for rows, matrix in zip(parts, args[1], strict=True)])
         if packet in (aten.rrelu_with_noise, aten.rrelu_with_noise_):
             args = args[:4]
         elif packet and func._schema.is_mutable and self._is_shared(args[0]):
@@ -125,14 +129,16 @@ class Deterministic(TorchDispatchMode):
 
 
 def snapshot(model: nn.Module) -> Callable[[], None]:
-    """A function that puts back each module's attributes, and which tensors it holds."""
-    attributes = [(module, dict(vars(module))) for module in model.modules()]
-    values = (value for _, saved in attributes for value in saved.values())
+    """A function that puts back each module's class and attributes, and which tensors it holds."""
+    attributes = [(module, type(module), dict(vars(module))) for module in model.modules()]
+    values = (value for *_, saved in attributes for value in saved.values())
     return partial(_restore, attributes, [(x, x.copy() if x else ()) for x in values if type(x) in _CONTAINERS])
 
 
 def _restore(attributes: list[Any], containers: list[Any]) -> None:
-    for module, saved in attributes:
+    for module, kind, saved in attributes:
+        if type(module) is not kind:
+            module.__class__ = kind
         vars(module).clear()
         vars(module).update(saved)
     for container, contents in containers:

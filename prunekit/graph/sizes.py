@@ -1,130 +1,207 @@
-"""How a model's own Python code uses sizes: whether it reads a width, and which attributes state one."""
+"""How a model's own Python code uses sizes: whether it reads a width, and what it gives for each dimension."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..layers.freed import LOOKUP, PERMIT, freed_class
+from ..layers.own_sizes import AT, OwnSizes, is_config
 from ..rules import Layer
-from ..utils import get_attribute, join
+from ..utils import is_torchs, join
+from .integers import Reads, Traced, plain
 from .recording import Recorder
-from .trace import Ref, SameLength, Sized, caller, package_of, place_of
+from .trace import Factor, Ref, Sized, Summand, caller, is_users
 
 _READS = {"shape", "size", "numel", "nelement", "nbytes", "stride", "is_same_size", "__len__", "split", "unbind"}
-_UNARY = "bool int float neg abs"
-_BINARY = "add sub mul truediv floordiv mod divmod pow and or xor lshift rshift"
+_READS |= {"view_as", "reshape_as"}
+_FACTORIES = {f"{prefix}{name}" for prefix in ("", "new_") for name in "zeros ones empty full rand randn".split()}
+_SLICES = ("__getitem__", "__setitem__", "narrow")
+LONGEST_LIST = 16
+
+
+class _Given(NamedTuple):
+    """A size among a call's arguments, and the tensor and dimension that it counts."""
+
+    size: Any
+    tensor: Tensor
+    dim: int
+    part: tuple[int | None, int | None] = (None, None)
 
 
 class SizeWatcher(TorchFunctionMode):
-    """Use inside a sandbox, since it replaces the modules' integers with ones that tell where they came from.
-
-    An attribute states a width if it is given for a dimension of a reshape or a split, or is compared with one.
-    """
+    """Use inside a sandbox, since it replaces the modules' integers with ones that tell where they came from."""
 
     def __init__(self, recorder: Recorder, layers: Iterable[Layer], batch_size: int) -> None:
         super().__init__()
-        self.recorder: Recorder | None = recorder
-        self.reads_widths, self._batch_size = False, batch_size
-        known = {path: size for layer in layers for axis in layer.axes for path, size in axis.attributes.items()}
+        self.recorder, self._batch_size = recorder, batch_size
+        self.reads = Reads(on_equal=self._note_equal)
+        self._with_rule = {path for layer in layers for axis in layer.axes for path in axis.attributes}
         for owner, module in recorder.model.named_modules():
-            for name, value in vars(module).items() if not _is_torchs(module) else ():
-                if type(value) is int and value > 1:
-                    vars(module)[name] = _Size.of(value, self, path=join(owner, name))
-        for path, size in known.items():
-            owner, _, name = path.rpartition(".")
-            if name in (attributes := vars(get_attribute(recorder.model, owner))):
-                watched = [_Size.of(part, self) for part in ([size] if isinstance(size, int) else size)]
-                attributes[name] = watched[0] if isinstance(size, int) else type(size)(watched)
+            for name, value in vars(module).items():
+                if not is_torchs(module) or join(owner, name) in self._with_rule:
+                    vars(module)[name] = self._traced(join(owner, name), value)
+            if getattr(module, PERMIT, False):
+                module.__class__ = freed_class(type(module))
+                vars(module)[LOOKUP] = partial(self._freeable, owner, module)
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self.recorder = None  # a library's cache may keep one of the integers
+        self.reads.on_equal = None
+
+    def _traced(self, path: str, value: Any) -> Any:
+        if type(value) is int and (value > 1 or path in self._with_rule):
+            has_rule = path in self._with_rule or path.partition(AT)[0] in self._with_rule
+            return Traced.of(Factor(value, path, has_rule=has_rule), self.reads)
+        if type(value) in (list, tuple) and 0 < len(value) <= LONGEST_LIST and all(type(x) is int for x in value):
+            return type(value)(self._traced(f"{path}{AT}{index}", x) for index, x in enumerate(value))
+        if AT not in path and is_config(value):
+            return _WatchedConfig(value, lambda name, x: self._traced(f"{path}{AT}{name}", x) if type(x) is int else x)
+        return value
+
+    def _freeable(self, owner: str, module: nn.Module, name: str, length: Any) -> Any:
+        if name in vars(module):
+            return vars(module)[name]
+        factor = length.factor if isinstance(length, Traced) else None
+        if factor is None or not factor.length:
+            return length
+        return Traced.of(factor._replace(path=join(owner, name)), self.reads)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs := kwargs or {})), getattr(func, "__name__", "")
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        if not self.recorder or not args or not isinstance(args[0], Tensor) or not args[0].is_floating_point():
+        if self.recorder.is_hidden and not is_users(caller()):
+            return func(*args, **kwargs)
+        sizes = list(_integers([*args, *kwargs.values()]))
+        for size in sizes:
+            size.note_use()
+        self.recorder.has_stated_bounds = name in _SLICES and any(map(_is_stated, sizes))
+        result = func(*args, **kwargs)
+        self.recorder.has_stated_bounds = False
+        if name in _FACTORIES or name in ("expand", "repeat"):
+            result = self._sized_constant(name, args, kwargs, result)
+        if not args or not isinstance(args[0], Tensor) or not args[0].is_floating_point():
             return result
-        for size, tensor, dim in _given_sizes(name, args, kwargs, result):
-            if isinstance(size, _Size) and size.watcher is self:
-                self.note_length(size, ref := self.recorder.ref(tensor), dim)
-                if size.source:
-                    place = place_of(caller(), {})
-                    self.recorder.note(SameLength((dim, size.source[1]), place), ref, size.source[0])
-        if name not in _READS or not _is_users(caller()):
+        for given in _given_sizes(name, args, kwargs, result):
+            self._note(given.size, self.recorder.ref(given.tensor), given.dim, given.part)
+        if name not in _READS or not is_users(caller()):
             return result
+        if name in ("view_as", "reshape_as"):
+            for dim, length in enumerate(self._shape(args[1]) if len(args) > 1 else ()):
+                self._note(length, self.recorder.ref(result), dim)
         asked = (*args[1:], *kwargs.values()) if name == "size" else (0,) * (name == "__len__")
-        self.reads_widths |= asked != (0,) or result != self._batch_size
+        self.reads.widths |= asked != (0,) or result != self._batch_size
         if name not in ("shape", "size"):
             return result
-        ref = self.recorder.ref(args[0])
-        lengths = torch.Size(_Size.of(length, self, source=(ref, dim)) for dim, length in enumerate(ref.shape))
-        return lengths[asked[0]] if asked and asked[0] is not None else lengths
+        return self._shape(args[0])[asked[0]] if asked and asked[0] is not None else self._shape(args[0])
 
-    def note_length(self, size: "_Size", ref: Ref, dim: int) -> None:
-        if self.recorder and size.path:
-            self.recorder.note(Sized(size.path, dim), ref)
+    def _shape(self, tensor: Tensor) -> torch.Size:
+        ref = self.recorder.ref(tensor)
+        return torch.Size(Traced.of(Factor(size, length=(ref, dim)), self.reads) for dim, size in enumerate(ref.shape))
 
+    def _sized_constant(self, name: str, args: tuple, kwargs: Any, result: Any) -> Any:
+        """A constant fits whatever it meets, but an attribute that gave its size must follow that."""
+        if not isinstance(result, Tensor) or not result.is_floating_point():
+            return result
+        on_tensor = bool(args) and isinstance(args[0], Tensor)
+        if name not in _FACTORIES and self.recorder.ref(result).storage is not None:
+            return result
+        sizes = [*_listed(kwargs.get("size", ()), *args[on_tensor:])][: result.dim()]
+        traced = {dim: x for dim, x in enumerate(sizes) if isinstance(x, Traced) and x.reads is self.reads}
+        stated = [dim for dim, x in traced.items() if _is_stated(x) and result.shape[dim] == plain(x)]
+        result = self.recorder.follower(result, stated) if stated else result
+        for dim in stated:
+            self._note(traced[dim], self.recorder.ref(result), dim)
+        return result
 
-def _given_sizes(name: str, args: tuple, kwargs: Any, result: Any) -> Iterator[tuple[Any, Tensor, int]]:
-    """Each size among the arguments, with the result and the dimension that has it."""
-    if name in ("view", "reshape") and len(args) > 1:
-        sizes = args[1] if isinstance(args[1], list | tuple) else args[1:]
-        yield from ((size, result, dim) for dim, size in enumerate(sizes))
-    elif name == "unflatten" and len(args) > 2:
-        yield from ((size, result, dim) for dim, size in enumerate(args[2], args[1] % args[0].dim()))
-    elif name == "split" and len(args) > 1 and len(result) > 1:
-        dim = (args[2] if len(args) > 2 else kwargs.get("dim", 0)) % args[0].dim()
-        sizes = args[1] if isinstance(args[1], list | tuple) else [args[1]]
-        yield from ((size, part, dim) for size, part in zip(sizes, result, strict=False))
+    def _note_equal(self, size: Traced, other: Factor) -> None:
+        assert other.length
+        self._note(size, *other.length)
 
-
-def _is_torchs(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.")
-
-
-def _is_users(frame: Any) -> bool:
-    return package_of(frame) not in ("torch", "prunekit")
-
-
-class _Size(int):
-    """An attribute that no rule knows has a `path`, and a tensor's length a `source`. A known attribute has neither."""
-
-    watcher: SizeWatcher
-    path: str | None
-    source: tuple[Ref, int] | None
-
-    @classmethod
-    def of(cls, value: int, watcher: SizeWatcher, path: str | None = None, source: Any = None) -> "_Size":
-        size = cls(value)
-        size.watcher, size.path, size.source = watcher, path, source
-        return size
-
-    def __reduce__(self) -> tuple:
-        return int, (int.__int__(self),)
-
-    def __hash__(self) -> int:
-        self.watcher.reads_widths |= not self.source
-        self.path = self.source = None  # a cache may hand back an equal integer from elsewhere
-        return int.__hash__(self)
+    def _note(self, size: Any, ref: Ref, dim: int, part: tuple[int | None, int | None] = (None, None)) -> None:
+        if not isinstance(size, int) or abs(plain(size)) <= 1 or ref.storage is None:
+            return
+        summands = size.summands if isinstance(size, Traced) and size.reads is self.reads else (Summand(plain(size)),)
+        if plain(size) < 0:
+            summands = tuple(x._replace(value=-x.value) for x in summands)
+        lengths = [x.length[0] for summand in summands for x in summand.factors + summand.divisors if x.length]
+        self.recorder.note(Sized(summands, dim, part, self.recorder.place()), ref, *lengths)
 
 
-def _noting(name: str) -> Callable[..., Any]:
-    method = getattr(int, name)
+class _WatchedConfig(OwnSizes):
+    def __init__(self, shared: Any, traced: Any) -> None:
+        super().__init__(shared, {})
+        vars(self)["_traced"] = traced
 
-    def noted(size: _Size, *others: Any) -> Any:
-        if not size.path and not size.source:
-            size.watcher.reads_widths |= _is_users(caller())
-        if name in ("__eq__", "__ne__") and isinstance(others[0], _Size) and int.__eq__(size, others[0]):
-            for attribute, length in ((size, others[0]), (others[0], size)):
-                if length.source and length.watcher is attribute.watcher:
-                    length.watcher.note_length(attribute, *length.source)
-        return method(size, *others)
-
-    return noted
+    def __getattr__(self, name: str) -> Any:
+        return self._traced(name, super().__getattr__(name))
 
 
-for _name in f"{_UNARY} eq ne lt le gt ge {_BINARY} r{_BINARY.replace(' ', ' r')}".split():
-    setattr(_Size, f"__{_name}__", _noting(f"__{_name}__"))
+def _is_stated(size: Traced) -> bool:
+    """Whether an attribute that no rule knows went into it."""
+    return any(x.path and not x.has_rule and not x.length for summand in size.summands for x in summand.factors)
+
+
+def _listed(*values: Any) -> Iterator[Any]:
+    """Sizes, whether they were given one by one or as a sequence."""
+    for value in values:
+        yield from value if isinstance(value, list | tuple) else [value]
+
+
+def _integers(values: list[Any]) -> Iterator[Traced]:
+    for value in _listed(*values):
+        parts = (value.start, value.stop, value.step) if isinstance(value, slice) else (value,)
+        yield from (part for part in parts if isinstance(part, Traced))
+
+
+def _given_sizes(name: str, args: tuple, kwargs: Any, result: Any) -> Iterator[_Given]:
+    x = args[0]
+
+    def argument(position: int, *keywords: str, default: Any = None) -> Any:
+        return args[position] if position < len(args) else next((kwargs[k] for k in keywords if k in kwargs), default)
+
+    if name in ("view", "reshape", "expand"):
+        sizes = _listed(kwargs.get("shape", kwargs.get("size", ())), *args[1:])
+        yield from (_Given(size, result, dim) for dim, size in enumerate(sizes))
+    elif name == "unflatten":
+        sizes = enumerate(argument(2, "sizes"), plain(argument(1, "dim")) % x.dim())
+        yield from (_Given(size, result, dim) for dim, size in sizes)
+    elif name in ("split", "split_with_sizes") and len(result) > 1:
+        sizes = argument(1, "split_size", "split_sizes", "split_size_or_sections")
+        sizes = sizes if isinstance(sizes, list | tuple) else [sizes] * (len(result) - 1)
+        dim = argument(2, "dim", default=0) % x.dim()
+        yield from (_Given(size, part, dim) for size, part in zip(sizes, result, strict=False))
+    elif name == "narrow":
+        dim = argument(1, "dim") % x.dim()
+        yield from (*_bounds(x, dim, argument(2, "start")), _Given(argument(3, "length"), result, dim))
+    elif name in ("__getitem__", "__setitem__"):
+        yield from _slice_bounds(x, args[1] if isinstance(args[1], tuple) else (args[1],))
+    elif name in ("layer_norm", "rms_norm"):
+        sizes = [*_listed(argument(1, "normalized_shape"))]
+        yield from (_Given(size, x, dim) for dim, size in enumerate(sizes, x.dim() - len(sizes)))
+    elif name in ("conv1d", "conv2d", "conv3d") and x.dim() == result.dim() > 2:
+        groups = argument(6, "groups", default=1)
+        if plain(groups) == x.shape[1]:
+            yield _Given(groups, x, 1)
+
+
+def _slice_bounds(x: Tensor, index: tuple) -> Iterator[_Given]:
+    def dims_of(item: Any) -> int:
+        is_mask = isinstance(item, Tensor) and item.dtype == torch.bool
+        return item.dim() if is_mask else int(item is not None and item is not Ellipsis)
+
+    dim = 0
+    for item in index:
+        if isinstance(item, slice):
+            yield from _bounds(x, dim, item.start, item.stop)
+        dim += x.dim() - sum(map(dims_of, index)) if item is Ellipsis else dims_of(item)
+
+
+def _bounds(x: Tensor, dim: int, *bounds: Any) -> Iterator[_Given]:
+    """A bound counts the entries before it or, if it is negative, those after it."""
+    for bound in bounds:
+        if isinstance(bound, int) and abs(position := plain(bound)) <= x.shape[dim]:
+            yield _Given(bound, x, dim, (None, position) if position > 0 else (position, None))

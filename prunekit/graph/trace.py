@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import nn
 from ..rules import At, Layer, LayerAxis
 
 Port = tuple[LayerAxis | None, At | None]
+_LIBRARIES = ("torch", "einops")  # of operators: the line to name is the one that calls them
 
 
 class Ref(NamedTuple):
@@ -59,23 +61,57 @@ class Watched:
     name: str
 
 
+class Factor(NamedTuple):
+    """An integer attribute, or a tensor's length. A length that pk.adapt lets an attribute replace is both."""
+
+    value: int
+    path: str | None = None
+    length: tuple[Ref, int] | None = None
+    has_rule: bool = False
+
+
+class Summand(NamedTuple):
+    """A constant times some factors, over others."""
+
+    value: int
+    factors: tuple[Factor, ...] = ()
+    divisors: tuple[Factor, ...] = ()
+
+
 @dataclass(frozen=True)
 class Sized:
-    """An attribute states the length of one of a tensor's dimensions."""
+    """The model's code gave this sum for the length of a dimension, or of a part of it."""
 
-    path: str
+    summands: tuple[Summand, ...]
     dim: int
-
-
-@dataclass(frozen=True)
-class SameLength:
-    """A reshape takes the length of one dimension from a dimension of another tensor."""
-
-    dims: tuple[int, int]  # of the result, and of the other
+    part: tuple[int | None, int | None]
     place: "Place"
 
 
-Mark = Fixed | Output | Stored | Call | Watched | Sized | SameLength
+@dataclass(frozen=True)
+class Follower:
+    """A constant whose size along these dimensions came from attributes."""
+
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The first argument or result of a module that has no rule."""
+
+    module: str
+    is_result: bool
+
+
+Mark = Fixed | Output | Stored | Call | Watched | Sized | Follower | Boundary
+
+
+class Role(Enum):
+    MAIN = auto()
+    INSIDE = (
+        auto()
+    )  # of a known layer that has further tensors: it couples them, but the layer's rule has the last word
+    ASIDE = auto()  # another version of a module's `forward`: it only shows what attributes mean
 
 
 class Place(NamedTuple):
@@ -87,8 +123,11 @@ class Place(NamedTuple):
     function: tuple[str, str, int]  # its module and name, and the line within it: the same on another machine
 
     def __str__(self) -> str:
-        source = linecache.getline(self.file, self.line).strip()[:100]
-        return self.layer or f"`{source}` ({os.path.basename(self.file)}:{self.line})"
+        return self.layer or quoted(self.file, self.line)
+
+
+def quoted(file: str, line: int) -> str:
+    return f"`{linecache.getline(file, line).strip()[:100]}` ({os.path.basename(file)}:{line})"
 
 
 @dataclass(eq=False)
@@ -103,6 +142,9 @@ class Step:
     kwargs: dict[str, Any] = field(default_factory=dict)
     in_eval: bool = True
     place: Place | None = None
+    role: Role = Role.MAIN
+    modules: tuple[str, ...] = ()  # those that are running, outermost first
+    has_stated_bounds: bool = False  # whether it is a slice at positions that attributes give
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -113,7 +155,9 @@ def live_steps(steps: Sequence[Step]) -> list[Step]:
     """Without those that reach no layer, output or stored tensor, such as a norm that is only logged."""
     refs, storages, live = set[Ref](), set[int | None](), []
     for step in reversed(steps):
-        if step.is_end or any(ref in refs if step.is_view else ref.storage in storages for ref in step.outputs):
+        if isinstance(step.action, Sized | Boundary):  # a note keeps nothing alive
+            live.append(step)
+        elif step.is_end or any(ref in refs if step.is_view else ref.storage in storages for ref in step.outputs):
             refs.update(step.inputs)
             storages.update(ref.storage for ref in step.inputs)
             live.append(step)
@@ -138,10 +182,14 @@ def package_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
+def is_users(frame: FrameType) -> bool:
+    return package_of(frame) not in ("torch", "prunekit")
+
+
 def caller(depth: int = 2) -> FrameType:
     """From inside a mode: the nearest frame that is outside torch, or is the `forward` of one of its layers."""
     frame = sys._getframe(depth)
-    while frame.f_back and (package_of(frame) == "torch" or frame.f_code.co_name.startswith("__torch_")):
+    while frame.f_back and (package_of(frame) in _LIBRARIES or frame.f_code.co_name.startswith("__torch_")):
         if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
             break
         frame = frame.f_back
@@ -150,7 +198,7 @@ def caller(depth: int = 2) -> FrameType:
 
 def place_of(frame: FrameType, names: dict[nn.Module, str]) -> Place:
     code, layer = frame.f_code, None
-    if package_of(frame) == "torch":
+    if package_of(frame) in _LIBRARIES:
         module = frame.f_locals.get("self")
         layer = f"`{names.get(module, '')}` ({type(module).__name__})"  # type: ignore[arg-type]
     function = frame.f_globals.get("__name__", ""), code.co_name, frame.f_lineno - code.co_firstlineno

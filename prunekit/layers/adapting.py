@@ -6,14 +6,16 @@ from torch import nn
 
 from ..errors import warn
 from .attention import PrunableAttention
+from .freed import PERMIT, can_be_freed
 
 _M = TypeVar("_M", bound=nn.Module)
 
 
 def adapt(model: _M) -> _M:
-    """Let `nn.MultiheadAttention` and torchvision's Swin attention lose heads and input width.
+    """Let attention that takes its sizes from its input width lose heads and input width, each by itself.
 
-    Each block changes class in place, so it keeps its parameters, keys, hooks and results. It warns if it finds none.
+    That is `nn.MultiheadAttention`, torchvision's Swin attention, and your own blocks with code such as `C // heads`.
+    Each block keeps its parameters, keys, hooks and results. It warns if it finds none.
 
     Args:
         model: The module that holds the blocks.
@@ -25,8 +27,11 @@ def adapt(model: _M) -> _M:
         >>> encoder = pk.adapt(nn.TransformerEncoderLayer(8, 2, 16))
     """
     changes = adaptations(model)
+    changes += [
+        (module, PERMIT, True) for module in model.modules() if not prunable_equal(module) and can_be_freed(module)
+    ]
     if not changes:
-        warn("pk.adapt found no nn.MultiheadAttention or torchvision Swin attention to swap, so it changed nothing.")
+        warn("pk.adapt found no attention that takes its sizes from its input width, so it changed nothing.")
     for change in changes:
         setattr(*change)
     return model

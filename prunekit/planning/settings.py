@@ -48,7 +48,9 @@ class Settings:
             raise PruneError(
                 f"Unknown score {self.score!r}. {closest(str(self.score), CRITERIA)} A callable works too."
             )
-        if isinstance(self.score, type):
+        if isinstance(self.score, type) and any(
+            base.__module__.startswith("torch_pruning.") for base in self.score.__mro__
+        ):
             raise PruneError(f"score is a class. Pass an instance of it: {self.score.__name__}().")
         if self.allocation not in ("global", "uniform"):
             raise PruneError(f"Unknown allocation {self.allocation!r}. Choose 'global' or 'uniform'.")

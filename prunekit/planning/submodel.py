@@ -71,7 +71,10 @@ class SubModel:
             multiple = round_to or max(natural, *self.multiples[number : number + 1], 1)
             channels = floors if isinstance(floors, int) else named.get(number, 1)
             floor = group.width if group.locked else max(group.least, -(-channels // group.channels_per_unit))
-            limits[number] = Limits(floor, multiple // math.gcd(multiple, group.channels_per_unit), bool(round_to))
+            step = math.lcm(multiple // math.gcd(multiple, group.channels_per_unit), group.multiple)
+            if group.multiple > 1 and not round_to:
+                step = group.multiple
+            limits[number] = Limits(floor, step, bool(round_to) or group.multiple > 1)
         return limits
 
     @cached_property
@@ -184,6 +187,11 @@ class SubModel:
             floor, group = self.limits[number].floor, self.graph.groups[number]
             remedy = f": {group.least_because}" if floor == group.least > 1 else ", or lower min_channels"
             raise PruneError(f"`{name}` has {width} units and must keep {floor}. Remove fewer{remedy}.")
+        if (width - len(listed)) % (multiple := self.graph.groups[number].multiple):
+            raise PruneError(
+                f"`{name}` goes through a grouped matrix product, whose kernel needs a multiple of {multiple} units, "
+                f"and {width - len(listed)} would be left. Remove another number of them."
+            )
         return {number: np.sort(listed)}
 
     def held_by(self, number: int) -> str:

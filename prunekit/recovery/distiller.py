@@ -14,6 +14,7 @@ from ..calibration.attachment import Attachment
 from ..errors import PruneError, brief, warn
 from ..graph.example import Example
 from ..graph.graph import Graph
+from ..layers.own_sizes import find_size
 from ..runtime.wrappers import is_redirected
 from ..surgery.apply import apply, set_values
 from ..surgery.blocks import restore_modules, skips_in
@@ -145,7 +146,7 @@ class Distiller:
             "features": [list(feature) for feature in self.features],
             "kept": copy.deepcopy(self.kept),
             "teacher": teacher and {key: tensor.detach() for key, tensor in stored_tensors(teacher).items()},
-            "sizes": teacher and {path: get_attribute(teacher, path) for path in paths},
+            "sizes": teacher and {path: size for path in paths if (size := find_size(teacher, path)) is not None},
         }
 
     @classmethod

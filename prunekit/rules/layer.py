@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import Misfit, PruneError, brief
+from ..layers.own_sizes import AT, find_size
 from ..layers.removed import marker_of, running_modules
-from ..utils import find_attribute, get_attribute, join, map_floats
+from ..utils import find_attribute, get_attribute, is_stock, join, map_floats, stored_tensors
 from .rule import At, Axis, rule_for
 from .storage import storage_of
 
@@ -51,6 +52,16 @@ class LayerAxis:
     def is_stated_size(self) -> bool:
         """Whether it is an attribute that tracing found, and no rule. It is then named after that attribute."""
         return self.layer in self.attributes
+
+    @property
+    def is_tensor(self) -> bool:
+        """Whether it is a dimension of a tensor that tracing found, and no rule. It is then named after that tensor."""
+        return any(span.key == self.layer for span in self.spans)
+
+    @property
+    def recorded(self) -> list[str]:
+        """The attributes that no weight tells, and that a state dict must therefore record."""
+        return [path for path in self.attributes if path == self.layer or AT in path]
 
     def attributes_at(self, size: int) -> dict[str, Any]:
         """The size attributes, by path from the model, once the axis has this length."""
@@ -121,6 +132,14 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
     return layers
 
 
+def has_further_tensors(module: nn.Module, layer: Layer) -> bool:
+    """Whether it is a subclass of a conv or a Linear that holds more than its rule knows, such as a norm of its own."""
+    if not isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or is_stock(module) or not layer.opaque:
+        return False
+    known = {span.key for axis in layer.axes for span in axis.spans}
+    return any(x.numel() > 1 and join(layer.name, key) not in known for key, x in stored_tensors(module).items())
+
+
 @cache
 def _argument_names(layer_type: type[nn.Module]) -> tuple[str, ...]:
     return tuple(inspect.signature(layer_type.forward).parameters)[1:]
@@ -172,7 +191,7 @@ def _bind(name: str, module: nn.Module, axis: Axis) -> LayerAxis:
                     )
                 prefix = join(name, owner_path)
                 spans.append(Span(join(prefix, path), part_dim, place.repeat, inner, part_role, prefix))
-    attributes = {join(name, path): find_attribute(module, path) for path in axis.attributes}
+    attributes = {join(name, path): find_size(module, path) for path in axis.attributes}
     for path, value in attributes.items():
         if not isinstance(value, int | tuple | list):
             raise Misfit(f"`{path}` is {value!r}, not a size")

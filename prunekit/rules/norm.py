@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from ..layers.own_sizes import AT
 from .rule import At, Axis, register
 
 
@@ -15,12 +16,11 @@ def passes_on(
     *,
     repeat: int = 1,
     exact: bool = True,
-    locked: str | None = None,
     tensor_dim: int = -1,
 ) -> list[Axis]:
     port = [At(0, dim, repeat)]
     places = [At(name, tensor_dim, repeat) for name in tensors]
-    return [Axis(size, inputs=port, outputs=port, tensors=places, attributes=attributes, exact=exact, locked=locked)]
+    return [Axis(size, inputs=port, outputs=port, tensors=places, attributes=attributes, exact=exact)]
 
 
 @register(nn.modules.batchnorm._NormBase)
@@ -38,13 +38,11 @@ def group_norm(layer: nn.GroupNorm) -> list[Axis]:
 
 @register(nn.LayerNorm, nn.RMSNorm)
 def layer_norm(layer: nn.LayerNorm) -> list[Axis]:
-    locked = None
-    if layer.weight is None:
-        locked = f"{layer} has no weight from which a checkpoint could tell its width; set elementwise_affine=True"
+    size = "normalized_shape" + (f"{AT}{len(layer.normalized_shape) - 1}" if layer.weight is None else "")
     # Subclasses for feature maps normalise another dimension than the last.
     dim = -1 if type(layer).__module__.startswith("torch.nn.") else None
     tensors = ["weight", "bias"] if hasattr(layer, "bias") else ["weight"]
-    return passes_on(layer.normalized_shape[-1], dim, tensors, ["normalized_shape"], exact=False, locked=locked)
+    return passes_on(layer.normalized_shape[-1], dim, tensors, [size], exact=False)
 
 
 @register(nn.PReLU)

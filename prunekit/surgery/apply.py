@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 
 from ..errors import PruneError
 from ..graph.sandbox import sandbox
+from ..layers.freed import freed_class, is_freed_length
+from ..layers.own_sizes import AT, with_size
 from ..layers.removed import running_modules
 from ..rules import KIND, Storage, is_depthwise, looks_depthwise, owner_path, refresh, renormalised_weights
 from ..runtime.distributed import gathered
@@ -97,7 +99,14 @@ def _set_sizes(journal: Journal, model: nn.Module, sizes: Mapping[str, Any]) -> 
     places = [(get_attribute(model, path.rpartition(".")[0]), path.rpartition(".")[2]) for path in sizes]
     convs = {owner: is_depthwise(owner) for owner, _ in places if isinstance(owner, nn.modules.conv._ConvNd)}
     for (owner, name), size in zip(places, sizes.values(), strict=True):
-        journal.assign(owner, name, size if isinstance(size, int) else type(getattr(owner, name))(size))
+        name, _, part = name.partition(AT)
+        if part:
+            size = with_size(getattr(owner, name), part, size)
+        elif not isinstance(size, int):
+            size = type(getattr(owner, name))(size)
+        elif is_freed_length(owner, name):
+            journal.assign(owner, "__class__", freed_class(type(owner)))
+        journal.assign(owner, name, size)
     for conv, depthwise in convs.items():
         if looks_depthwise(conv) != depthwise:
             journal.assign(conv, KIND, depthwise)

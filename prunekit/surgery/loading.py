@@ -1,6 +1,7 @@
 """Load a pruned state dict into a dense model."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fractions import Fraction
@@ -13,10 +14,12 @@ from ..errors import PruneError, brief, some
 from ..graph.example import Example
 from ..graph.profiling import profile, profile_example
 from ..layers.adapting import adaptations, prunable_equal
+from ..layers.freed import PERMIT, is_freed_length
+from ..layers.own_sizes import find_size
 from ..layers.removed import marker_of, running_modules
 from ..rules import Layer, LayerAxis, layers_of
 from ..runtime.wrappers import Wrappers
-from ..utils import find_attribute, get_attribute, join, plain_name, stored_tensors
+from ..utils import get_attribute, join, plain_name, stored_tensors
 from .apply import apply, rederive
 from .blocks import skips_in
 from .checkpoints import SAME_MODEL, find_weights, match_keys, read_weights
@@ -83,8 +86,9 @@ def resized(
     dense = None if example is None else profile_example(model, layers_of(model), Example(example))[0].outputs
 
     with transaction(wrappers) as journal:
-        _remove_blocks(journal, model, state)
-        _set_stated_sizes(journal, model, state)
+        paths = {plain_name(path): path for path, _ in model.named_modules()}
+        _remove_blocks(journal, model, paths, state)
+        _set_stated_sizes(journal, model, paths, state)
         own = model.state_dict(keep_vars=True)
         values = match_keys(own, state)
         shapes = _Shapes(own, values)
@@ -105,9 +109,9 @@ def resized(
         rederive(running_modules(model))
 
 
-def _remove_blocks(journal: Journal, model: nn.Module, state: Mapping[str, Any]) -> None:
+def _remove_blocks(journal: Journal, model: nn.Module, modules: Mapping[str, str], state: Mapping[str, Any]) -> None:
     """Those that the state marks. A block's tensors may also belong to the module around it, as a layer scale does."""
-    modules, marked = {plain_name(path): path for path, _ in model.named_modules()}, skips_in(state)
+    marked = skips_in(state)
     skips = {modules[path]: name for path, name in marked.items() if path in modules}
     skips = {path: name for path, name in skips.items() if not marker_of(model.get_submodule(path))}
     cuts, inside = [], tuple(f"{path}." for path in skips)
@@ -118,12 +122,18 @@ def _remove_blocks(journal: Journal, model: nn.Module, state: Mapping[str, Any])
     apply(Plan({}, cuts, {}, skips), model, journal)
 
 
-def _set_stated_sizes(journal: Journal, model: nn.Module, state: Mapping[str, Any]) -> None:
+def _set_stated_sizes(journal: Journal, model: nn.Module, modules: Mapping[str, str], state: Mapping[str, Any]) -> None:
     """One that the model has no attribute for is left to be reported as an unknown key."""
-    modules, sizes = {plain_name(path): path for path, _ in model.named_modules()}, {}
+    sizes = {}
     for plain, size in sizes_in(state).items():
         owner, _, name = plain.rpartition(".")
-        if owner in modules and isinstance(now := find_attribute(model, path := join(modules[owner], name)), int):
+        if owner not in modules:
+            continue
+        now = find_size(model, path := join(modules[owner], name))
+        if now is None and is_freed_length(model.get_submodule(modules[owner]), name):
+            journal.assign(model.get_submodule(modules[owner]), PERMIT, True)
+            now = size
+        if isinstance(now, int):
             if not 0 < size <= now:
                 raise PruneError(f"`{path}` is {size} in the state dict and {now} in the model. {SAME_MODEL}")
             sizes[path] = size
@@ -170,7 +180,7 @@ class _Shapes:
         sizes: dict[LayerAxis, int] = {}
         channel_dims: dict[str, set[int]] = {}
         latest: dict[int, int] = {}
-        for axis in (axis for layer in layers.values() for axis in layer.axes):
+        for axis in (axis for layer in layers.values() for axis in layer.axes if not axis.recorded):
             spans = [(key, span) for span in axis.spans if (key := self.keys.get(get_attribute(model, span.key)))]
             lengths = {key: Fraction(self.after[key][s.dim], s.repeat * s.inner) for key, s in spans}
             # A norm with no tensors keeps a width only to warn with. It follows the layer before it.
@@ -188,17 +198,20 @@ class _Shapes:
                 sizes[axis] = int(size)
 
         shares = {Fraction(size, axis.spec.size) for axis, size in sizes.items()}
-        for key in self.changed.values():
-            for dim, (new, old) in enumerate(zip(self.after[key], self.before[key], strict=True)):
-                if key in channel_dims and new != old and dim not in channel_dims[key]:
-                    raise self.mismatch(key, f"dimension {dim} holds no channels")
-                if (
-                    key not in channel_dims
-                    and new != old
-                    and Fraction(new, old) not in shares
-                    and not trust_free_tensors
-                ):
-                    raise self.mismatch(key, "no layer shrank like that (pass `example` to have it tried)")
+        shrunk = [
+            (key, dim, Fraction(new, old))
+            for key in self.changed.values()
+            for dim, (new, old) in enumerate(zip(self.after[key], self.before[key], strict=True))
+            if new != old
+        ]
+        # Functional layers shrink among themselves. Equal tables in each block are no such evidence.
+        kinds = Counter(share for _, share in {(key.rpartition(".")[2], share) for key, _, share in shrunk})
+        for key, dim, share in shrunk:
+            if key in channel_dims and dim not in channel_dims[key]:
+                raise self.mismatch(key, f"dimension {dim} holds no channels")
+            is_explained = share in shares or kinds[share] > 1 or "weight" in key.rpartition(".")[2]
+            if key not in channel_dims and not is_explained and not trust_free_tensors:
+                raise self.mismatch(key, "no layer shrank like that (pass `example` to have it tried)")
         return sizes
 
 

@@ -51,7 +51,7 @@ def plan_between(graph: Graph, before: np.ndarray, after: np.ndarray) -> Plan:
     removed = {group.name: np.flatnonzero(~after[group.units][before[group.units]]).tolist() for group in changed}
     blocks = [group.block for group in changed if group.block]
     skips = {path: name for block in blocks for path, name in block.skips.items()}
-    stated = [axis.layer for axis in axes if axis.is_stated_size]
+    stated = [path for axis in axes for path in axis.recorded]
     return Plan(removed, [*cuts.values(), *emptying(graph, before, blocks)], sizes, skips, stated)
 
 

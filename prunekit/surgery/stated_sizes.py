@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers.freed import is_freed_length
 from ..rules import SIZE_PREFIX
 from ..utils import join, stored_tensors
 from .journal import Journal
@@ -33,7 +34,9 @@ def sizes_in(state: Mapping[str, Any]) -> dict[str, int]:
 def forget_sizes(model: nn.Module) -> None:
     """With no undo: for a copy of the model."""
     for owner, _, name in (path.rpartition(".") for path in sizes_in(stored_tensors(model))):
-        del model.get_submodule(owner)._buffers[SIZE_PREFIX + name]
+        del (module := model.get_submodule(owner))._buffers[SIZE_PREFIX + name]
+        if is_freed_length(module, name):
+            delattr(module, name)
 
 
 def _put_back(module: nn.Module, marker: str, old: Tensor | None) -> None:

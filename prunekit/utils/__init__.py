@@ -1,6 +1,16 @@
 """Small helpers that know nothing of pruning."""
 
 from .extras import import_submodules, progress, require
-from .modules import find_attribute, full_precision, get_attribute, is_stock, join, plain_name, slots, stored_tensors
+from .modules import (
+    find_attribute,
+    full_precision,
+    get_attribute,
+    is_stock,
+    is_torchs,
+    join,
+    plain_name,
+    slots,
+    stored_tensors,
+)
 from .tables import Rows, html_table, table
 from .tensors import floats_in, map_floats, map_tensors, take, tensors_in, widened

@@ -51,6 +51,10 @@ def full_precision(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.")
+
+
 def is_stock(module: nn.Module) -> bool:
     """Whether it computes with torch's own code, as a subclass with only a new constructor does."""
     methods = (getattr(type(module), name, nn.Module.forward) for name in ("forward", "_conv_forward"))

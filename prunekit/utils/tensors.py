@@ -13,13 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+# What a Hugging Face model shows of its insides, beside its results. These may shrink.
+_INSIDES = ("hidden_states", "attentions", "_last_hidden_state", "_model_output")
+
 
 def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
     """Every tensor in a value, in a fixed order, looking inside plain objects too."""
     seen = set() if seen is None else seen
-    for leaf in tree_leaves(value, _is_opaque):
+    for leaf in tree_leaves(value, lambda part: _is_opaque(part) or _is_model_output(part)):
         if isinstance(leaf, Tensor):
             yield leaf
+        elif _is_model_output(leaf):
+            yield from tensors_in(
+                [part for key, part in leaf.items() if not key.endswith(_INSIDES)] or [*leaf.values()], seen
+            )
         elif id(leaf) not in seen and not _is_opaque(leaf):
             seen.add(id(leaf))
             parts = _parts(leaf)
@@ -51,6 +58,13 @@ def _is_opaque(value: Any) -> bool:
     # A key-value cache is the model's own scratch space, and may shrink with the heads.
     cache = any(base.__module__ == "transformers.cache_utils" for base in type(value).__mro__)
     return cache or isinstance(value, nn.Module | type | ModuleType | torch.Size)
+
+
+def _is_model_output(value: Any) -> bool:
+    return any(
+        (base.__module__, base.__name__) == ("transformers.utils.generic", "ModelOutput")
+        for base in type(value).__mro__
+    )
 
 
 def _parts(leaf: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..graph.example import Example
 from ..graph.graph import Graph
-from ..utils import tensors_in
+from ..utils import get_attribute, tensors_in
 
 # With 2 to 7 inputs, oneDNN's AVX2 kernel for the weight gradient of a strided 1x1 conv in channels_last writes past
 # its workspace (uxlfoundation/oneDNN#6035). The gradient is wrong, or the process dies.
@@ -19,7 +19,7 @@ def raise_floors(model: nn.Module, example: Example, graph: Graph) -> Graph:
     if torch.backends.cpu.get_cpu_capability() != "AVX2" or not any(map(_is_channels_last, tensors)):
         return graph
     for axis, units in graph.units.items():
-        if axis.spec.columns and _is_strided_pointwise(model.get_submodule(axis.layer)):
+        if axis.spec.columns and _is_strided_pointwise(get_attribute(model, axis.layer)):
             constant, slopes = graph.extent(units)
             number, slope = max(slopes, key=lambda pair: pair[1] * graph.groups[pair[0]].width)
             least = min(math.ceil((_SAFE_INPUTS - constant) / slope), graph.groups[number].width)

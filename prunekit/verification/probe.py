@@ -11,6 +11,7 @@ are cut by the same `apply` as a prune.
 """
 
 import math
+import traceback
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +28,7 @@ from ..errors import brief
 from ..graph.example import Example
 from ..graph.graph import Graph
 from ..graph.sandbox import Deterministic, intercept, replace_plain_tensors, sandbox
+from ..graph.trace import is_users, package_of, quoted
 from ..rules import At, Layer, LayerAxis, refresh, spread
 from ..surgery.apply import apply
 from ..surgery.journal import Cuts
@@ -71,14 +73,24 @@ class Probe:
         self._axes = _by_block(self._blocks, {axis: axis.layer for axis in graph.units})
         self._large: set[str] = set()
         self._passed: set[tuple] = set()  # a search for faults meets the same cut of a layer many times
+        self._columns = {axis: units for axis, units in graph.units.items() if axis.is_tensor and axis.spec.columns}
+        self._exposed = {block for block, keys in self._keys.items() if graph.exposed.intersection(keys)}
+        self._record(graph.whole())
+
+    def _record(self, zeroed: np.ndarray) -> None:
+        """Run the whole model, with those columns of functional layers zeroed that the mask leaves out."""
         self._calls: list[_Call] = []
-        self._recording = True
-        self._outputs = self._run(graph.whole(), thorough=False)
-        self._recording = False
+        self._recording, self._zeroed = True, zeroed
+        try:
+            self._outputs = self._run(self.graph.whole(), thorough=False)
+        finally:
+            self._recording = False
 
     def fault(self, mask: np.ndarray, thorough: bool) -> str | None:
         """What goes wrong with only these units, if anything."""
         try:
+            if any((mask[units] != self._zeroed[units]).any() for units in self._columns.values()):
+                self._record(mask)
             outputs = self._run(mask, thorough)
             if self._position != len(self._calls) or len(outputs) != len(self._outputs):
                 return "the forward pass takes another path"
@@ -87,7 +99,7 @@ class Probe:
         except _Mismatch as mismatch:
             return str(mismatch)
         except Exception as error:
-            return f"the model fails with {brief(error)}"
+            return f"{_last_line(error) or 'the model'} fails with {brief(error)}"
         return None
 
     def _run(self, mask: np.ndarray, thorough: bool) -> list[Tensor]:
@@ -232,16 +244,21 @@ class Probe:
             apply(Plan({}, cuts, self._sizes(block, self._plan.sizes)), self.model)
         else:
             apply(Plan({}, [], self._sizes(block, {})), self.model)
-            for axis, span in ((each, span) for each in self._axes[block] for span in each.spans_of("column")):
-                table, name = self._slots[span.key]
-                gone = np.flatnonzero(~spread(self._mask[self.graph.units[axis]], span.repeat, span.inner))
-                table[name].index_fill_(span.dim, torch.as_tensor(gone, device=table[name].device), 0)
+            self._zero_columns([axis for axis in self._axes[block] if not axis.is_tensor], self._mask)
+        if self._recording:
+            self._zero_columns([axis for axis in self._axes[block] if axis.is_tensor], self._zeroed)
         for owner in {key.rpartition(".")[0] for key in self._keys[block]}:
             refresh(self._modules[owner])
 
+    def _zero_columns(self, axes: list[LayerAxis], mask: np.ndarray) -> None:
+        for axis, span in ((each, span) for each in axes for span in each.spans_of("column")):
+            table, name = self._slots[span.key]
+            gone = np.flatnonzero(~spread(mask[self.graph.units[axis]], span.repeat, span.inner))
+            table[name].index_fill_(span.dim, torch.as_tensor(gone, device=table[name].device), 0)
+
     def _release(self, block: str) -> None:
-        """Between its calls a layer has the planned shapes and no values, unless a hook reads them."""
-        if self._modules[block]._forward_pre_hooks:
+        """Between its calls a layer has the planned shapes and no values, unless other code reads them."""
+        if self._modules[block]._forward_pre_hooks or block in self._exposed:
             return self._install(block, sliced=True)
         for key in self._keys[block]:
             (table, name), cuts, real = self._slots[key], self._cuts_of(key), self._real[key]
@@ -291,6 +308,12 @@ class Probe:
             return tensor
         kept = np.flatnonzero(spread(mask, port.repeat, tensor.shape[dim] // (port.repeat * len(mask))))
         return take(tensor, dim, kept)
+
+
+def _last_line(error: Exception) -> str | None:
+    """Of the user's code."""
+    lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
+    return next((quoted(x.f_code.co_filename, line) for x, line in reversed(lines) if package_of(x) != "einops"), None)
 
 
 def precise_probe(model: nn.Module, example: Example, graph: Graph, training: bool) -> Probe:

@@ -31,7 +31,7 @@ def analyse(
         raise PruneError("The ranks found different groups. Give each the same model, and an example that runs alike.")
     # Ranks may hold examples of different sizes, and so count different MACs.
     macs, *own_macs = map(terms_from_lists, ranks.first([graph.macs, *graph.own_macs]))
-    reads_sizes = usage.reads_sizes or any(axis.is_stated_size for axis in graph.units)
+    reads_sizes = usage.reads_sizes or any(axis.is_stated_size for axis in graph.units.keys() - graph.unreached)
     recheck = Recheck(model, small, modes) if ranks.first(reads_sizes) else None
     return replace(graph, macs=macs, own_macs=own_macs), recheck
 
@@ -39,11 +39,21 @@ def analyse(
 def _warn_of_idle_layers(graph: Graph, usage: Usage) -> None:
     """A layer that never ran is never resized, so it would fail if another input led pruned channels to it."""
     ran = tuple(f"{name}." if name else "" for name in usage.calls if graph.layers[name].opaque)
+    followed = {axis.layer for axis in graph.unreached} | {key.rpartition(".")[0] for key in graph.exposed}
     idle = [
         name
         for name, layer in graph.layers.items()
-        if name not in usage.calls and not name.startswith(ran) and any(axis.spec.inputs for axis in layer.axes)
+        if name not in usage.calls
+        and name not in followed
+        and not name.startswith(ran)
+        and any(axis.spec.inputs for axis in layer.axes)
     ]
+    unsure = [key for key, own in (graph.unsure or {}).items() if not all(graph.groups[n].locked for n in own)]
+    if unsure:
+        warn(
+            f"These parameters were not used on the example, and will keep their sizes: {some(unsure)}. "
+            "If other inputs reach them, pass an example or a `forward` that does."
+        )
     if idle and not all(group.locked for group in graph.groups):
         mode = usage.training_error and f"Train mode fails ({usage.training_error}), so only eval mode was analysed. "
         warn(
@@ -134,6 +144,8 @@ class _Search:
 
 
 def _reason(group: ChannelGroup, fault: str) -> str:
+    if group.fixed_by:
+        return f"{group.fixed_by}; write -1 there, or take it from the tensor, as x.flatten(1) and x.chunk(2, 1) do"
     where = f"Look at {some(group.suspects, 2)}: take" if group.suspects else "Take"
     return (
         f"with fewer channels, {fault}. {where} sizes from the tensor's shape instead of fixed numbers, "

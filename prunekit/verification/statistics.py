@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..graph.graph import Graph
-from ..graph.operators import STATISTICS, statistic_site
+from ..graph.operators import NORMS, STATISTICS, statistic_site, without_statistics
 from ..graph.trace import caller, operator_name, place_of
 from ..utils import floats_in
 
@@ -24,10 +24,10 @@ class _Constant(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if (
-            operator_name(func) in STATISTICS
-            and statistic_site(func, args, kwargs, place_of(caller(), {})) in self.sites
-        ):
+        name = operator_name(func)
+        if name in (*STATISTICS, *NORMS) and statistic_site(func, args, kwargs, place_of(caller(), {})) in self.sites:
             for tensor in floats_in(result):
                 tensor.fill_(VALUE)
+            if name in NORMS:
+                result[0].copy_(without_statistics(func, args, kwargs))
         return result

@@ -4,7 +4,9 @@ These rules may be hopeful: the proof locks whatever they get wrong.
 """
 
 from ...utils import import_submodules
-from .elementwise import joined
+from .elementwise import is_elementwise, joined
+from .norms import NORMS, without_statistics
+from .products import attention_macs
 from .reductions import STATISTICS, statistic_site
 from .rule import Operand, Operation, Product, apply_rule
 from .views import constrain_view

@@ -1,9 +1,12 @@
 """Operators that pair up the elements of their broadcast arguments."""
 
+from typing import Any
+
 import numpy as np
 
 from ..labels import FREE, channel_dims, constant, is_fixed
-from .rule import POINTWISE, Operand, Operation, operators
+from ..trace import operator_name
+from .rule import POINTWISE, Operand, Operation, operators, rule_for
 
 _COPIES = "_to_copy copy clone lift_fresh_copy fill zero *_like complex polar tril triu"
 _ACTIVATIONS = "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus"
@@ -52,6 +55,10 @@ def elementwise(operation: Operation) -> list[np.ndarray]:
     """Losses may also reduce, and the last few pick or place whole rows."""
     shape = operation.step.shapes[0]
     return [joined(operation, [resized(operation, x, shape) for x in operation.operands], len(shape))]
+
+
+def is_elementwise(operator: Any) -> bool:
+    return rule_for(operator) is elementwise and operator_name(operator) != "embedding"
 
 
 @operators("glu")

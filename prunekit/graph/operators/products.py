@@ -1,10 +1,12 @@
 """Matrix products and attention, and other operators that mix channels by weights."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..labels import channel_dims, is_channel
+from ..trace import Role
 from .elementwise import joined
 from .rule import Operand, Operation, Product, operators
 
@@ -20,6 +22,8 @@ def multiply(operation: Operation) -> list[np.ndarray]:
         shared = len(shape) == 2 or other.strides[:1] == (0,)
         if operand and alone and operand.labels.shape[summed] == 1 and (shared or len(operand.labels) == 1):
             return _counted(operation, macs, operand.labels)
+        if operand and alone and shared and len(channel_dims(operand.labels)) > 1:  # one matrix serves all heads
+            return _counted(operation, macs, operation.couplings.merge(operand.labels, [summed]))
     return _by_head(operation, operation.operands, macs)
 
 
@@ -33,11 +37,35 @@ def attend(operation: Operation) -> list[np.ndarray]:
             labels = labels.repeat(query[-3] // shape[-3], -3) if labels.shape[-3] > 1 else labels
             shape = (*shape[:-3], query[-3], *shape[-2:])
         operands.append(Operand(labels, shape))
-    return _by_head(operation, operands, math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
+    return _by_head(operation, operands, attention_macs(query, key, value))
 
 
-@operators("*convolution native_layer_norm native_group_norm _fused_rms_norm _trilinear")
-def weighted(operation: Operation) -> list[np.ndarray]:
+def attention_macs(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> int:
+    """From the shapes of the three."""
+    return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+@operators("convolution")
+def convolve(operation: Operation) -> list[np.ndarray]:
+    """Channels pass through if each is filtered by itself. graph/functional.py has the convs that mix them."""
+    x, (source, kernel, *_), shape = operation.inputs[0], operation.step.inputs, operation.step.shapes[0]
+    found = channel_dims(x.labels) if x else set()
+    if x and (found == {0} or (found <= {0, 1} and operation.argument("groups") == source.shape[1])):
+        labels = operation.mixed(x.labels, range(2, len(shape)))
+        labels = labels.repeat(shape[1] // source.shape[1], 1) if labels.shape[1] > 1 else labels
+        operands = [Operand(labels, shape)]
+        for own in (own for own in operation.inputs[1:] if own and own.shape[0] == shape[1] and 1 in found):
+            others = (1,) * (len(shape) - 2)
+            rows = operation.couplings.merge(own.labels, range(1, own.labels.ndim)).reshape(1, -1, *others)
+            operands.append(Operand(rows, (1, shape[1], *others)))
+        counted = source.shape if operation.argument("transposed") else shape
+        macs = math.prod(counted) * math.prod(kernel.shape[1:])
+        return _counted(operation, macs, joined(operation, operands, len(shape)))
+    return operation.lock("mixes its channels by a kernel that is no parameter")
+
+
+@operators("_trilinear")
+def bilinear(operation: Operation) -> list[np.ndarray]:
     return operation.lock("mixes its channels outside any known layer")
 
 
@@ -59,6 +87,6 @@ def _carriers(operation: Operation) -> list[Operand]:
 
 
 def _counted(operation: Operation, macs: int, labels: np.ndarray) -> list[np.ndarray]:
-    if operation.step.in_eval and macs:
-        operation.products.append(Product(macs, labels.ravel()))
+    if operation.step.in_eval and operation.step.role is Role.MAIN and macs:
+        operation.products.append(Product(macs, (labels.ravel(),)))
     return [labels]

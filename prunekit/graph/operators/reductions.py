@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..labels import channel_dims
+from ..labels import spans_channels
 from ..trace import Place, argument, operator_name
 from .elementwise import joined, resized
 from .rule import Operand, Operation, operators
@@ -32,7 +32,7 @@ def along_dims(operation: Operation) -> list[np.ndarray]:
 def statistic(operation: Operation) -> list[np.ndarray]:
     """One that is taken across the channels changes when some go, so their group is inexact."""
     step, labels = operation.step, operation.operands[0].labels
-    if not (found := channel_dims(labels)) or not found <= set(operation.dims(labels.ndim)):
+    if not spans_channels(labels, operation.dims(labels.ndim)):
         return along_dims(operation)
     assert step.place
     operation.couplings.note_statistic(labels, statistic_site(step.action, step.args, step.kwargs, step.place))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..labels import FREE, Couplings, channel_dims, constant, is_live
+from ..labels import FREE, Couplings, constant, is_live, spans_channels
 from ..trace import Step, argument, operator_name
 
 REMEDY = "use a torch.nn layer for it, or describe its block with pk.register"
@@ -25,10 +25,11 @@ class Operand(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A matrix product whose work is proportional to the channels that pass through it."""
+    """A matrix product whose work is proportional to the channels along each of some dimensions."""
 
-    macs: int
-    labels: np.ndarray
+    macs: float
+    labels: tuple[np.ndarray, ...]
+    key: str | None = None  # of its weight
 
 
 class Operation(NamedTuple):
@@ -63,7 +64,7 @@ class Operation(NamedTuple):
         """The labels after the elements along these dimensions have been combined or rearranged."""
         if not (dims := [dim for dim in dims if labels.shape[dim] > 1]):
             return labels
-        if (found := channel_dims(labels)) and found <= set(dims):
+        if spans_channels(labels, dims):
             reason = f"{self.step.place} computes across its channels ({self.name.strip('_')}); {REMEDY}"
             return self.couplings.fixed(reason, labels.ndim, [labels])
         return self.couplings.merge(labels, dims)

@@ -66,7 +66,12 @@ def _constrain(operation: Operation, before: np.ndarray, results: list[np.ndarra
         sizes = {shape[dim] for shape in operation.step.shapes}
         if dim not in dims or sizes == {before.shape[dim]}:
             return
-        if len(sizes) == 1 and min(sizes) and before.shape[dim] % min(sizes) == 0:
+        if (
+            len(sizes) == 1
+            and not operation.step.has_stated_bounds
+            and min(sizes)
+            and before.shape[dim] % min(sizes) == 0
+        ):
             interleaved = (operation.argument("step") or 1) > 1
             _join_parts(operation, before, dim, before.shape[dim] // min(sizes), interleaved)
     elif len(results) == 1 and np.array_equal(before, results[0]):

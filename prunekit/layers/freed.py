@@ -1,0 +1,137 @@
+"""Free a block whose code takes the width of its heads from its input, as in `reshape(B, N, C)` and `C // heads`.
+
+Its methods are compiled again, so that each use of a tensor's length first looks for an attribute. The analysis finds
+the uses that mean the heads, and a prune sets those attributes. Until then the block keeps its class.
+"""
+
+import ast
+import linecache
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+PERMIT = "_prunekit_adapted"  # pk.adapt sets it
+PREFIX = "freed_"  # of each attribute, followed by the method, the variable and the number of its use there
+LOOKUP = "_freed_length"
+_SIGNS = ("head", "softmax", "attention")
+
+
+def can_be_freed(module: nn.Module) -> bool:
+    kind: Any = type(module)
+    if kind.__module__.startswith(("torch.", "prunekit.")) or next(module.children(), None) is None:
+        return False
+    names = [*vars(module), *(name for method in _methods(kind).values() for name in method.__code__.co_names)]
+    return any(sign in name.lower() for name in names for sign in _SIGNS) and bool(freed_class(kind)._freed_uses)
+
+
+def is_freed_length(module: Any, name: str) -> bool:
+    """Whether the block has such a use of a length."""
+    kind: Any = type(module)
+    return name.startswith(PREFIX) and isinstance(module, nn.Module) and name in freed_class(kind)._freed_uses
+
+
+@cache
+def freed_class(kind: type) -> Any:
+    """A subclass under the same name, which computes the same until one of its attributes is set."""
+    if "_freed_uses" in vars(kind):
+        return kind
+    methods, uses = {}, set[str]()
+    for name, method in _methods(kind).items():
+        if found := _rewritten(method):
+            methods[name] = found[0]
+            uses |= found[1]
+
+    def reduce(self: nn.Module, protocol: int) -> tuple:
+        return _new, (kind,), self.__getstate__()
+
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    members = {"_freed_uses": frozenset(uses), LOOKUP: _lookup, "__reduce_ex__": reduce}
+    return type(kind)(kind.__name__, (kind,), {**methods, **names, **members})
+
+
+def _new(kind: type) -> Any:
+    return object.__new__(freed_class(kind))
+
+
+def _lookup(self: nn.Module, name: str, length: Any) -> Any:
+    return getattr(self, name) if name in self.__dict__ else length
+
+
+def _methods(kind: type) -> dict[str, FunctionType]:
+    found = {}
+    for base in reversed(kind.__mro__):
+        for name, value in vars(base).items():
+            found[name] = value if not base.__module__.startswith("torch.") else None
+    return {name: x for name, x in found.items() if isinstance(x, FunctionType) and not name.startswith("__")}
+
+
+def _rewritten(method: FunctionType) -> tuple[FunctionType, set[str]] | None:
+    code = method.__code__
+    if not code.co_argcount or not {"shape", "size"} & set(code.co_names):
+        return None
+    source = "".join(linecache.getlines(code.co_filename, method.__globals__))
+    try:
+        tree = ast.parse(source)
+        old = _code_like(code, compile(tree, code.co_filename, "exec", dont_inherit=True))
+    except SyntaxError:  # a notebook cell with a magic
+        return None
+    if old is None or (old.co_code, old.co_names, old.co_consts) != (code.co_code, code.co_names, code.co_consts):
+        return None  # there is no source, or it was edited after it was imported
+    definitions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
+    definition = next((x for x in definitions if [*x.decorator_list, x][0].lineno == code.co_firstlineno), None)
+    if definition is None:
+        return None
+    rewriter = _Rewriter(definition, code.co_varnames[0])
+    definition.body = list(map(rewriter.visit, definition.body))
+    new = _code_like(code, compile(ast.fix_missing_locations(tree), code.co_filename, "exec", dont_inherit=True))
+    if not rewriter.uses or new is None or new.co_freevars != code.co_freevars:
+        return None
+    function = FunctionType(new, method.__globals__, method.__name__, method.__defaults__, method.__closure__)
+    function.__kwdefaults__, function.__annotations__ = method.__kwdefaults__, method.__annotations__
+    return function, rewriter.uses
+
+
+def _code_like(code: CodeType, outer: CodeType) -> CodeType | None:
+    def inside(holder: CodeType) -> Iterator[CodeType]:
+        for constant in holder.co_consts:
+            if isinstance(constant, CodeType):
+                yield from (constant, *inside(constant))
+
+    return next(
+        (x for x in inside(outer) if (x.co_name, x.co_firstlineno) == (code.co_name, code.co_firstlineno)), None
+    )
+
+
+def _reads_shape(node: ast.AST) -> bool:
+    """As `x.shape`, `x.shape[-1]`, `x.size()` and `x.size(2)` do."""
+    if isinstance(node, ast.Subscript):
+        return _reads_shape(node.value)
+    reader, name = (node.func, "size") if isinstance(node, ast.Call) else (node, "shape")
+    return isinstance(reader, ast.Attribute) and reader.attr == name
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, definition: ast.FunctionDef, owner: str) -> None:
+        self.method, self.owner, self.uses, self.counts = definition.name, owner, set[str](), Counter[str]()
+        assignments = [node for node in ast.walk(definition) if isinstance(node, ast.Assign)]
+        values = [(x.targets[0], getattr(x.value, "elts", [x.value])) for x in assignments]
+        targets = [target for target, parts in values if any(map(_reads_shape, parts))]
+        self.lengths = {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+
+    def visit(self, node: ast.AST) -> Any:
+        if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            return node
+        if isinstance(node, ast.Name) and node.id in self.lengths - {self.owner}:
+            word = node.id
+        elif _reads_shape(node) and not isinstance(node, ast.Attribute):
+            word = "shape"
+        else:
+            return self.generic_visit(node)
+        self.counts[word] += 1
+        self.uses.add(name := f"{PREFIX}{self.method}_{word}_{self.counts[word]}")
+        lookup = ast.Attribute(ast.Name(self.owner, ast.Load()), LOOKUP, ast.Load())
+        return ast.copy_location(ast.Call(lookup, [ast.Constant(name), node], []), node)

@@ -1,0 +1,61 @@
+"""Sizes that a module keeps inside another attribute: in a list, or in a config that other modules share."""
+
+import dataclasses
+from typing import Any
+
+from torch import nn
+
+from ..utils import find_attribute
+
+AT = "__at__"  # `splits__at__0` names `splits[0]`, and `config__at__heads` names `config.heads`
+
+
+class OwnSizes:
+    """Stands for a shared config in one module. All but that module's own sizes is read from and written to it."""
+
+    def __init__(self, shared: Any, sizes: dict[str, int]) -> None:
+        vars(self).update(_shared=shared, _sizes=sizes)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._shared.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._sizes[name] if name in self._sizes else getattr(self._shared, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._sizes:
+            self._sizes[name] = value
+        else:
+            setattr(self._shared, name, value)
+
+    def __reduce__(self) -> tuple:
+        return OwnSizes, (self._shared, self._sizes)
+
+    def __repr__(self) -> str:
+        return f"{self._shared!r} with {self._sizes}"
+
+
+def is_config(value: Any) -> bool:
+    if isinstance(value, type | dict) or callable(value):
+        return False
+    return dataclasses.is_dataclass(value) or value.__class__.__name__.endswith(("Config", "Namespace", "Args"))
+
+
+def find_size(model: nn.Module, path: str) -> Any:
+    """None if the model has no such attribute."""
+    path, _, part = path.partition(AT)
+    holder = find_attribute(model, path)
+    if isinstance(holder, list | tuple) and part.isdigit():
+        return holder[int(part)] if int(part) < len(holder) else None
+    return getattr(holder, part, None) if part else holder
+
+
+def with_size(holder: Any, part: str, size: int) -> Any:
+    """A new list, tuple or config. The old one may be shared, and is left as it is."""
+    if isinstance(holder, list | tuple):
+        return type(holder)(size if index == int(part) else item for index, item in enumerate(holder))
+    shared, sizes = (holder._shared, holder._sizes) if type(holder) is OwnSizes else (holder, {})
+    return OwnSizes(shared, {**sizes, part: size})
