@@ -55,6 +55,25 @@ def write_regrouped(folder):
     torch.save({"model": model.state_dict(), "pruner": pruner.state_dict()}, folder / "regrouped.pt")
 
 
+class Masking(nn.Module):
+    """Release 1 left its unused token as it was."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.token, self.out = nn.Linear(4, 8), nn.Parameter(torch.ones(8)), nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.out(self.embed(x))
+
+
+def write_stale(folder):
+    torch.manual_seed(0)
+    model = Masking()
+    pruner = pk.Pruner(model, None, torch.randn(2, 4), score="l2")
+    pruner.prune()
+    torch.save({"model": model.state_dict(), "pruner": pruner.state_dict()}, folder / "stale.pt")
+
+
 def resolve(path):
     module, _, name = path.partition(":")
     found = importlib.import_module(module)
@@ -195,3 +214,4 @@ if __name__ == "__main__":
     released.write_samples(Path(sys.argv[1]))
     released.write_run(Path(sys.argv[1]))
     released.write_regrouped(Path(sys.argv[1]))
+    released.write_stale(Path(sys.argv[1]))

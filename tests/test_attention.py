@@ -1,9 +1,14 @@
 """Attention that no rule knows, however it is written, loses whole heads."""
 
+import copy
+import inspect
+import pickle
+
+import einops
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Wired, locks, prune_and_check
+from support import Wired, assert_equals_zeroed, assert_same, locks, prune_and_check, tagged, widths
 from torch import nn
 
 import prunekit as pk
@@ -43,6 +48,17 @@ def rotary(m, q, k, v):
     return by_matmul(m, turned(q), turned(k), v)
 
 
+def partly_rotary(m, q, k, v):
+    def turned(x):
+        return torch.cat([x[..., :2] * m.frequencies[:2].cos(), x[..., 2:]], -1)
+
+    return by_matmul(m, turned(q), turned(k), v)
+
+
+def normalised(m, q, k, v):
+    return by_matmul(m, m.norm(q), F.normalize(k, dim=-1), v)
+
+
 def relative(m, q, k, v):
     distances = torch.arange(5)[:, None] - torch.arange(5) + 4
     return (q @ k.mT + m.table[distances].permute(2, 0, 1)).softmax(-1) @ v
@@ -58,6 +74,7 @@ def attention(core, shared=1, split=heads):
 
     def build():
         layers = {name: nn.Linear(6, 4 * SIZE * (shared if name == "q" else 1)) for name in "qkv"}
+        layers |= {"norm": nn.LayerNorm(SIZE)} if core is normalised else {}
         tensors = {"table": nn.Parameter(torch.randn(9, 4)), "frequencies": torch.linspace(0.1, 1, SIZE)}
         return Wired(wiring, **layers, out=nn.Linear(4 * SIZE * shared, 3), **tensors)
 
@@ -66,7 +83,11 @@ def attention(core, shared=1, split=heads):
 
 @pytest.mark.parametrize(
     ("core", "shared"),
-    [*((core, 1) for core in (by_matmul, by_einsum, folded, fused, rotary, relative, linear)), (fused, 2)],
+    [
+        *((core, 1) for core in (by_matmul, by_einsum, folded, fused, rotary, partly_rotary, relative, linear)),
+        (fused, 2),
+        (normalised, 1),
+    ],
 )
 def test_heads_go_whole(core, shared):
     groups, model = prune_and_check(attention(core, shared), torch.randn(2, 5, 6))
@@ -92,13 +113,90 @@ def test_a_fixed_number_of_heads_is_named():
     assert "x.view(len(x), 5, 4, SIZE)" in locks(pk.Pruner(model, None, torch.randn(2, 5, 6)))["q"]
 
 
-def test_heads_that_are_reshaped_to_the_input_width_name_that_line():
-    def wiring(m, x):
-        x = m.embed(x)
-        count, tokens, width = x.shape
-        q, k, v = map(heads, m.qkv(x).chunk(3, -1))
-        return m.out(by_matmul(m, q, k, v).transpose(1, 2).reshape(count, tokens, width))
+class Tied(nn.Module):
+    """It takes the size of a head, and the width of all heads, from its input."""
 
-    model = Wired(wiring, embed=nn.Linear(6, 16), qkv=nn.Linear(16, 48), out=nn.Linear(16, 3))
-    reason = locks(pk.Pruner(model, None, torch.randn(2, 5, 6)))["qkv"]
-    assert "reshape(count, tokens, width)" in reason and "write -1" in reason
+    def __init__(self):
+        super().__init__()
+        self.heads, self.qkv, self.project = 4, nn.Linear(16, 48), nn.Linear(16, 16)
+
+    def forward(self, x):
+        count, tokens, width = x.shape
+        size = width // self.heads
+        q, k, v = self.qkv(x).reshape(count, -1, 3, self.heads, size).permute(2, 0, 3, 1, 4)
+        y = (q @ k.mT * size**-0.5).softmax(-1) @ v
+        return x + self.project(y.transpose(1, 2).reshape(count, tokens, x.size(2))).view(count, tokens, width)
+
+
+def tied():
+    return nn.Sequential(nn.Linear(6, 16), Tied(), Tied(), nn.Linear(16, 3))
+
+
+X = torch.randn(2, 16, 6, generator=torch.Generator().manual_seed(0))  # as many tokens as channels
+
+
+def test_heads_that_are_tied_to_the_input_width_shrink_with_it():
+    groups, model = prune_and_check(tied, X)
+    assert [(g.name, g.width) for g in groups.values() if not g.locked] == [("0", 4)]
+    assert (model[0].out_features, model[1].heads, type(model[1])) == (8, 2, Tied)
+
+
+def test_heads_that_are_tied_to_a_locked_width_name_the_line_and_the_remedy():
+    reason = locks(pk.Pruner(tied()[:2], None, X))["1.qkv"]
+    assert "reshape(count," in reason and "test_attention.py:" in reason and "pk.adapt" in reason
+
+
+@pytest.mark.parametrize("names", [["0"], ["1.qkv"], ["1.qkv", "0", "2.qkv", "1.qkv"]])
+@pytest.mark.parametrize("traced_again", [False, True])
+def test_adapt_frees_them(names, traced_again):
+    model, x = pk.adapt(tagged(tied())), X.double()
+    dense, pruner = copy.deepcopy(model), pk.Pruner(model, None, x)
+    assert widths(pruner) == {"0": 16, "1.qkv": 4, "2.qkv": 4} and type(model[1]) is Tied
+    for name in names:
+        event = (pk.Pruner(model, None, x) if traced_again else pruner).remove(name, [1])
+    assert (event.macs, event.params) == pk.count(model, x)
+    assert_equals_zeroed(model, dense, (x[:1, :5],))
+    loaded = pk.load_state_dict(tied().double(), model.state_dict())
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for other in (loaded, pickle.loads(pickle.dumps(model)), compiled, torch.export.export(model, (x,)).module()):
+        assert_same(other(x), model(x))
+    assert widths(pk.Pruner(loaded, None, x)) == widths(pk.Pruner(model, None, x))
+
+
+def test_a_freed_block_takes_heads_from_the_models_own_input():
+    model = pk.adapt(nn.Sequential(Tied()))
+    assert widths(pk.Pruner(model, None, torch.randn(2, 5, 16))) == {"0.qkv": 4}
+
+
+def test_a_resumed_run_has_the_dense_teacher_of_a_freed_block():
+    model = pk.adapt(tied())
+    pruner = pk.Pruner(model, None, X, distill=True)
+    pruner.remove("1.qkv", [1])
+    model(X)
+    want, state = pruner.distillation_loss(X), pruner.state_dict()
+    model = pk.load_state_dict(pk.adapt(tied()), model.state_dict())
+    pruner = pk.Pruner(model, None, X, distill=True)
+    pruner.load_state_dict(state)
+    model(X)
+    assert_same(pruner.distillation_loss(X), want)
+
+
+def test_a_block_whose_file_was_edited_since_is_not_compiled_from_that_file(tmp_path):
+    file, scope = tmp_path / "block.py", {"nn": nn, "__name__": "block"}
+    file.write_text(inspect.getsource(Tied).replace("-0.5", "-1"))
+    exec(compile(inspect.getsource(Tied), file, "exec"), scope)
+    with pytest.warns(UserWarning, match="changed nothing"):
+        pk.adapt(scope["Tied"]())
+
+
+def test_einops_with_the_number_of_heads_as_an_attribute():
+    def wiring(m, x):
+        q, k, v = einops.rearrange(m.qkv(x), "b n (p h d) -> p b h n d", p=3, h=m.heads)
+        return m.out(einops.rearrange(by_einsum(m, q, k, v), "b h n d -> b n (h d)"))
+
+    def build():
+        model = Wired(wiring, qkv=nn.Linear(6, 48), out=nn.Linear(16, 3))
+        model.heads = 4
+        return model
+
+    assert prune_and_check(build, X)[1].heads == 2

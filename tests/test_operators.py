@@ -56,11 +56,14 @@ INEXACT = {
     "summed_squares": (lambda m, x: x / x.pow(2).sum(1, keepdim=True).sqrt(), 2**0.5),
     "layer_norm": (lambda m, x: m.layer(x.movedim(1, -1)).movedim(-1, 1), 1),
     "group_norm": (lambda m, x: m.group(x), 1),
+    "layer_norm_function": (lambda m, x: F.layer_norm(x.movedim(1, -1), x.shape[1:2], m.gain).movedim(-1, 1), 1),
+    "rms_norm_function": (lambda m, x: F.rms_norm(x.movedim(1, -1), x.shape[1:2], m.gain).movedim(-1, 1), 1),
+    "group_norm_function": (lambda m, x: F.group_norm(x, 1, m.gain, m.gain), 1),
 }
 
 
 @pytest.mark.parametrize("name", INEXACT)
-@pytest.mark.filterwarnings("ignore:These layers did not run")
+@pytest.mark.filterwarnings("ignore:These (layers|parameters)")
 def test_an_inexact_group_loses_twins_as_if_they_were_zeroed(name):
     """Where every channel has a twin, half of them have the mean, variance and maximum of all."""
     wiring, growth = INEXACT[name]

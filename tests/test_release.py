@@ -95,6 +95,19 @@ def test_a_state_goes_on_where_its_locked_groups_are_now_open(resize_first):
     assert (len(pruner.history), model.embed.out_features, model.q.out_features) == (7, 1, 8)
 
 
+@pytest.mark.parametrize("resize_first", [False, True])
+def test_a_state_goes_on_where_an_unused_parameter_was_left_behind(resize_first):
+    saved = torch.load(SAMPLES / "stale.pt", weights_only=True)
+    for _ in range(2):
+        model = pk.load_state_dict(released.Masking(), saved["model"]) if resize_first else released.Masking()
+        pruner = pk.Pruner(model, None, torch.randn(2, 4), score="l2")
+        pk.load_state_dict(model, saved["model"])
+        pruner.load_state_dict(saved["pruner"])
+        assert pruner.prune().params == pk.count(model, torch.randn(2, 4)).params
+        saved = {"model": model.state_dict(), "pruner": pruner.state_dict()}
+    assert (model.embed.out_features, len(model.token)) == (5, 8)
+
+
 def test_a_run_resumes_from_its_checkpoint(tmp_path):
     shutil.copy(SAMPLES / "checkpoint.pt", tmp_path)
     assert resolve("prunekit.__main__:main")([*released.RUN.split(), "--out", str(tmp_path), "--resume"]) == 0

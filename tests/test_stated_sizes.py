@@ -1,13 +1,15 @@
 """Sizes that a user's module keeps as attributes follow a prune, and come back from the state dict."""
 
 import copy
+import dataclasses
 import io
+import pickle
 
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from support import Wired, assert_same, conv, images, locks, prune_and_check
+from support import Wired, assert_equals_zeroed, assert_same, conv, images, locks, prune_and_check, tagged
 from torch import nn
 
 import prunekit as pk
@@ -44,6 +46,18 @@ STATED = {
         sized(lambda m, x: x.unflatten(1, (m.parts, m.c)).softmax(1).flatten(1, 2), parts=4, c=4),
         {"parts": 4, "c": 2},
     ),
+    "slices": (sized(lambda m, x: torch.cat([x[:, m.c :].relu(), x[:, : m.c]], 1), c=4), {"c": 2}),
+    "last_few": (sized(lambda m, x: torch.cat([x[:, -m.c :].relu(), x[:, : -m.c]], 1), c=4), {"c": 2}),
+    "narrow": (sized(lambda m, x: x.narrow(1, 0, m.c) * x.narrow(1, m.c, m.c), after=8, c=8), {"c": 4}),
+    "product": (
+        sized(lambda m, x: x.view(len(x) * m.c, m.side * m.side).view_as(x), c=16, side=6),
+        {"c": 8, "side": 6},
+    ),
+    "doubled": (sized(lambda m, x: F.glu(x.view(-1, 2 * m.c, 6, 6), 1), after=8, c=8), {"c": 4}),
+    "zeros": (sized(lambda m, x: x + x.new_zeros(len(x), m.c, m.side, m.side), c=16, side=6), {"c": 8, "side": 6}),
+    "expanded": (sized(lambda m, x: x * x.new_ones(1, 1, 1).expand(m.c, 6, 6), c=16), {"c": 8}),
+    "depthwise": (sized(lambda m, x: F.conv2d(x, x.new_ones(m.c, 1, 3, 3), groups=m.c), c=16), {"c": 8}),
+    "layer_norm": (sized(lambda m, x: F.layer_norm(x.movedim(1, -1), [m.c]).movedim(-1, 1), c=16), {"c": 8}),
 }
 
 
@@ -149,3 +163,94 @@ def test_prune_once_reconstructs_such_a_model():
 def test_an_attribute_that_cannot_follow_locks_its_group():
     build = sized(lambda m, x: x.view(-1, m.channels, 6, 6) / m.channels, channels=16)
     assert "differs from what zeroing" in locks(pk.Pruner(build(), None, images()))["a"]
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_list_of_sizes_follows_and_the_users_own_list_is_left_alone(kind):
+    given = kind([6, 10])
+    build = sized(lambda m, x: torch.cat(x.split(m.parts, 1)[::-1], 1), parts=given)
+    assert prune_and_check(build, images())[1].parts == kind([3, 5]) and given == kind([6, 10])
+
+
+def test_one_attribute_for_two_widths_ties_them():
+    def build():
+        layers = {"a": conv(3, 8), "b": conv(8, 8), "out": conv(8, 2)}
+        model = Wired(lambda m, x: m.out(m.b(m.a(x).view(-1, m.c, 6, 6)).view(-1, m.c, 6, 6)), **layers)
+        model.c = 8
+        return model
+
+    groups, model = prune_and_check(build, images())
+    assert list(groups) == ["a", "out"] and model.b.weight.shape[:2] == (4, 4) == (model.c, model.c)
+
+
+def test_a_start_state_of_zeros_follows_a_recurrent_layer():
+    def build():
+        layers = {"rnn": nn.GRU(5, 8, 2, batch_first=True), "out": nn.Linear(8, 2)}
+        model = Wired(lambda m, x: m.out(m.rnn(x, x.new_zeros(m.depth, len(x), m.hidden))[0]), **layers)
+        model.depth, model.hidden = 2, 8
+        return model
+
+    model = prune_and_check(build, X)[1]
+    assert (model.depth, model.hidden) == (2, 4)
+
+
+def test_a_layer_norm_without_weights_keeps_its_width_in_the_state_dict():
+    def build():
+        return nn.Sequential(nn.Linear(5, 8), nn.LayerNorm(8, elementwise_affine=False), nn.Linear(8, 2))
+
+    assert prune_and_check(build, X)[1][1].normalized_shape == (4,)
+
+
+@dataclasses.dataclass
+class Config:
+    heads: int = 4
+    size: int = 4
+    scale: float = 1.0
+
+
+class Configured(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.qkv, self.project = config, nn.Linear(8, 48), nn.Linear(16, 8)
+
+    def forward(self, x):
+        qkv, end = self.qkv(x), self.config.heads * self.config.size
+        parts = qkv[..., :end], qkv[..., end : 2 * end], qkv[..., 2 * end :]
+        q, k, v = (part.view(*x.shape[:2], -1, self.config.size).transpose(1, 2) for part in parts)
+        return self.project(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)) * self.config.scale
+
+
+def test_blocks_that_share_a_config_each_get_their_own_size_and_share_the_rest():
+    def build(config):
+        return nn.Sequential(nn.Linear(5, 8), Configured(config), Configured(config), nn.Linear(8, 2))
+
+    model, x = tagged(build(config := Config())), X.double()
+    dense = copy.deepcopy(model)
+    pk.Pruner(model, None, x).remove("1.qkv", [1])
+    assert_equals_zeroed(model, dense, (x,))
+    assert (model[1].config.heads, model[2].config.heads, config.heads) == (3, 4, 4)
+    loaded = pk.load_state_dict(build(Config()).double(), model.state_dict())
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for other in (loaded, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled):
+        assert_same(other(x), model(x))
+    config.scale = 2.0
+    assert model[1].config.scale == 2.0 and isinstance(model[1].config, Config)
+
+
+def test_a_checkpoint_of_parameters_alone_needs_an_example():
+    model = transformer()
+    pk.Pruner(model, None, X).remove("first.qkv", [1, 2])
+    parameters = dict(model.named_parameters())
+    assert_same(pk.load_state_dict(transformer(), parameters, example=X)(X), model(X))
+    with pytest.warns(UserWarning, match=r"parameters alone.*first\.heads"):
+        pk.load_state_dict(transformer(), parameters)
+
+
+def test_a_literal_width_is_named_with_its_line_and_the_replacement():
+    def wiring(m, x):
+        x = m.a(x).flatten(2).relu()
+        return m.out(x.view(-1, 288))
+
+    reason = locks(pk.Pruner(Wired(wiring, a=conv(3, 8), out=nn.Linear(288, 2)), None, images()))["a"]
+    line = wiring.__code__.co_firstlineno + 2
+    assert f"view(-1, 288))` (test_stated_sizes.py:{line})" in reason and "x.flatten(1)" in reason

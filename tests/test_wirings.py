@@ -248,15 +248,9 @@ def test_open_wiring(name):
     assert pk.count(pruned, images().double()).params < pk.count(build(), images()).params
 
 
-def read_plain_tensor():
-    model = between(lambda m, x: x * m.scale)()
+def plain_state():
+    model = between(lambda m, x: x * m.scale.mul_(0.5))()
     model.scale = torch.rand(8, 1, 1)
-    return model
-
-
-def unsaved_buffer():
-    model = between(lambda m, x: x * m.scale)()
-    model.register_buffer("scale", torch.rand(8, 1, 1), persistent=False)
     return model
 
 
@@ -284,14 +278,13 @@ LOCKED = {
     "no_rule": (between(lambda m, x: torch.cdist(x, x)), "`_cdist_forward`, for which there is no rule"),
     "indexed": (between(lambda m, x: x[:, m.order], order=lambda: torch.randperm(8)), "x[:, m.order]"),
     "roll": (between(lambda m, x: x.roll(1, 1)), "x.roll(1, 1)"),
-    "scale_by_width": (between(lambda m, x: x / x.shape[1]), "differs from what zeroing"),
+    "scale_by_width": (between(lambda m, x: x / x.shape[1]), "computes with its width"),
     "faint_scale_by_width": (between(lambda m, x: x + 1e-6 * x / x.shape[1]), "differs from what zeroing"),
     "zero_gate": (between(lambda m, x: x + m.p * x / x.shape[1], p=lambda: nn.Parameter(torch.zeros(()))), "differs"),
     "only_in_training": (between(lambda m, x: x / x.shape[1] if m.training else x), "differs"),
     "local_response": (between(lambda m, x: F.local_response_norm(x, 3)), "pk.register"),
-    "functional_conv": (between(lambda m, x: F.conv2d(x, m.p), p=parameter(8, 8, 1, 1)), "F.conv2d(x, m.p)"),
-    "plain_tensor": (read_plain_tensor, "register_buffer"),
-    "unsaved_buffer": (unsaved_buffer, "persistent=True"),
+    "fixed_kernel": (between(lambda m, x: F.conv2d(x, torch.ones(8, 8, 1, 1))), "F.conv2d(x, torch.ones"),
+    "plain_state": (plain_state, "register_buffer"),
     "computed_weight": (computed_weight, "`a.weight` is computed"),
     "tied_through_data": (tied_through_data, "share memory"),
     "also_an_output": (lambda: Wired(lambda m, x: (y := m.a(x), m.out(y)), a=conv(3, 8), out=conv(8, 2)), "output"),

@@ -19,7 +19,7 @@ from ..graph.sandbox import intercept, sandbox, snapshot
 from ..surgery.apply import apply
 from ..surgery.blocks import restore_modules
 from ..surgery.plan import Cut, Plan, plan_between
-from ..utils import get_attribute, slots
+from ..utils import get_attribute, plain_slots, slots
 
 LEAST_TURNS, LEAST_SECONDS = 5, 0.15
 
@@ -89,7 +89,7 @@ class Stopwatch:
                 restore_modules(self._model, block.skips, block.tensors)
             graph, gone = graph.at(mask), plan_between(graph, graph.whole(), mask)
             cuts += [cut._replace(length=get_attribute(self._model, cut.key).shape[cut.dim]) for cut in gone.cuts]
-            for key, table, name in slots(self._model):
+            for key, table, name in (*slots(self._model), *plain_slots(self._model)):
                 for dim, units in graph.layouts.get(key, {}).items():
                     length, wanted = table[name].shape[dim], round(graph.extent(units).at(widths))
                     cuts.append(Cut(key, dim, length, [index % length for index in range(wanted)]))

@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from ..errors import PruneError, brief
+from ..layers.freed import free_blocks
 from ..rules import At, Layer, LayerAxis, layers_of
 from ..utils import stored_tensors
 from .branches import find_branches
@@ -18,25 +19,31 @@ from .grouping import find_groups, with_blocks
 from .labels import FREE, is_channel
 from .operators import Product
 from .profiling import Profile, profile, profile_example
-from .recording import Recorder, Usage
+from .recording import Recorder, Usage, plain_constants
 from .sandbox import sandbox
 from .sizes import SizeWatcher
 
 
 def trace_model(
-    model: nn.Module, example: Example, watched: Collection[str] = (), blocks: bool = False
+    model: nn.Module,
+    example: Example,
+    watched: Collection[str] = (),
+    blocks: bool = False,
+    unruled: Collection[str] = (),
 ) -> tuple[Graph, Example, Usage]:
     """The graph, not yet proven; a small batch to prove it with; and how the layers were called.
 
-    `watched` names the modules whose results should be told apart by group.
+    `watched` names the modules whose results should be told apart by group, and `unruled` those to trace without
+    their rules.
     """
-    layers = layers_of(model)
+    layers = {name: layer for name, layer in layers_of(model).items() if name not in unruled}
     given, example = profile_example(model, layers, example)
     small, other, other_size = _two_batch_sizes(model, layers, example, given)
 
-    flow = Flow(layers, stored_tensors(model))
+    flow, constants = Flow(layers, stored_tensors(model)), plain_constants(model)
     with sandbox(model):
-        recorder = Recorder(model, layers, watched, flow.owned)
+        free_blocks(model)
+        recorder = Recorder(model, layers, watched, flow.owned, constants)
         try:
             with SizeWatcher(recorder, layers.values(), small.size) as sizes:
                 steps = recorder.record(small)
@@ -61,8 +68,9 @@ def trace_model(
         if norms[0] and len(set(norms)) == 1 and len(given.norms[norms[0]]) == len(norms)
     }
     products = [
-        Product(n / small.size, tuple(unit_of[np.where(is_channel(x), x, FREE)] for x in labels), key)
-        for n, labels, key in flow.products
+        Product(amount / size, tuple(unit_of[np.where(is_channel(x), x, FREE)] for x in labels), key)
+        for found, size in ((flow.products, small.size), (flow.weight_uses.products, example.size))
+        for amount, labels, key in found
     ]
     macs, own_macs = _macs(graph, {source: macs / example.size for source, macs in given.macs.items()}, products)
     for path, amount in given.unowned.items():

@@ -11,14 +11,15 @@ from ..rules import At, Layer, LayerAxis, spread
 from ..runtime.distributed import is_sharded
 from .functional import Weights, WeightUses, apply_with_weights, as_operand, next_weight
 from .graph import RETURNED
-from .labels import FREE, Couplings, along, channel_dims, compact, constant
-from .operators import Operand, Operation, Product, apply_rule, constrain_view, joined
+from .labels import FREE, Couplings, along, channel_dims, compact, constant, is_live
+from .operators import Operand, Operation, Product, apply_rule, constrain_view, is_repeated, joined
 from .stated import SizeUse
 from .storages import StorageLabels
-from .trace import Boundary, Call, Fixed, Follower, Output, Ref, Role, Sized, Step, Stored, Watched
+from .trace import Boundary, Call, Fixed, Follower, Output, Ref, Role, Sized, Step, Stored, Watched, operator_name
 from .weights import Dim, Weight, find_weights
 
 LARGEST_FREE_TENSOR = 1 << 22
+_ATTENTION = ("bmm", "baddbmm", "_scaled_dot_product")
 
 
 class Flow:
@@ -33,6 +34,7 @@ class Flow:
         self.boundaries: dict[tuple[str, bool], Operand] = {}  # by module, and whether it is its result
         self.touched: set[str] = set()  # the stored tensors that traced code used
         self.weight_labels: dict[tuple[str, int], np.ndarray] = {}
+        self.within_heads: set[str] = set()  # the layers that are applied to each head by itself
         self.weight_uses = WeightUses()
         self._weights: dict[int | None, Weight] = {}
         self.port_dims: dict[LayerAxis, int] = {}
@@ -71,6 +73,8 @@ class Flow:
             key for key, first in self.canonical.items() if self._sealed.intersection(self._owners.get(first, ()))
         }
         self._holds_weight = find_weights(steps, sealed)
+        products = (step for step in steps if step.place and operator_name(step.action).startswith(_ATTENTION))
+        self._attention = {module for step in products for module in step.modules[-1:]}
         for step in steps:
             with nullcontext() if step.role is Role.MAIN else self.couplings.tentative(step.role is Role.INSIDE):
                 self._follow(step, storages)
@@ -87,7 +91,7 @@ class Flow:
         weights = [
             self._weights[ref.storage].viewed(ref) if ref.storage in self._weights else None for ref in step.inputs
         ]
-        operation = Operation(step, inputs, self.couplings, self.products)
+        operation = Operation(step, inputs, self.couplings, self.products, not self._attention.isdisjoint(step.modules))
         if isinstance(step.action, Sized):
             self._note_size(step, inputs, weights)
         elif step.is_view:
@@ -130,7 +134,7 @@ class Flow:
     def _weight(self, operation: Operation, weights: Weights) -> Weight:
         step = operation.step
         if not isinstance(step.action, Stored):
-            return next_weight(operation, weights)
+            return next_weight(operation, weights, self.weight_uses)
         key, dims = self._touch(step), []
         for dim, size in enumerate(step.shapes[0]):
             if (key, dim) not in self.weight_labels and size > 1:
@@ -155,11 +159,9 @@ class Flow:
                 return []
             case Follower(dims):
                 shape = [size if dim in dims else 1 for dim, size in enumerate(step.shapes[0])]
-                return (
-                    [-self.couplings.new(math.prod(shape)).reshape(shape)]
-                    if math.prod(shape) <= LARGEST_FREE_TENSOR
-                    else []
-                )
+                if any(is_live(x.labels).any() for x in operands) or math.prod(shape) > LARGEST_FREE_TENSOR:
+                    return [x.labels for x in operands]
+                return [-self.couplings.new(math.prod(shape)).reshape(shape)]
             case Boundary(module, is_result):
                 if operands:
                     self.boundaries[module, is_result] = operands[0]
@@ -168,6 +170,15 @@ class Flow:
                 labels = self._stored(self._touch(step), step.shapes[0])
                 joined(operation, [Operand(labels, step.shapes[0]), *operands], labels.ndim)
                 return [labels]
+            case Call(layer, [(LayerAxis(), At(dim=-1 | None))], [_]) if operation.in_attention and _has_heads(
+                operands
+            ):
+                for axis in layer.axes:
+                    self.couplings.lock(
+                        self.labels[axis], f"`{layer.name}` works within each head, whose size is fixed"
+                    )
+                self.within_heads.add(layer.name)
+                return [self.couplings.merge(operands[0].labels, [-1])]
             case Call(layer, reads, writes):
                 for argument, (axis, port) in zip(operation.inputs, reads, strict=True):
                     if argument:
@@ -215,7 +226,7 @@ class Flow:
             reason = f"`{layer.name}` works along another dimension than the channels; a rule for its block can say how"
             self.couplings.lock(operand.labels, reason)
             self.couplings.lock(self.labels[axis], reason)
-        else:
+        elif not is_repeated(operand, channel_dims(own)):
             self.couplings.join(operand.labels, own)
 
     def _write(self, layer: Layer, shape: tuple[int, ...], axis: LayerAxis | None, port: At | None) -> np.ndarray:
@@ -250,3 +261,8 @@ class Flow:
                 reason = f"`{keys[0]}` and `{keys[1]}` share memory; tie them by assigning one Parameter to both"
                 for axis in (axis for key in keys for axis in self._owners.get(key, ())):
                     self.couplings.lock(self.labels[axis], reason)
+
+
+def _has_heads(operands: list[Operand]) -> bool:
+    """Whether the channels of the one argument differ along its last dimension and along another."""
+    return len(operands) == 1 and {operands[0].labels.ndim - 1} < channel_dims(operands[0].labels)

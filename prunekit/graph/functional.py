@@ -20,9 +20,10 @@ class WeightUses:
     # By key, dimension and role: the modules that were running when it was first used so.
     roles: dict[tuple[str, int, SpanRole], tuple[str, ...]] = field(default_factory=dict)
     aligned: list[np.ndarray] = field(default_factory=list)  # the labels that a grouped product reads and writes
+    products: list[Product] = field(default_factory=list)  # of two weights, whose work a batch shares
 
 
-def next_weight(operation: Operation, weights: Weights) -> Weight:
+def next_weight(operation: Operation, weights: Weights, uses: WeightUses) -> Weight:
     """For an operator whose result is still a weight."""
     name, result = operation.name, operation.step.outputs[0]
     given = [weight for weight in weights if weight]
@@ -31,6 +32,9 @@ def next_weight(operation: Operation, weights: Weights) -> Weight:
     if name in PRODUCTS and len(given) == 2:
         left, right = given
         operation.couplings.join(left.dims[-1].labels, right.dims[-2].labels)
+        if operation.step.in_eval and operation.step.role is Role.MAIN:
+            labels = tuple(dim.labels for dim in (*left.dims[-2:], right.dims[-1]))
+            uses.products.append(Product(math.prod(result.shape) * left.ref.shape[-1], labels))
         return Weight(result, (*left.dims[:-1], right.dims[-1]))
     dims = []
     for dim in range(-len(result.shape), 0):

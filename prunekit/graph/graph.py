@@ -81,7 +81,7 @@ class ChannelGroup:
     least: int = 1  # the narrowest width that is known to work
     least_because: str = "it could not be proven with a single unit"
     block: Block | None = None
-    fixed_by: str | None = None  # a line that gives a constant for its width
+    fixed_by: str | None = None  # the line that is most likely to fail at another width, with advice
     multiple: int = 1  # of channels, without which a kernel fails
 
     @property
@@ -135,6 +135,7 @@ class Graph:
     emptied: frozenset[str] = frozenset()  # the tensors of absent blocks, which a rule around them may still name
     input_paths: Sequence[int] = ()  # blocks of which one must stay, or an output would be constant
     statistics: frozenset[tuple] = frozenset()  # where the model's own code takes one across channels
+    within_heads: frozenset[str] = frozenset()  # the layers that are applied to each head by itself
     exposed: frozenset[str] = frozenset()  # the tensors of known layers that other code uses too
     unreached: Sequence[LayerAxis] = ()  # those that follow a group though the example did not use them
     unsure: Mapping[str, set[int]] | None = None  # the unused tensors that could follow one of several groups

@@ -6,7 +6,7 @@ often, and share a fate, form a group.
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from ..utils import plain_name
 from .flow import Flow
 from .graph import UNREAD, Block, ChannelGroup, Graph
 from .labels import FREE, compact, is_channel
-from .recording import Usage
+from .recording import Usage, unfit_plain_tensor
 from .stated import NOTHING, Classes, StatedSizes
 from .unreached import idle_experts, named_widths, untouched_parameters
 
@@ -38,22 +38,25 @@ class _Partition(NamedTuple):
 
 def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: Usage) -> tuple[Graph, np.ndarray]:
     """The structure, and the unit of each label."""
-    labels = flow.labels | _weight_axes(model, flow)
+    for (key, _), own in (*flow.free.items(), *flow.weight_labels.items()):
+        if key in usage.rewritten:
+            flow.couplings.lock(own, unfit_plain_tensor(key))
+    labels = flow.labels | _weight_axes(flow)
     producers = _producers(layers, usage) + [axis for axis in labels if axis.is_tensor and axis.spec.filters]
-    found = _partition(model, flow, labels, producers, {})
+    found = _partition(flow, labels, producers, {})
     idle = dict(idle_experts(model, layers, usage.calls, usage.routers, found.members))
     for axis, twin in idle.items():
         flow.couplings.join(labels[axis], labels[twin])
-    found = _partition(model, flow, labels, producers, {}) if idle else found
+    found = _partition(flow, labels, producers, {}) if idle else found
     uses = [use for use in flow.sizes if not use.is_aside]
     stated = StatedSizes(uses, found.classes)
     for _ in range(MOST_ROUNDS):
         if not _tie(flow, stated, found):
             break
-        found = _partition(model, flow, labels, producers, {})
+        found = _partition(flow, labels, producers, {})
         stated = StatedSizes(uses, found.classes)
     sizes = {_size_axis(path, roots): roots for path, roots in stated.follows.items()}
-    groups, unit_of, classes, members = _partition(model, flow, labels, producers, sizes) if sizes else found
+    groups, unit_of, classes, members = _partition(flow, labels, producers, sizes) if sizes else found
     further, unsure = _unreached_axes(model, flow, usage, classes, members, unit_of)
 
     units = {axis: unit_of[x] for axis, x in (members | further).items() if (unit_of[x] >= 0).any()}
@@ -79,25 +82,26 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
     for n, group in enumerate(groups):
         group = replace(group, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n]), fixed_by=fixed.get(n))
         group = replace(group, exact=n not in inexact, multiple=GROUPED_MULTIPLE if n in aligned else 1)
-        groups[n] = _described(group, units, usage)
+        groups[n] = _described(group, units, usage.calls, flow.touched)
     return replace(
         graph,
         groups=tuple(groups),
         watched={name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()},
         statistics=frozenset(site for _, site in flow.couplings.statistics),
+        within_heads=frozenset(flow.within_heads),
         exposed=frozenset(flow.touched & flow.owned),
         unreached=tuple(axis for axis in (*idle, *further) if axis in units),
         unsure={key: set().union(*map(groups_in, found)) for key, found in unsure.items()},
     ), unit_of
 
 
-def _partition(model: nn.Module, flow: Flow, labels: Members, producers: list[LayerAxis], sizes: Members) -> _Partition:
+def _partition(flow: Flow, labels: Members, producers: list[LayerAxis], sizes: Members) -> _Partition:
     roots = flow.couplings.roots()
     produced = np.zeros(len(roots), dtype=bool)
     for axis in producers:
         produced[roots[labels[axis]]] = True
     units_or_free = np.where(produced[roots], roots, FREE)
-    members = {axis: roots[own] for axis, own in labels.items()} | _free_axes(model, flow, units_or_free) | sizes
+    members = {axis: roots[own] for axis, own in labels.items()} | _free_axes(flow, units_or_free) | sizes
 
     reasons: list[str | None] = [reason for _, reason in flow.couplings.locks]
     lock_of = np.full(len(roots), -1)
@@ -135,7 +139,7 @@ def _tie(flow: Flow, stated: StatedSizes, found: _Partition) -> bool:
             flow.couplings.join(short.repeat(len(long) // len(short)), long)
             changed = True
         elif is_open[0] != is_open[1] and set(numbers[0].tolist()).isdisjoint(numbers[1].tolist()):
-            reason = f"{place} gives it the width of other channels, which are locked; write -1 for that dimension"
+            reason = f"{place} gives it the width of other channels, which are locked; write -1 or use pk.adapt"
             flow.couplings.lock(first if is_open[0] else second, reason)
             changed = True
     return changed
@@ -151,16 +155,17 @@ def _tensor_axis(key: str, dim: int, size: int, role: SpanRole = "other") -> Lay
     return LayerAxis(key, spec, (Span(key, dim, role=role, owner=key.rpartition(".")[0]),), {})
 
 
-def _weight_axes(model: nn.Module, flow: Flow) -> Members:
+def _weight_axes(flow: Flow) -> Members:
     """The dimensions of the weights that the model's own code multiplies by."""
     axes = {}
     for (key, dim), labels in flow.weight_labels.items():
         roles: list[SpanRole] = [role for role in ("filter", "column") if (key, dim, role) in flow.weight_uses.roles]
-        if roles and not isinstance(flow.tensors[key], nn.Parameter):
-            flow.couplings.lock(labels, f"it is mixed by `{key}`, which is a buffer; make that a Parameter")
+        if roles and not isinstance(flow.tensors.get(key), nn.Parameter):
+            flow.couplings.lock(
+                labels, f"it is mixed by `{key}`, which is not a Parameter; make it one if it may be pruned"
+            )
             roles = []
-        if _is_saved(model, flow, key, labels):
-            axes |= {_tensor_axis(key, dim, len(labels), role): labels for role in roles or ["other"]}
+        axes |= {_tensor_axis(key, dim, len(labels), role): labels for role in roles or ["other"]}
     return axes
 
 
@@ -173,7 +178,7 @@ def _unreached_axes(
     sizes |= StatedSizes([use for use in flow.sizes if use.is_aside], classes).follows
     axes, unsure = {_size_axis(path, roots): roots for path, roots in sizes.items() if path not in known}, {}
     taken = flow.touched | {span.key for axis in members for span in axis.spans}
-    taken |= {flow.canonical[key] for key in taken}
+    taken |= {flow.canonical.get(key, key) for key in taken}
     for key, dim, found in untouched_parameters(model, flow.boundaries, classes, members, taken):
         if len(found) == 1:
             axes[_tensor_axis(key, dim, len(found[0]))] = found[0]
@@ -208,7 +213,7 @@ def _producers(layers: dict[str, Layer], usage: Usage) -> list[LayerAxis]:
     return sorted(axes, key=lambda axis: not layers[axis.layer].opaque)
 
 
-def _free_axes(model: nn.Module, flow: Flow, roots: np.ndarray) -> dict[LayerAxis, np.ndarray]:
+def _free_axes(flow: Flow, roots: np.ndarray) -> dict[LayerAxis, np.ndarray]:
     """An axis for each free-standing parameter or buffer whose elements met channels."""
     axes = {}
     for (key, shape), labels in flow.free.items():
@@ -216,30 +221,22 @@ def _free_axes(model: nn.Module, flow: Flow, roots: np.ndarray) -> dict[LayerAxi
         dims = [dim for dim, size in enumerate(met.shape) if size > 1]
         if len(dims) > 1:
             flow.couplings.lock(labels, f"`{key}` holds its channels along several dimensions; store them along one")
-        elif dims and _is_saved(model, flow, key, labels):
+        elif dims:
             axes[_tensor_axis(key, dims[0], shape[dims[0]])] = met.ravel()
     return axes
 
 
-def _is_saved(model: nn.Module, flow: Flow, key: str, labels: np.ndarray) -> bool:
-    owner, _, name = key.rpartition(".")
-    if name in model.get_submodule(owner)._non_persistent_buffers_set:
-        flow.couplings.lock(labels, f"a checkpoint would lack its buffer `{key}`; register that with persistent=True")
-        return False
-    return True
-
-
-def _described(group: ChannelGroup, units: dict[LayerAxis, np.ndarray], usage: Usage) -> ChannelGroup:
+def _described(group: ChannelGroup, units: Members, ran: Container[str], touched: set[str]) -> ChannelGroup:
     heads = [axis for axis in group.axes if axis.spec.filters and not axis.spec.outputs and axis.spans_of("column")]
     lead = (heads or group.axes)[0]
     an_index = lead.spans_of("column")[0].inner if heads else next((port.repeat for port in lead.spec.outputs), 1)
     channels = int((units[lead] == group.start).sum()) * an_index
     exact = group.exact and all(axis.spec.exact for axis in group.axes)
-    return replace(group, channels_per_unit=channels, exact=exact, locked=group.locked or _lock(group, usage))
+    used = [axis.spec for axis in group.axes if axis.layer in ran or any(span.key in touched for span in axis.spans)]
+    return replace(group, channels_per_unit=channels, exact=exact, locked=group.locked or _lock(group, used))
 
 
-def _lock(group: ChannelGroup, usage: Usage) -> str | None:
-    used = [axis.spec for axis in group.axes if axis.layer in usage.calls or axis.is_tensor]
+def _lock(group: ChannelGroup, used: list[Axis]) -> str | None:
     if not any(spec.filters for spec in used):
         return "its layer did not run on the example; pass an example or a `forward` that runs it"
     if not any(spec.columns for spec in used):

@@ -19,6 +19,7 @@ class Reads:
     widths: bool = False  # whether the model's own code looked at one
     paths: set[str] = field(default_factory=set)  # the attributes that were used
     on_equal: Callable[["Traced", Factor], None] | None = None  # None once the run is over
+    on_number: Callable[["Traced"], None] | None = None  # for one that goes into a float
 
 
 class Traced(int):
@@ -96,6 +97,8 @@ def _noting(name: str) -> Callable[..., Any]:
             for one, other in (operands, operands[::-1]):
                 if (length := other.factor) and length.length and not (one.factor and one.factor.length):
                     reads.on_equal(one, length)
+        if isinstance(result, float) and reads.on_number:
+            reads.on_number(size)
         if name == "neg":
             return Traced.sum_of(result, _computed("sub", (), size.summands), reads)
         if type(result) is not int or operator not in ("add", "sub", "mul", "floordiv"):

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import PruneError, brief
 from ..rules import At, Layer, has_further_tensors
-from ..utils import floats_in, is_torchs, map_floats, slots, tensors_in
+from ..utils import find_attribute, floats_in, is_torchs, map_floats, plain_slots, slots, tensors_in
 from .example import Example
 from .profiling import note_shapes
 from .sandbox import Deterministic, intercept, replace_plain_tensors
@@ -55,21 +55,29 @@ class Usage:
     reads_sizes: bool = False  # whether the model's own Python code looked at a width
     used_sizes: set[str] = field(default_factory=set)  # the paths of the integers that it computed with
     modules: set[str] = field(default_factory=set)  # those that ran and are not torch's, with or without a rule
+    rewritten: set[str] = field(default_factory=set)  # the plain tensors that the forward pass changes
     routers: set[str] = field(default_factory=set)  # the modules inside which something was picked by its value
 
 
 class Recorder(TorchDispatchMode):
-    """Use inside a sandbox. `owned` has the keys of the tensors that belong to known layers."""
+    """Use inside a sandbox. `owned` has the keys of the tensors that belong to known layers, and `constants` those of
+    the plain tensors that could be cut.
+    """
 
     def __init__(
-        self, model: nn.Module, layers: dict[str, Layer], watched: Collection[str], owned: Container[str]
+        self,
+        model: nn.Module,
+        layers: dict[str, Layer],
+        watched: Collection[str],
+        owned: Container[str],
+        constants: Container[str],
     ) -> None:
         super().__init__()
         self.model, self.usage, self._layers, self._owned = model, Usage(), layers, owned
         self._names = {module: name for name, module in model.named_modules()}
         self._steps: list[Step] = []
         self._storages = WeakIdKeyDictionary()  # the number of each that holds no constant
-        self._count = 0
+        self._count, self._constants, self._plain = 0, constants, dict[str, tuple[Tensor, int]]()
         self._sources: dict[str, Ref] = {}
         self._written: set[int | None] = set()
         self._hidden, self._in_eval = 0, True
@@ -130,6 +138,9 @@ class Recorder(TorchDispatchMode):
         with self:
             result = example.run(self.model, training, partial(self._source, given))
         self._end(Output(), result)
+        for key, (tensor, version) in self._plain.items():
+            if find_attribute(self.model, key) is not tensor or tensor._version != version:
+                self.usage.rewritten.add(key)
         self._mark_stored()
         for name, calls in self._calls.items():
             if name in self._layers:
@@ -157,11 +168,12 @@ class Recorder(TorchDispatchMode):
             self._sources[key] = self.ref(table[name])
 
     def _mark_plain(self, key: str, tensor: Tensor) -> Tensor:
-        reason = (
-            f"it is tied to `{key}`, a plain tensor that the forward pass reads; "
-            "make that a buffer with register_buffer, or create it in forward from the layer's size"
-        )
-        return self._source(Fixed(reason), tensor)
+        if key not in self._constants or key in self.usage.rewritten:
+            return self._source(Fixed(unfit_plain_tensor(key)), tensor)
+        own = self._source(Stored(key), tensor)
+        self._steps[-1].inputs.clear()
+        self._plain[key] = own, own._version
+        return own
 
     def _source(self, mark: Mark, tensor: Tensor) -> Tensor:
         if not _can_carry(tensor):
@@ -217,7 +229,16 @@ class Recorder(TorchDispatchMode):
             result = layer.map_outputs(note_result, result)
         call = Call(layer, [port for _, port in reads], [port for _, port in writes])
         # A layer whose result is dropped must still fit its input.
-        self._steps.append(Step(call, [ref for ref, _ in reads], [ref for ref, _ in writes], True, role=self._role))
+        self._steps.append(
+            Step(
+                call,
+                [ref for ref, _ in reads],
+                [ref for ref, _ in writes],
+                True,
+                role=self._role,
+                modules=self._running,
+            )
+        )
         return result
 
     def _around_watched(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
@@ -281,6 +302,22 @@ class Recorder(TorchDispatchMode):
             if operator_name(func) in _PICKING:
                 self.usage.routers.update(self._running)
         return result
+
+
+def plain_constants(model: nn.Module) -> set[str]:
+    """The keys of the plain tensors that have their memory to themselves. Call it outside a sandbox."""
+    found = {key: table[name] for key, table, name in (*slots(model), *plain_slots(model))}
+    dense = {key: x for key, x in found.items() if type(x) in (Tensor, nn.Parameter) and _can_carry(x)}
+    holders = Counter(x.untyped_storage().data_ptr() for x in dense.values())
+    alone = {key for key, x in dense.items() if holders[x.untyped_storage().data_ptr()] == 1 and not x.requires_grad}
+    return {key for key, *_ in plain_slots(model) if key in alone and all(dense[key].stride())}
+
+
+def unfit_plain_tensor(key: str) -> str:
+    return (
+        f"it is tied to `{key}`, a plain tensor that is rewritten, shared or kept in a container; "
+        "make that a buffer with register_buffer, or create it in forward from the layer's size"
+    )
 
 
 def _can_carry(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..layers.freed import LOOKUP, PERMIT, freed_class
+from ..layers.freed import LOOKUP, PERMIT
 from ..layers.own_sizes import AT, OwnSizes, is_config
 from ..rules import Layer
 from ..utils import is_torchs, join
@@ -20,6 +20,7 @@ _READS = {"shape", "size", "numel", "nelement", "nbytes", "stride", "is_same_siz
 _READS |= {"view_as", "reshape_as"}
 _FACTORIES = {f"{prefix}{name}" for prefix in ("", "new_") for name in "zeros ones empty full rand randn".split()}
 _SLICES = ("__getitem__", "__setitem__", "narrow")
+_ARITHMETIC = ("mul", "div", "truediv")
 LONGEST_LIST = 16
 
 
@@ -38,19 +39,18 @@ class SizeWatcher(TorchFunctionMode):
     def __init__(self, recorder: Recorder, layers: Iterable[Layer], batch_size: int) -> None:
         super().__init__()
         self.recorder, self._batch_size = recorder, batch_size
-        self.reads = Reads(on_equal=self._note_equal)
+        self.reads = Reads(on_equal=self._note_equal, on_number=self._note_number)
         self._with_rule = {path for layer in layers for axis in layer.axes for path in axis.attributes}
         for owner, module in recorder.model.named_modules():
             for name, value in vars(module).items():
                 if not is_torchs(module) or join(owner, name) in self._with_rule:
                     vars(module)[name] = self._traced(join(owner, name), value)
             if getattr(module, PERMIT, False):
-                module.__class__ = freed_class(type(module))
                 vars(module)[LOOKUP] = partial(self._freeable, owner, module)
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self.reads.on_equal = None
+        self.reads.on_equal = self.reads.on_number = None
 
     def _traced(self, path: str, value: Any) -> Any:
         if type(value) is int and (value > 1 or path in self._with_rule):
@@ -81,6 +81,8 @@ class SizeWatcher(TorchFunctionMode):
         self.recorder.has_stated_bounds = name in _SLICES and any(map(_is_stated, sizes))
         result = func(*args, **kwargs)
         self.recorder.has_stated_bounds = False
+        for size in sizes if name.strip("_").removeprefix("r") in _ARITHMETIC else ():
+            self._note_number(size)
         if name in _FACTORIES or name in ("expand", "repeat"):
             result = self._sized_constant(name, args, kwargs, result)
         if not args or not isinstance(args[0], Tensor) or not args[0].is_floating_point():
@@ -107,11 +109,12 @@ class SizeWatcher(TorchFunctionMode):
         if not isinstance(result, Tensor) or not result.is_floating_point():
             return result
         on_tensor = bool(args) and isinstance(args[0], Tensor)
-        if name not in _FACTORIES and self.recorder.ref(result).storage is not None:
-            return result
         sizes = [*_listed(kwargs.get("size", ()), *args[on_tensor:])][: result.dim()]
         traced = {dim: x for dim, x in enumerate(sizes) if isinstance(x, Traced) and x.reads is self.reads}
         stated = [dim for dim, x in traced.items() if _is_stated(x) and result.shape[dim] == plain(x)]
+        if name not in _FACTORIES:
+            before = (1,) * result.dim() + tuple(args[0].shape)
+            stated = [dim for dim in stated if before[dim - result.dim()] == 1]
         result = self.recorder.follower(result, stated) if stated else result
         for dim in stated:
             self._note(traced[dim], self.recorder.ref(result), dim)
@@ -120,6 +123,10 @@ class SizeWatcher(TorchFunctionMode):
     def _note_equal(self, size: Traced, other: Factor) -> None:
         assert other.length
         self._note(size, *other.length)
+
+    def _note_number(self, size: Traced) -> None:
+        for ref, dim in (x.length for summand in size.summands for x in summand.factors if x.length):
+            self.recorder.note(Sized((), dim, (None, None), self.recorder.place()), ref)
 
     def _note(self, size: Any, ref: Ref, dim: int, part: tuple[int | None, int | None] = (None, None)) -> None:
         if not isinstance(size, int) or abs(plain(size)) <= 1 or ref.storage is None:

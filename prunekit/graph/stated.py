@@ -17,7 +17,7 @@ class SizeUse(NamedTuple):
     """Each array of labels has the dimension in question first."""
 
     labels: np.ndarray
-    summands: tuple[Summand, ...]
+    summands: tuple[Summand, ...]  # none if the length itself went into a number
     lengths: dict[tuple[Ref, int], np.ndarray]  # of the tensors whose lengths went into it
     place: str
     is_aside: bool
@@ -54,7 +54,7 @@ class StatedSizes:
         self.follows: dict[str, np.ndarray] = {}  # by attribute: a root for each 1 in its value
         self.replaces: dict[str, np.ndarray] = {}  # the same for a freed length: the roots that it came from
         self.ties: list[tuple[np.ndarray, np.ndarray, str]] = []  # one size is given for two widths
-        self.fixed: list[tuple[np.ndarray, str]] = []  # no size that can follow is given for a width
+        self.fixed: list[tuple[np.ndarray, str]] = []  # lines that are likely to fail at another width, with advice
         self._classes = classes
         found = [(use, classes.along(use.labels)) for use in uses]
         constant = [use for use, roots in found if not len(roots)]
@@ -73,6 +73,9 @@ class StatedSizes:
 
     def _match(self, use: SizeUse, roots: np.ndarray) -> None:
         """The dimension holds channels, so one factor of each summand must shrink with them."""
+        if not use.summands:
+            advice = "use a mean where it divides a sum, and otherwise store the number in `__init__`"
+            self.fixed.append((roots, f"{use.place} computes with its width: {advice}"))
         start, is_mixed = 0, len(self._classes.shares(roots)) > 1
         for value, factors, divisors in use.summands:
             own = roots[start : start + value] if is_mixed and len(use.summands) > 1 else roots
@@ -83,7 +86,8 @@ class StatedSizes:
                 if len(use.summands) == 1:
                     self._equate(use, moving, own)
             elif own.any() and not self._adopt(use, factors, own) and len(use.summands) == 1:
-                self.fixed.append((own, f"{use.place} fixes that width at {value}"))
+                advice = "write -1 there, or take it from the tensor, as x.flatten(1) and x.chunk(2, 1) do"
+                self.fixed.insert(0, (own, f"{use.place} fixes its width at {value}: {advice}"))
 
     def _match_quotient(self, use: SizeUse) -> None:
         """A head's size, as in `C // heads`, stays only if both shrink alike."""

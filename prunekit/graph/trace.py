@@ -80,7 +80,10 @@ class Summand(NamedTuple):
 
 @dataclass(frozen=True)
 class Sized:
-    """The model's code gave this sum for the length of a dimension, or of a part of it."""
+    """The model's code gave this sum for the length of a dimension, or of a part of it.
+
+    With no summands, the code used that length as a number, such as a scale.
+    """
 
     summands: tuple[Summand, ...]
     dim: int

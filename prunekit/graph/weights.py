@@ -65,16 +65,16 @@ def find_weights(steps: Sequence[Step], excluded: Container[str]) -> dict[int | 
             if len(result.shape) > 1 and all(result.strides) and step.action.key not in excluded and not step.inputs:
                 derived[result.storage] = {step.action.key}
         elif step.place:
-            if is_static := all(ref.storage in static for ref in step.inputs):
+            if all(ref.storage in static for ref in step.inputs):
                 static.update(ref.storage for ref in step.outputs)
-            if _keeps_shape(step, derived, static, is_static):
+            if _keeps_shape(step, derived, static):
                 derived[result.storage] = set().union(*(derived.get(ref.storage, ()) for ref in step.inputs))
             elif operator_name(step.action) in PRODUCTS and (side := weight_side(step, derived)) is not None:
                 used |= derived[step.inputs[side].storage]
     return {storage: keys for storage, keys in derived.items() if keys & used}
 
 
-def _keeps_shape(step: Step, derived: Container[int | None], static: Container[int | None], is_static: bool) -> bool:
+def _keeps_shape(step: Step, derived: Container[int | None], static: Container[int | None]) -> bool:
     """Whether the result is still a weight: scaled, normalised, modulated by example or picked by token."""
     name, shape = operator_name(step.action), step.outputs[0].shape
     if name in PICKS:
@@ -84,5 +84,5 @@ def _keeps_shape(step: Step, derived: Container[int | None], static: Container[i
     if not is_elementwise(step.action):
         return False
     filling = [ref for ref in step.inputs if math.prod(ref.shape) >= math.prod(shape[1:]) > 1]
-    modulated = name in ("mul", "div") and all(ref.storage in static or ref.storage in derived for ref in filling)
-    return any(ref.storage in derived for ref in filling) and (is_static or modulated)
+    others = [ref for ref in (filling if name in ("mul", "div") else step.inputs) if ref.storage not in derived]
+    return any(ref.storage in derived for ref in filling) and all(ref.storage in static for ref in others)

@@ -8,6 +8,7 @@ import ast
 import linecache
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -17,6 +18,7 @@ from torch import nn
 PERMIT = "_prunekit_adapted"  # pk.adapt sets it
 PREFIX = "freed_"  # of each attribute, followed by the method, the variable and the number of its use there
 LOOKUP = "_freed_length"
+_PARTS = ("co_code", "co_names", "co_consts", "co_varnames")
 _SIGNS = ("head", "softmax", "attention")
 
 
@@ -26,6 +28,13 @@ def can_be_freed(module: nn.Module) -> bool:
         return False
     names = [*vars(module), *(name for method in _methods(kind).values() for name in method.__code__.co_names)]
     return any(sign in name.lower() for name in names for sign in _SIGNS) and bool(freed_class(kind)._freed_uses)
+
+
+def free_blocks(model: nn.Module) -> None:
+    """Those that pk.adapt has seen. There is no undo, so call it inside a sandbox."""
+    for module in model.modules():
+        if getattr(module, PERMIT, False):
+            module.__class__ = freed_class(type(module))
 
 
 def is_freed_length(module: Any, name: str) -> bool:
@@ -73,14 +82,8 @@ def _rewritten(method: FunctionType) -> tuple[FunctionType, set[str]] | None:
     code = method.__code__
     if not code.co_argcount or not {"shape", "size"} & set(code.co_names):
         return None
-    source = "".join(linecache.getlines(code.co_filename, method.__globals__))
-    try:
-        tree = ast.parse(source)
-        old = _code_like(code, compile(tree, code.co_filename, "exec", dont_inherit=True))
-    except SyntaxError:  # a notebook cell with a magic
+    if not (tree := _source_of(method)):
         return None
-    if old is None or (old.co_code, old.co_names, old.co_consts) != (code.co_code, code.co_names, code.co_consts):
-        return None  # there is no source, or it was edited after it was imported
     definitions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
     definition = next((x for x in definitions if [*x.decorator_list, x][0].lineno == code.co_firstlineno), None)
     if definition is None:
@@ -93,6 +96,19 @@ def _rewritten(method: FunctionType) -> tuple[FunctionType, set[str]] | None:
     function = FunctionType(new, method.__globals__, method.__name__, method.__defaults__, method.__closure__)
     function.__kwdefaults__, function.__annotations__ = method.__kwdefaults__, method.__annotations__
     return function, rewriter.uses
+
+
+def _source_of(method: FunctionType) -> ast.Module | None:
+    """None if there is none, or it was edited after it was imported."""
+    code = method.__code__
+    with suppress(SyntaxError):  # a notebook cell with a magic
+        file = ast.parse("".join(linecache.getlines(code.co_filename, method.__globals__)))
+        # A notebook compiles each statement by itself, which can give other instructions.
+        for tree in (file, ast.Module([x for x in file.body if x.lineno <= code.co_firstlineno][-1:], [])):
+            found = _code_like(code, compile(tree, code.co_filename, "exec", dont_inherit=True))
+            if found and all(getattr(found, part) == getattr(code, part) for part in _PARTS):
+                return tree
+    return None
 
 
 def _code_like(code: CodeType, outer: CodeType) -> CodeType | None:

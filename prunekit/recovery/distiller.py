@@ -18,9 +18,11 @@ from ..layers.own_sizes import find_size
 from ..runtime.wrappers import is_redirected
 from ..surgery.apply import apply, set_values
 from ..surgery.blocks import restore_modules, skips_in
+from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan, plan_between
 from ..surgery.stated_sizes import forget_sizes, sizes_in
-from ..utils import get_attribute, stored_tensors, tensors_in
+from ..surgery.unsaved import make_persistent
+from ..utils import get_attribute, plain_slots, stored_tensors, tensors_in
 from .distillation import Teacher
 from .features import Feature, capturing, kept_after
 from .matching import View, distances
@@ -140,12 +142,17 @@ class Distiller:
 
     def state(self) -> dict[str, Any]:
         teacher = self.teacher and self.teacher.model
+        keys = (
+            [*stored_tensors(teacher), *(key for key, *_ in plain_slots(teacher) if key in self.graph.layouts)]
+            if teacher
+            else []
+        )
         paths = (path for axis in self.graph.units for path in axis.attributes)
         return {
             "version": VERSION,
             "features": [list(feature) for feature in self.features],
             "kept": copy.deepcopy(self.kept),
-            "teacher": teacher and {key: tensor.detach() for key, tensor in stored_tensors(teacher).items()},
+            "teacher": teacher and {key: get_attribute(teacher, key).detach() for key in keys},
             "sizes": teacher and {path: size for path in paths if (size := find_size(teacher, path)) is not None},
         }
 
@@ -161,6 +168,7 @@ class Distiller:
             removed = skips_in(stored_tensors(teacher)).keys() - skips_in(saved).keys()
             restore_modules(teacher, removed, {key: (x.shape, x.dim_order()) for key, x in saved.items()})
             forget_sizes(teacher)
+            make_persistent(Journal(), teacher, saved)
             cuts = [
                 Cut(key, dim, old, [0] * new)
                 for key, tensor in stored_tensors(teacher).items()

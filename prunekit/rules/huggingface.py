@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from .norm import passes_on
 from .rule import At, Axis, present, register
 from .storage import shape_of
 
@@ -14,11 +13,6 @@ def transposed_linear(layer: Any) -> list[Axis]:
         Axis(inputs, inputs=[At(0, -1)], columns=[At("weight", 0)], attributes=present(layer, "nx")),
         Axis(outputs, outputs=[At(0, -1)], filters=[At("weight", 1)], tensors=[At("bias", 0)], attributes=["nf"]),
     ]
-
-
-@register("transformers.models.*RMSNorm", "transformers.models.t5.*.T5LayerNorm")
-def rms_norm(layer: Any) -> list[Axis]:
-    return passes_on(layer.weight.shape[-1], -1, ["weight"], exact=False) if present(layer, "weight") else []
 
 
 @register("transformers.models.*Attention")

@@ -14,7 +14,7 @@ from ..errors import Misfit, PruneError, brief
 from ..layers.own_sizes import AT, find_size
 from ..layers.removed import marker_of, running_modules
 from ..utils import find_attribute, get_attribute, is_stock, join, map_floats, stored_tensors
-from .rule import At, Axis, rule_for
+from .rule import At, Axis, is_built_in, rule_for
 from .storage import storage_of
 
 Role = Literal["filter", "column", "other"]
@@ -120,8 +120,7 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
         try:
             axes = tuple(_bind(name, module, axis) for axis in rule(module))
         except Exception as error:
-            built_in = rule.__module__.startswith(f"{__package__}.")
-            if isinstance(error, Misfit) and (built_in or any(map(marker_of, module.modules()))):
+            if isinstance(error, Misfit) and (is_built_in(rule) or any(map(marker_of, module.modules()))):
                 continue  # a variant of a stock layer is traced like any unknown block
             raise PruneError(
                 f"The rule {rule.__name__} does not fit `{name or type(module).__name__}`: {brief(error)}. "

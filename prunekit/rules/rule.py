@@ -110,6 +110,10 @@ def rule_for(layer_type: type) -> Rule | None:
     return None
 
 
+def is_built_in(rule: Rule | None) -> bool:
+    return getattr(rule, "__module__", "").startswith(f"{__package__}.")
+
+
 def present(layer: nn.Module, *names: str) -> list[str]:
     """The attributes that this version of a third-party layer has."""
     return [name for name in names if find_attribute(layer, name) is not None]

@@ -43,8 +43,3 @@ def rms_norm(layer: Any) -> list[Axis]:
     if layer.weight is None:
         return []
     return passes_on(len(layer.weight), None, ["weight"], ["normalized_shape"], exact=False)
-
-
-@register("timm.layers.grn.GlobalResponseNorm")
-def global_response_norm(layer: Any) -> list[Axis]:
-    return passes_on(len(layer.weight), layer.channel_dim, ["weight", "bias"], exact=False)

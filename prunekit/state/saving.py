@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..calibration.calibrator import Calibrator
 from ..calibration.recent import RecentInputs
+from ..costs.cost import Cost
 from ..errors import PruneError, brief, some, warn
 from ..graph.graph import ChannelGroup, Graph
 from ..graph.grouping import block_name, unique_names
@@ -22,7 +24,7 @@ from ..planning.settings import Settings
 from ..planning.submodel import SubModel
 from ..records import PruneEvent
 from ..recovery.distiller import Distiller
-from ..utils import plain_name
+from ..utils import plain_name, stored_tensors
 from .phases import Phase, Progress
 
 FORMAT, VERSION = "prunekit.Pruner", 1
@@ -91,7 +93,7 @@ def load(state: Any, present: SubModel, calibrator: Calibrator) -> tuple[SubMode
             raise PruneError(
                 f"The saved pruner had keep={saved.keep}, which is measured at construction. Pass it again."
             )
-        submodel = _submodel(state, saved, present)
+        submodel = _submodel(state, saved, present, calibrator.model)
         position = copy.deepcopy(state["progress"])
         position["history"] = [PruneEvent(**event) for event in position["history"]]
         progress = read_progress(position, state["open"], submodel)
@@ -120,7 +122,7 @@ def read_progress(position: Mapping[str, Any], is_open: bool, submodel: SubModel
     return progress.opened(submodel.done) if is_open else progress
 
 
-def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel) -> SubModel:
+def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel, model: nn.Module) -> SubModel:
     graph, groups, reference = present.graph, state["groups"], present.reference
     if state.get("tracer", 1) < TRACER and not settings.blocks:
         groups = _regrouped(graph, groups)
@@ -143,6 +145,9 @@ def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel) -
                 f"{_OTHER_MODEL}: there `{name}` went from {group['dense_width']} units to {len(kept)}, "
                 f"and here it has {traced.width}. {_REMEDY}"
             )
+    if present.costs["params"].at(present.widths(mask)) != state["params"]:
+        present = _leaving_unreached(replace(present, graph=graph), mask, model)
+        graph = present.graph
     params = present.costs["params"].at(present.widths(mask))
     if params != state["params"]:
         raise PruneError(f"{_OTHER_MODEL}, with {state['params']:,} parameters where this has {params:,}. {_REMEDY}")
@@ -159,6 +164,21 @@ def _regrouped(graph: Graph, saved: Mapping[str, Any]) -> dict[str, Any]:
     pruned = {name: g for name, g in saved.items() if g["open"] or len(g["original_indices"]) < g["dense_width"]}
     whole = {g.name: {"dense_width": g.width, "original_indices": range(g.width), "open": False} for g in graph.groups}
     return whole | pruned
+
+
+def _leaving_unreached(present: SubModel, mask: np.ndarray, model: nn.Module) -> SubModel:
+    """Release 1 did not cut the tensors that its example left unused. Those that fell behind stay as they are."""
+    old, tensors = present.graph, stored_tensors(model)
+    stale = {axis for axis in old.unreached if axis.spans and not mask[old.units[axis]].all()}
+    groups = [replace(group, axes=[axis for axis in group.axes if axis not in stale]) for group in old.groups]
+    new = replace(old, groups=groups, units={axis: x for axis, x in old.units.items() if axis not in stale})
+    keys = {span.key for axis in stale for span in axis.spans if isinstance(tensors[span.key], nn.Parameter)}
+    terms = [
+        graph.tensor_term(sign * tensors[key].numel(), key) for key in keys for graph, sign in ((new, 1), (old, -1))
+    ]
+    return replace(
+        present, graph=new, costs={**present.costs, "params": Cost([*present.costs["params"].terms, *terms])}
+    )
 
 
 def _names_if_traced_now(submodel: SubModel) -> dict[int, str]:

@@ -24,6 +24,7 @@ from .journal import Cuts, Journal
 from .optimizers import restart_curvature, state_cuts
 from .plan import Plan
 from .stated_sizes import record_sizes
+from .unsaved import make_persistent
 
 Located = Mapping[Tensor, tuple[str, Cuts]]
 
@@ -80,6 +81,7 @@ def apply(
         journal.assign(tensor, "grad", None)
         journal.assign(tensor, "requires_grad", False)
     for each in models.values():
+        make_persistent(journal, each, [key for key, cuts in tensors.values() if all(x.keep for x in cuts.values())])
         _set_sizes(journal, each, plan.sizes)
         record_sizes(journal, each, {path: plan.sizes[path] for path in plan.stated})
         skip_modules(journal, each, plan.skips)

@@ -14,18 +14,17 @@ from ..errors import PruneError, brief, some
 from ..graph.example import Example
 from ..graph.profiling import profile, profile_example
 from ..layers.adapting import adaptations, prunable_equal
-from ..layers.freed import PERMIT, is_freed_length
-from ..layers.own_sizes import find_size
 from ..layers.removed import marker_of, running_modules
 from ..rules import Layer, LayerAxis, layers_of
 from ..runtime.wrappers import Wrappers
-from ..utils import get_attribute, join, plain_name, stored_tensors
+from ..utils import find_attribute, get_attribute, plain_name, stored_tensors
 from .apply import apply, rederive
 from .blocks import skips_in
 from .checkpoints import SAME_MODEL, find_weights, match_keys, read_weights
 from .journal import Journal, transaction
 from .plan import Cut, Plan
-from .stated_sizes import sizes_in
+from .stated_sizes import inferred_sizes, record_sizes, saved_sizes, sizes_in
+from .unsaved import make_persistent
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -67,7 +66,8 @@ def resize_on_load(model: nn.Module) -> RemovableHandle:
 def _resize_hook(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     own = model.state_dict(keep_vars=True)
     state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    state = {key: value for key, value in state.items() if key in own or skips_in([key]) or sizes_in({key: value})}
+    held = {key for key in state if key in own or isinstance(find_attribute(model, key), Tensor)}
+    state = {key: value for key, value in state.items() if key in held or skips_in([key]) or sizes_in({key: value})}
     if any(key not in own or (isinstance(x, Tensor) and x.shape != own[key].shape) for key, x in state.items()):
         with resized(model, state, None):
             pass
@@ -88,18 +88,23 @@ def resized(
     with transaction(wrappers) as journal:
         paths = {plain_name(path): path for path, _ in model.named_modules()}
         _remove_blocks(journal, model, paths, state)
-        _set_stated_sizes(journal, model, paths, state)
+        make_persistent(journal, model, state)
+        stated = saved_sizes(journal, model, paths, state)
+        record_sizes(journal, model, stated)
         own = model.state_dict(keep_vars=True)
         values = match_keys(own, state)
         shapes = _Shapes(own, values)
         sizes = shapes.axis_sizes(model, layers_of(model), trust_free_tensors=example is not None)
+        if shapes.changed and not stated:
+            stated = inferred_sizes(model, example, values, shapes.after)
+            record_sizes(journal, model, stated)
         if any(prunable_equal(model.get_submodule(axis.layer)) for axis in sizes):
             for change in adaptations(model):
                 journal.assign(*change)
         for tensor in shapes.changed:
             if tensor.is_leaf and tensor.grad is not None:
                 journal.assign(tensor, "grad", None)
-        apply(shapes.plan(model, sizes), model, journal)
+        apply(shapes.plan(model, sizes, stated), model, journal)
         for tensor, key in shapes.changed.items():
             journal.replace(tensor, values[key])
         if dense is not None:
@@ -122,24 +127,6 @@ def _remove_blocks(journal: Journal, model: nn.Module, modules: Mapping[str, str
     apply(Plan({}, cuts, {}, skips), model, journal)
 
 
-def _set_stated_sizes(journal: Journal, model: nn.Module, modules: Mapping[str, str], state: Mapping[str, Any]) -> None:
-    """One that the model has no attribute for is left to be reported as an unknown key."""
-    sizes = {}
-    for plain, size in sizes_in(state).items():
-        owner, _, name = plain.rpartition(".")
-        if owner not in modules:
-            continue
-        now = find_size(model, path := join(modules[owner], name))
-        if now is None and is_freed_length(model.get_submodule(modules[owner]), name):
-            journal.assign(model.get_submodule(modules[owner]), PERMIT, True)
-            now = size
-        if isinstance(now, int):
-            if not 0 < size <= now:
-                raise PruneError(f"`{path}` is {size} in the state dict and {now} in the model. {SAME_MODEL}")
-            sizes[path] = size
-    apply(Plan({}, [], sizes, {}, list(sizes)), model, journal)
-
-
 class _Shapes:
     """The checkpoint's shapes beside the model's."""
 
@@ -158,7 +145,7 @@ class _Shapes:
                 raise self.mismatch(key, f"it is tied to `{first}`, of shape {self.after[first]}")
         self.changed = {tensor: key for tensor, key in self.keys.items() if self.after[key] != self.before[key]}
 
-    def plan(self, model: nn.Module, sizes: Mapping[LayerAxis, int]) -> Plan:
+    def plan(self, model: nn.Module, sizes: Mapping[LayerAxis, int], stated: Mapping[str, int]) -> Plan:
         """Which entries stay does not matter, since the values are replaced."""
         cuts = [
             Cut(key, dim, old, list(range(new)))
@@ -167,7 +154,9 @@ class _Shapes:
             for dim, (old, new) in enumerate(zip(tensor.shape, self.after[self.changed[tensor]], strict=True))
             if new != old
         ]
-        return Plan({}, cuts, {k: v for axis, size in sizes.items() for k, v in axis.attributes_at(size).items()})
+        return Plan(
+            {}, cuts, {k: v for axis, size in sizes.items() for k, v in axis.attributes_at(size).items()} | {**stated}
+        )
 
     def describe(self, key: str) -> str:
         return f"`{key}` has shape {self.after[key]} in the state dict and {self.before[key]} in the model"

@@ -9,6 +9,7 @@ from .modules import (
     is_torchs,
     join,
     plain_name,
+    plain_slots,
     slots,
     stored_tensors,
 )

@@ -37,6 +37,12 @@ def slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
                     yield join(path, name), table, name
 
 
+def plain_slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """The same for the tensors that are ordinary attributes."""
+    for path, module in model.named_modules():
+        yield from ((join(path, name), vars(module), name) for name, x in vars(module).items() if isinstance(x, Tensor))
+
+
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers by key. A tied tensor is listed under each of its keys."""
     return {key: table[name] for key, table, name in slots(model)}

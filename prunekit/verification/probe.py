@@ -33,12 +33,23 @@ from ..rules import At, Layer, LayerAxis, refresh, spread
 from ..surgery.apply import apply
 from ..surgery.journal import Cuts
 from ..surgery.plan import Plan, plan_between
-from ..utils import floats_in, full_precision, get_attribute, is_stock, map_tensors, slots, take, tensors_in
+from ..utils import (
+    floats_in,
+    full_precision,
+    get_attribute,
+    is_stock,
+    map_tensors,
+    plain_slots,
+    slots,
+    take,
+    tensors_in,
+)
 from .statistics import constant_statistics
 
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
 LARGEST_CHECKED_WEIGHT = 1 << 20
 MOST_CHECKED_MACS = 1 << 25
+LARGEST_STACK = 1 << 16  # of experts' weights: in a larger one, a single matrix stands for them all
 DRAWS, LONGEST_POOL = 1_000_003, 1 << 22  # of noise: its period, and the most that is kept between layers
 
 
@@ -65,8 +76,9 @@ class Probe:
         # Drawn here, since random operators give constants during a probe.
         draws = torch.randn(DRAWS, generator=torch.Generator().manual_seed(0)).to(dtype)
         self._pools = {draws.device: draws}
-        self._real = {key: table[name] for key, table, name in slots(model) if table[name].is_floating_point()}
-        self._slots = {key: (table, name) for key, table, name in slots(model) if key in self._real}
+        held = [*slots(model), *(slot for slot in plain_slots(model) if slot[0] in graph.layouts)]
+        self._real = {key: table[name] for key, table, name in held if table[name].is_floating_point()}
+        self._slots = {key: (table, name) for key, table, name in held if key in self._real}
         self._modules = dict(model.named_modules())
         self._blocks = _checked_layers(graph)
         self._keys = _by_block(self._blocks, {key: key for key in self._real})
@@ -74,6 +86,9 @@ class Probe:
         self._large: set[str] = set()
         self._passed: set[tuple] = set()  # a search for faults meets the same cut of a layer many times
         self._columns = {axis: units for axis, units in graph.units.items() if axis.is_tensor and axis.spec.columns}
+        stacks = {x.layer for x in graph.units if x.is_tensor and (x.spec.columns or x.spec.filters)}
+        stacks = {key for key in stacks if self._real[key].dim() == 3}
+        self._stacks = {k for k in stacks - graph.exposed if 0 not in graph.layouts[k] and self._real[k].numel() > LARGEST_STACK}
         self._exposed = {block for block, keys in self._keys.items() if graph.exposed.intersection(keys)}
         self._record(graph.whole())
 
@@ -247,6 +262,9 @@ class Probe:
             self._zero_columns([axis for axis in self._axes[block] if not axis.is_tensor], self._mask)
         if self._recording:
             self._zero_columns([axis for axis in self._axes[block] if axis.is_tensor], self._zeroed)
+        for key in self._stacks.intersection(self._keys[block]):
+            table, name = self._slots[key]
+            table[name] = table[name].expand(len(self._real[key]), -1, -1)
         for owner in {key.rpartition(".")[0] for key in self._keys[block]}:
             refresh(self._modules[owner])
 
@@ -277,7 +295,7 @@ class Probe:
         real = self._real[key]
         if not real.numel() or (not isinstance(real, nn.Parameter) and key not in self.graph.layouts):
             return real.detach().to(self.dtype, copy=True)  # a table or a mask, whose values may steer the model
-        tensor = self._noise(key, real.shape, real.device)
+        tensor = self._noise(key, (1, *real.shape[1:]) if key in self._stacks else real.shape, real.device)
         if sum(size > 1 for size in real.shape) <= 1:
             return tensor.abs() + 0.5  # scales and variances
         return tensor * (len(real) / real.numel()) ** 0.5
@@ -353,7 +371,7 @@ def _enclosing(path: str, names: Any) -> list[str]:
 
 def _checked_layers(graph: Graph) -> dict[str, Layer]:
     """The outermost opaque layers. One that merely sits among the heads of a block runs as part of the block."""
-    opaque = {name: layer for name, layer in graph.layers.items() if layer.opaque}
+    opaque = {name: layer for name, layer in graph.layers.items() if layer.opaque and name not in graph.within_heads}
     sealed = {name for name, layer in graph.layers.items() if any(axis.spec.sealed for axis in layer.axes)}
     return {
         name: layer

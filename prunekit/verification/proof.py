@@ -11,6 +11,7 @@ from ..graph.analysis import trace_model
 from ..graph.example import Example
 from ..graph.graph import ChannelGroup, Graph, terms_from_lists
 from ..graph.recording import Usage
+from ..rules import is_built_in, rule_for
 from ..runtime.ranks import Ranks
 from .blocks import prove_blocks
 from .hazards import raise_floors
@@ -24,7 +25,11 @@ def analyse(
     """The graph and, if the model's code reads a width, what proves each real cut again."""
     graph, small, usage = trace_model(model, example, watched, blocks)
     modes = [False] if usage.training_error else [False, True]
-    graph = prove_blocks(model, small, prove(model, small, graph, modes), modes)
+    proven = prove(model, small, graph, modes)
+    if misfits := _misfits(model, graph, proven):
+        graph, small, usage = trace_model(model, example, watched, blocks, misfits)
+        proven = prove(model, small, graph, modes)
+    graph = prove_blocks(model, small, proven, modes)
     graph = raise_floors(model, example, graph)
     _warn_of_idle_layers(graph, usage)
     if not ranks.agree([(group.name, group.width, bool(group.locked), group.least) for group in graph.groups]):
@@ -34,6 +39,13 @@ def analyse(
     reads_sizes = usage.reads_sizes or any(axis.is_stated_size for axis in graph.units.keys() - graph.unreached)
     recheck = Recheck(model, small, modes) if ranks.first(reads_sizes) else None
     return replace(graph, macs=macs, own_macs=own_macs), recheck
+
+
+def _misfits(model: nn.Module, traced: Graph, proven: Graph) -> set[str]:
+    """The attention blocks that only look like a layout which a built-in rule knows. Their operators tell more."""
+    failed = (new for old, new in zip(traced.groups, proven.groups, strict=True) if new.locked and not old.locked)
+    names = {axis.layer for group in failed for axis in group.axes if axis.spec.sealed}
+    return {name for name in names if is_built_in(rule_for(type(model.get_submodule(name))))}
 
 
 def _warn_of_idle_layers(graph: Graph, usage: Usage) -> None:
@@ -145,7 +157,7 @@ class _Search:
 
 def _reason(group: ChannelGroup, fault: str) -> str:
     if group.fixed_by:
-        return f"{group.fixed_by}; write -1 there, or take it from the tensor, as x.flatten(1) and x.chunk(2, 1) do"
+        return f"{group.fixed_by}. With fewer channels, {fault}"
     where = f"Look at {some(group.suspects, 2)}: take" if group.suspects else "Take"
     return (
         f"with fewer channels, {fault}. {where} sizes from the tensor's shape instead of fixed numbers, "

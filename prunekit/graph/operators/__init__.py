@@ -4,7 +4,7 @@ These rules may be hopeful: the proof locks whatever they get wrong.
 """
 
 from ...utils import import_submodules
-from .elementwise import is_elementwise, joined
+from .elementwise import is_elementwise, is_repeated, joined
 from .norms import NORMS, without_statistics
 from .products import attention_macs
 from .reductions import STATISTICS, statistic_site

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..labels import FREE, channel_dims, constant, is_fixed
+from ..labels import FREE, channel_dims, constant, is_channel, is_fixed
 from ..trace import operator_name
 from .rule import POINTWISE, Operand, Operation, operators, rule_for
 
@@ -30,13 +30,19 @@ def joined(operation: Operation, operands: list[Operand], dims: int) -> np.ndarr
     for operand in operands:
         # An operand that is broadcast across the channels is not tied to them.
         spanned = {dim for dim in lead_dims if operand.shape[dim] > 1}
-        if carriers and set() < spanned < lead_dims and is_fixed(operand.labels).all():
+        is_table = operation.in_attention and spanned == {dims - 1} and not is_channel(operand.labels).any()
+        if carriers and set() < spanned < lead_dims and (is_table or is_fixed(operand.labels).all()):
             operation.couplings.merge(lead.labels, spanned)  # as a rotary table fixes the size of a head
-        elif operand is not lead and spanned:
+        elif operand is not lead and spanned and not (carriers and is_repeated(operand, spanned)):
             operation.couplings.join(lead.labels, operand.labels)
             if (result == FREE).any():
                 result = np.where(result == FREE, operand.labels, result)
     return result
+
+
+def is_repeated(operand: Operand, dims: set[int]) -> bool:
+    """Whether it follows what it meets, and is the same all along these dimensions. It then fits any width."""
+    return bool((operand.labels <= FREE).all()) and all(operand.labels.shape[dim] == 1 for dim in dims)
 
 
 def resized(operation: Operation, operand: Operand, shape: tuple[int, ...]) -> Operand:

@@ -37,6 +37,7 @@ class Operation(NamedTuple):
     inputs: list[Operand | None]  # one for each tensor among the arguments; None for a constant
     couplings: Couplings
     products: list[Product]
+    in_attention: bool = False  # whether a module that is running multiplies batches of matrices in its own code
 
     @property
     def name(self) -> str:
