@@ -110,7 +110,8 @@ def _hugging_face(name, task, *keys):
     known = kind().to_dict()
     options = {kind.attribute_map.get(key, key): value for key, value in (SMALL | OWN.get(name, {})).items()}
     config = kind(**{key: value for key, value in options.items() if key in known})
-    net = getattr(transformers, f"AutoModelFor{task}").from_config(config)
+    # The default kernel for experts has no float64, which the oracle needs.
+    net = getattr(transformers, f"AutoModelFor{task}").from_config(config, experts_implementation="eager")
     inputs = tuple(INPUTS[key]() for key in keys)
     return (net if len(keys) == 1 else ByKeyword(net, keys)), inputs
 

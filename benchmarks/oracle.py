@@ -12,7 +12,7 @@ from prunekit.utils import map_floats, tensors_in
 def prepare(model, inputs):
     """In float64 with distinct weights, so that survivors can be found by value, and with statistics that fit them."""
     model, inputs = model.double(), map_floats(torch.Tensor.double, inputs)
-    for target in inputs[1] if len(inputs) > 1 else ():
+    for target in inputs[-1] if isinstance(inputs[-1], list) else ():
         target["keypoints"] = target["keypoints"].float()  # torchvision insists
     for parameter in model.parameters():
         parameter += torch.randn_like(parameter) * (0.1 if parameter.squeeze().dim() < 2 else 1e-3)

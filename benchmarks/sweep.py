@@ -14,13 +14,15 @@ import warnings
 
 import torch
 import torch_pruning as tp
-from families import FAMILIES
+from families import FAMILIES as VISION_FAMILIES
+from library_families import LIBRARY_FAMILIES
 from oracle import equals_zeroed, prepare, same_outputs, train_once
 from torch import nn
 
 import prunekit as pk
 from prunekit.utils import tensors_in
 
+FAMILIES = VISION_FAMILIES | LIBRARY_FAMILIES
 PEER_SECONDS = 30  # of processor time, for one analysis and cut
 GOOD = "ok"
 
@@ -28,18 +30,20 @@ GOOD = "ok"
 def with_prunekit(build, dense, inputs):
     model = pk.adapt(copy.deepcopy(dense))
     macs = pk.count(model, inputs).macs
-    pruner = pk.Pruner(model, None, inputs, keep=pk.Macs(0.5), rounds=1, score="random", allocation="uniform")
-    groups = pruner.groups
-    for group in groups:
-        if group.exact and not group.locked and group.width > 3:
-            pruner.remove(group.name, torch.randperm(group.width)[: group.width // 2])
+    groups, options = pk.Pruner(model, None, inputs).groups, {"rounds": 1, "score": "random", "allocation": "uniform"}
+    whole = [group.name for group in groups if not group.exact or group.locked]
+    if len(whole) < len(groups):
+        pk.Pruner(model, None, inputs, keep=pk.Channels(0.5), round_to=1, ignore=whole, **options).prune()
     if not equals_zeroed(model, dense, inputs):
         return "WRONG", groups
-    try:
-        pruner.prune()
-        verdict = GOOD if pk.count(model, inputs).macs <= macs / 2 else "WRONG count"
-    except pk.PruneError:
-        verdict = f"refuses: least {pruner.summary().splitlines()[-1].split()[3]}"
+    verdict = GOOD
+    if pk.count(model, inputs).macs > macs / 2:
+        pruner = pk.Pruner(model, None, inputs, keep=pk.Macs(count=macs // 2), **options)
+        try:
+            pruner.prune()
+            verdict = GOOD if pk.count(model, inputs).macs <= macs / 2 else "WRONG count"
+        except pk.PruneError:
+            verdict = f"refuses: least {int(pruner.summary().splitlines()[-1].split()[2].replace(',', '')) / macs:.1%}"
     train_once(model, inputs)
     fresh = pk.load_state_dict(build()[0].double(), model.state_dict())
     return verdict if same_outputs(fresh, model, inputs) else "WRONG after reloading", groups
@@ -120,8 +124,8 @@ def judge(task):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dense, inputs = prepare(*FAMILIES[name]())
     try:
+        dense, inputs = prepare(*FAMILIES[name]())
         ours, groups = with_prunekit(FAMILIES[name], dense, inputs)
     except Exception as error:
         return name, "", f"CRASHES: {error!r}"[:200], ""
@@ -133,11 +137,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[""])
     parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
     tasks = [(name, not arguments.no_peer) for name in FAMILIES if any(part in name for part in arguments.names)]
     print("| model | groups open | prunekit | torch-pruning |\n| --- | --- | --- | --- |")
     rows = []
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
+    with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
         for row in pool.imap(judge, tasks):
             rows.append(row)
             print(f"| {' | '.join(row)} |", flush=True)

@@ -8,6 +8,7 @@ import einops
 import pytest
 import torch
 import torch.nn.functional as F
+from einops.layers.torch import Rearrange
 from support import Wired, assert_equals_zeroed, assert_same, locks, prune_and_check, tagged, widths
 from torch import nn
 
@@ -200,3 +201,20 @@ def test_einops_with_the_number_of_heads_as_an_attribute():
         return model
 
     assert prune_and_check(build, X)[1].heads == 2
+
+
+def test_an_einops_layer_with_the_number_of_heads():
+    def build():
+        split = nn.Sequential(nn.Linear(6, 48), Rearrange("b n (p h d) -> p b h n d", p=3, h=4))
+        join = nn.Sequential(Rearrange("b h n d -> b n (h d)"), nn.Linear(16, 3))
+        return Wired(lambda m, x: m.join(by_einsum(m, *m.split(x))), split=split, join=join)
+
+    model = copy.deepcopy(prune_and_check(build, X)[1])
+    assert model.split[1].axes_lengths == {"p": 3, "h": 2}
+    assert_same(pk.load_state_dict(build().double(), model.state_dict())(X.double()), model(X.double()))
+
+
+@pytest.mark.parametrize("core", [by_matmul, fused])
+def test_a_single_head_loses_channels_of_its_values(core):
+    groups, model = prune_and_check(attention(core, split=lambda x: x[:, None]), torch.randn(2, 5, 6))
+    assert "matrix product" in groups["q"].locked and model.v.out_features == 8

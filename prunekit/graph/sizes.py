@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..layers.freed import LOOKUP, PERMIT
-from ..layers.own_sizes import AT, OwnSizes, is_config
+from ..layers.own_sizes import AT, OwnSizes, is_config, is_einops_layer
 from ..rules import Layer
 from ..utils import is_torchs, join
 from .integers import Reads, Traced, plain
@@ -41,10 +41,14 @@ class SizeWatcher(TorchFunctionMode):
         self.recorder, self._batch_size = recorder, batch_size
         self.reads = Reads(on_equal=self._note_equal, on_number=self._note_number)
         self._with_rule = {path for layer in layers for axis in layer.axes for path in axis.attributes}
+        module: Any
         for owner, module in recorder.model.named_modules():
             for name, value in vars(module).items():
                 if not is_torchs(module) or join(owner, name) in self._with_rule:
                     vars(module)[name] = self._traced(join(owner, name), value)
+            if is_einops_layer(module):  # it is copied without its buffers, so the module around it records its sizes
+                lengths = tuple((x, self._traced(f"{owner}{AT}{x}", size)) for x, size in module.axes_lengths.items())
+                vars(module)["_axes_lengths"] = lengths
             if getattr(module, PERMIT, False):
                 vars(module)[LOOKUP] = partial(self._freeable, owner, module)
 

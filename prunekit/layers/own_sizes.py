@@ -1,5 +1,6 @@
-"""Sizes that a module keeps inside another attribute: in a list, or in a config that other modules share."""
+"""Sizes that a module keeps inside another attribute: in a list, an einops layer, or a config that others share."""
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -44,18 +45,28 @@ def is_config(value: Any) -> bool:
     return dataclasses.is_dataclass(value) or value.__class__.__name__.endswith(("Config", "Namespace", "Args"))
 
 
+def is_einops_layer(value: Any) -> bool:
+    return type(value).__module__.startswith("einops.") and hasattr(value, "_axes_lengths")
+
+
 def find_size(model: nn.Module, path: str) -> Any:
     """None if the model has no such attribute."""
     path, _, part = path.partition(AT)
     holder = find_attribute(model, path)
     if isinstance(holder, list | tuple) and part.isdigit():
         return holder[int(part)] if int(part) < len(holder) else None
+    if part and is_einops_layer(holder):
+        return holder.axes_lengths.get(part)
     return getattr(holder, part, None) if part else holder
 
 
 def with_size(holder: Any, part: str, size: int) -> Any:
-    """A new list, tuple or config. The old one may be shared, and is left as it is."""
+    """A new list, layer or config. The old one may be shared, and is left as it is."""
     if isinstance(holder, list | tuple):
         return type(holder)(size if index == int(part) else item for index, item in enumerate(holder))
+    if is_einops_layer(holder):
+        new = copy.copy(holder)
+        new.__setstate__(holder.__getstate__() | {"axes_lengths": holder.axes_lengths | {part: size}})
+        return new.train(holder.training)
     shared, sizes = (holder._shared, holder._sizes) if type(holder) is OwnSizes else (holder, {})
     return OwnSizes(shared, {**sizes, part: size})

@@ -88,7 +88,9 @@ class Probe:
         self._columns = {axis: units for axis, units in graph.units.items() if axis.is_tensor and axis.spec.columns}
         stacks = {x.layer for x in graph.units if x.is_tensor and (x.spec.columns or x.spec.filters)}
         stacks = {key for key in stacks if self._real[key].dim() == 3}
-        self._stacks = {k for k in stacks - graph.exposed if 0 not in graph.layouts[k] and self._real[k].numel() > LARGEST_STACK}
+        self._stacks = {
+            k for k in stacks - graph.exposed if 0 not in graph.layouts[k] and self._real[k].numel() > LARGEST_STACK
+        }
         self._exposed = {block for block, keys in self._keys.items() if graph.exposed.intersection(keys)}
         self._record(graph.whole())
 

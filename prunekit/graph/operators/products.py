@@ -31,6 +31,10 @@ def multiply(operation: Operation) -> list[np.ndarray]:
 def attend(operation: Operation) -> list[np.ndarray]:
     """A key-value head goes with all the query heads that share it."""
     query, key, value = (ref.shape for ref in operation.step.inputs[:3])
+    values = operation.inputs[2]
+    if values and channel_dims(values.labels) == {len(value) - 1}:  # a single head, whose values pass through
+        operation.lock("mixes its channels in a matrix product", [x for x in operation.inputs[:2] if x])
+        return _counted(operation, math.prod(query[:-1]) * key[-2] * value[-1], values.labels)
     operands = []
     for labels, shape in (operand.aligned(len(query)) for operand in operation.operands):
         if 1 < shape[-3] < query[-3]:
