@@ -254,3 +254,11 @@ def test_a_literal_width_is_named_with_its_line_and_the_replacement():
     reason = locks(pk.Pruner(Wired(wiring, a=conv(3, 8), out=nn.Linear(288, 2)), None, images()))["a"]
     line = wiring.__code__.co_firstlineno + 2
     assert f"view(-1, 288))` (test_stated_sizes.py:{line})" in reason and "x.flatten(1)" in reason
+
+
+def test_code_that_insists_on_plain_integers_is_still_traced():
+    def wiring(m, x):
+        assert type(m.side) is int and type(x.shape[2]) is int
+        return x
+
+    assert prune_and_check(sized(wiring, side=6), images())[1].a.out_channels == 8

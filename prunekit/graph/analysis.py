@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -18,10 +19,12 @@ from .graph import Consumer, ConsumerInput, Graph, Term, factors
 from .grouping import find_groups, with_blocks
 from .labels import FREE, is_channel
 from .operators import Product
+from .plain import plain_constants
 from .profiling import Profile, profile, profile_example
-from .recording import Recorder, Usage, plain_constants
+from .recording import Recorder, Usage
 from .sandbox import sandbox
 from .sizes import SizeWatcher
+from .trace import Step
 
 
 def trace_model(
@@ -40,23 +43,10 @@ def trace_model(
     given, example = profile_example(model, layers, example)
     small, other, other_size = _two_batch_sizes(model, layers, example, given)
 
-    flow, constants = Flow(layers, stored_tensors(model)), plain_constants(model)
-    with sandbox(model):
-        free_blocks(model)
-        recorder = Recorder(model, layers, watched, flow.owned, constants)
-        try:
-            with SizeWatcher(recorder, layers.values(), small.size) as sizes:
-                steps = recorder.record(small)
-        except PruneError:
-            raise
-        except Exception as error:
-            raise PruneError(
-                f"The model runs, but cannot be traced: {brief(error)}. "
-                "Describe the block that fails with pk.register, or leave it out with `forward`."
-            ) from error
-    usage = replace(recorder.usage, reads_sizes=sizes.reads.widths, used_sizes=sizes.reads.paths)
+    flow = Flow(layers, stored_tensors(model))
+    steps, usage = _record(model, layers, watched, flow.owned, small)
     flow.follow(steps)
-    del steps, recorder
+    del steps
     graph, unit_of = find_groups(model, layers, flow, usage)
     if blocks:
         graph = with_blocks(graph, find_branches(model, small))
@@ -78,6 +68,31 @@ def trace_model(
     weight_macs = {key: amount / example.size for key, amount in given.macs.items() if isinstance(key, str)}
     graph = replace(graph, macs=macs, own_macs=own_macs, weight_macs=weight_macs)
     return replace(graph, consumers=consumers, norm_after=norm_after), small, usage
+
+
+def _record(
+    model: nn.Module, layers: dict[str, Layer], watched: Collection[str], owned: set[str], example: Example
+) -> tuple[list[Step], Usage]:
+    constants = plain_constants(model)
+    try:
+        with sandbox(model):
+            free_blocks(model)
+            recorder = Recorder(model, layers, watched, owned, constants)
+            with SizeWatcher(recorder, layers.values(), example.size) as sizes:
+                steps = recorder.record(example)
+        return steps, replace(recorder.usage, reads_sizes=sizes.reads.widths, used_sizes=sizes.reads.paths)
+    except PruneError:
+        raise
+    except Exception as error:
+        fault = error
+    # Some code insists on a plain int, or on its config's own class.
+    with sandbox(model), suppress(Exception):
+        recorder = Recorder(model, layers, watched, owned, constants)
+        return recorder.record(example), replace(recorder.usage, reads_sizes=True, used_sizes=None)
+    raise PruneError(
+        f"The model runs, but cannot be traced: {brief(fault)}. "
+        "Describe the block that fails with pk.register, or leave it out with `forward`."
+    ) from fault
 
 
 def _two_batch_sizes(

@@ -173,10 +173,8 @@ class Flow:
             case Call(layer, [(LayerAxis(), At(dim=-1 | None))], [_]) if operation.in_attention and _has_heads(
                 operands
             ):
-                for axis in layer.axes:
-                    self.couplings.lock(
-                        self.labels[axis], f"`{layer.name}` works within each head, whose size is fixed"
-                    )
+                reason = f"`{layer.name}` works within each head, whose size is fixed"
+                self.couplings.lock(np.concatenate([self.labels[own] for own in layer.axes]), reason)
                 self.within_heads.add(layer.name)
                 return [self.couplings.merge(operands[0].labels, [-1])]
             case Call(layer, reads, writes):

@@ -33,8 +33,8 @@ def next_weight(operation: Operation, weights: Weights, uses: WeightUses) -> Wei
         left, right = given
         operation.couplings.join(left.dims[-1].labels, right.dims[-2].labels)
         if operation.step.in_eval and operation.step.role is Role.MAIN:
-            labels = tuple(dim.labels for dim in (*left.dims[-2:], right.dims[-1]))
-            uses.products.append(Product(math.prod(result.shape) * left.ref.shape[-1], labels))
+            sides = tuple(dim.labels for dim in (*left.dims[-2:], right.dims[-1]))
+            uses.products.append(Product(math.prod(result.shape) * left.ref.shape[-1], sides))
         return Weight(result, (*left.dims[:-1], right.dims[-1]))
     dims = []
     for dim in range(-len(result.shape), 0):

@@ -1,5 +1,6 @@
 """Run the model and record its operators, with each known layer as one step."""
 
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator
@@ -15,8 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import PruneError, brief
 from ..rules import At, Layer, has_further_tensors
-from ..utils import find_attribute, floats_in, is_torchs, map_floats, plain_slots, slots, tensors_in
+from ..utils import find_attribute, floats_in, is_torchs, map_floats, own_methods, slots, tensors_in
 from .example import Example
+from .plain import unfit_plain_tensor
 from .profiling import note_shapes
 from .sandbox import Deterministic, intercept, replace_plain_tensors
 from .trace import (
@@ -35,11 +37,11 @@ from .trace import (
     Stored,
     Watched,
     caller,
+    can_carry,
     live_steps,
     operator_name,
     place_of,
 )
-from .unreached import other_forwards
 
 _PICKING = ("topk", "argmax", "max", "sort", "multinomial")
 
@@ -53,15 +55,17 @@ class Usage:
     shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
     training_error: str | None = None
     reads_sizes: bool = False  # whether the model's own Python code looked at a width
-    used_sizes: set[str] = field(default_factory=set)  # the paths of the integers that it computed with
+    used_sizes: set[str] | None = None  # the paths of the integers that it computed with, if those are known
     modules: set[str] = field(default_factory=set)  # those that ran and are not torch's, with or without a rule
     rewritten: set[str] = field(default_factory=set)  # the plain tensors that the forward pass changes
     routers: set[str] = field(default_factory=set)  # the modules inside which something was picked by its value
 
 
 class Recorder(TorchDispatchMode):
-    """Use inside a sandbox. `owned` has the keys of the tensors that belong to known layers, and `constants` those of
-    the plain tensors that could be cut.
+    """Use inside a sandbox.
+
+    `owned` has the keys of the tensors that belong to known layers, and `constants` those of the plain tensors that
+    could be cut.
     """
 
     def __init__(
@@ -90,7 +94,7 @@ class Recorder(TorchDispatchMode):
             if name in layers:
                 intercept(module, partial(self._around_layer, layers[name], has_further_tensors(module, layers[name])))
             if not is_torchs(module) and not (name in layers and layers[name].opaque):
-                intercept(module, partial(self._around_module, name, other_forwards(module)))
+                intercept(module, partial(self._around_module, name, _other_forwards(module)))
         for name in watched:
             intercept(model.get_submodule(name), partial(self._around_watched, name))
 
@@ -153,7 +157,7 @@ class Recorder(TorchDispatchMode):
         marked: dict[int, tuple[Tensor, Tensor]] = {}
         for key, table, name in slots(self.model):
             tensor, is_owned = table[name], key in self._owned
-            if not _can_carry(tensor):
+            if not can_carry(tensor):
                 continue
             ref = self.ref(tensor)
             if self._sources.get(key) == ref and (is_owned or ref.storage not in self._written):
@@ -176,7 +180,7 @@ class Recorder(TorchDispatchMode):
         return own
 
     def _source(self, mark: Mark, tensor: Tensor) -> Tensor:
-        if not _can_carry(tensor):
+        if not can_carry(tensor):
             return tensor
         with self._hiding():
             own = tensor.clone()
@@ -229,16 +233,8 @@ class Recorder(TorchDispatchMode):
             result = layer.map_outputs(note_result, result)
         call = Call(layer, [port for _, port in reads], [port for _, port in writes])
         # A layer whose result is dropped must still fit its input.
-        self._steps.append(
-            Step(
-                call,
-                [ref for ref, _ in reads],
-                [ref for ref, _ in writes],
-                True,
-                role=self._role,
-                modules=self._running,
-            )
-        )
+        inputs, outputs = [ref for ref, _ in reads], [ref for ref, _ in writes]
+        self._steps.append(Step(call, inputs, outputs, is_end=True, role=self._role, modules=self._running))
         return result
 
     def _around_watched(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
@@ -252,7 +248,7 @@ class Recorder(TorchDispatchMode):
 
     def ref(self, tensor: Tensor, new: bool = False) -> Ref:
         """`new` gives its storage a number, if it has none."""
-        if not _can_carry(tensor):
+        if not can_carry(tensor):
             return Ref(None, () if tensor.is_nested else tuple(tensor.shape), item_size=tensor.element_size())
         storage = tensor.untyped_storage()
         if new and storage not in self._storages:
@@ -293,7 +289,7 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if storages := {ref.storage for ref in inputs} - {None}:
             results = result if isinstance(result, list | tuple) else [result]
-            outputs = [self.ref(x, new=True) for x in results if isinstance(x, Tensor) and _can_carry(x)]
+            outputs = [self.ref(x, new=True) for x in results if isinstance(x, Tensor) and can_carry(x)]
             writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
             is_view = not writes and all(ref.storage in storages for ref in outputs)
             self._written.update(ref.storage for ref in outputs if writes)
@@ -304,24 +300,15 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-def plain_constants(model: nn.Module) -> set[str]:
-    """The keys of the plain tensors that have their memory to themselves. Call it outside a sandbox."""
-    found = {key: table[name] for key, table, name in (*slots(model), *plain_slots(model))}
-    dense = {key: x for key, x in found.items() if type(x) in (Tensor, nn.Parameter) and _can_carry(x)}
-    holders = Counter(x.untyped_storage().data_ptr() for x in dense.values())
-    alone = {key for key, x in dense.items() if holders[x.untyped_storage().data_ptr()] == 1 and not x.requires_grad}
-    return {key for key, *_ in plain_slots(model) if key in alone and all(dense[key].stride())}
-
-
-def unfit_plain_tensor(key: str) -> str:
-    return (
-        f"it is tied to `{key}`, a plain tensor that is rewritten, shared or kept in a container; "
-        "make that a buffer with register_buffer, or create it in forward from the layer's size"
-    )
-
-
-def _can_carry(tensor: Tensor) -> bool:
-    """Indices and masks are taken to fit whatever they meet, and the proof checks that."""
-    return (
-        (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided and not tensor.is_nested
-    )
+def _other_forwards(module: nn.Module) -> list[Callable[..., Any]]:
+    """Methods such as `forward_split` that can take the place of `forward`, and read an integer attribute."""
+    methods = {name: inspect.unwrap(x) for name, x in own_methods(type(module)).items() if "forward" in name}
+    if (main := methods.pop("forward", None)) is None:
+        return []
+    sizes = {name for name, value in vars(module).items() if type(value) is int and value > 1}
+    return [
+        getattr(module, name)
+        for name, method in methods.items()
+        if name not in main.__code__.co_names and sizes.intersection(method.__code__.co_names)
+        if method.__code__.co_argcount == main.__code__.co_argcount
+    ]

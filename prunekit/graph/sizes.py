@@ -170,6 +170,7 @@ def _integers(values: list[Any]) -> Iterator[Traced]:
 
 def _given_sizes(name: str, args: tuple, kwargs: Any, result: Any) -> Iterator[_Given]:
     x = args[0]
+    sizes: Any
 
     def argument(position: int, *keywords: str, default: Any = None) -> Any:
         return args[position] if position < len(args) else next((kwargs[k] for k in keywords if k in kwargs), default)

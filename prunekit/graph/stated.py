@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..rules import LayerAxis
 from .labels import FREE, compact, is_live
 from .trace import Factor, Ref, Summand
 
+Members = dict[LayerAxis, np.ndarray]  # the root of each index
 NOTHING = np.zeros(0, dtype=np.int64)
 
 

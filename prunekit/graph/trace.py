@@ -10,7 +10,8 @@ from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..rules import At, Layer, LayerAxis
 
@@ -152,6 +153,13 @@ class Step:
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         return [ref.shape for ref in self.outputs]
+
+
+def can_carry(tensor: Tensor) -> bool:
+    """Indices and masks are taken to fit whatever they meet, and the proof checks that."""
+    return (
+        (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided and not tensor.is_nested
+    )
 
 
 def live_steps(steps: Sequence[Step]) -> list[Step]:

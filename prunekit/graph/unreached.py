@@ -1,18 +1,17 @@
-"""What the example did not use, but other code will: attributes, tensors and experts that must shrink all the same."""
+"""What the example did not use, but other code will: attributes and parameters that must shrink all the same."""
 
-import inspect
 import re
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from types import FunctionType
-from typing import Any
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 from torch import nn
 
-from ..rules import Layer, LayerAxis
-from ..utils import is_torchs, join
+from ..rules import LayerAxis
+from ..utils import is_torchs, join, own_methods
+from .flow import Flow
 from .operators import Operand
-from .stated import Classes
+from .stated import Classes, Members, StatedSizes
 
 Boundaries = Mapping[tuple[str, bool], Operand]
 
@@ -21,36 +20,43 @@ _WIDTH = re.compile(
     r"_?((?P<input>in|input)|(?P<result>out|output)|num|n|embed|hidden)?_?(channels?|chs?|chans|planes|features|dim)"
     r"|hidden_size|d_model|(?P<groups>groups)"
 )
+_NOT_READERS = ("__init__", "extra_repr", "__repr__")
 
 
-def _methods(module: nn.Module) -> dict[str, FunctionType]:
-    bases = [base for base in reversed(type(module).__mro__) if not base.__module__.startswith("torch.")]
-    return {name: x for base in bases for name, x in vars(base).items() if isinstance(x, FunctionType)}
+def unreached_axes(
+    model: nn.Module, flow: Flow, used_sizes: Container[str] | None, classes: Classes, members: Members
+) -> tuple[Members, dict[str, list[np.ndarray]]]:
+    """Those that follow the groups without shaping them; and the parameters that could follow one of several."""
+    known = {path for axis in members for path in axis.attributes}
+    sizes = {} if used_sizes is None else dict(_named_widths(model, flow.boundaries, classes, used_sizes))
+    sizes |= StatedSizes([use for use in flow.sizes if use.is_aside], classes).follows
+    axes = {LayerAxis.of_size(path, len(roots)): roots for path, roots in sizes.items() if path not in known}
+    taken = flow.touched | {flow.canonical.get(span.key, span.key) for axis in members for span in axis.spans}
+    unsure = {}
+    for key, dim, found, is_clear in _untouched_parameters(model, flow.boundaries, classes, members, taken):
+        if is_clear:
+            axes[LayerAxis.of_tensor(key, dim, len(found[0]))] = found[0]
+        else:
+            unsure[key] = found
+    widths = np.bincount(classes.group_of[classes.group_of >= 0])
+    return {axis: roots for axis, roots in axes.items() if _is_even(roots, classes.group_of, widths)}, unsure
 
 
-def other_forwards(module: nn.Module) -> list[Callable[..., Any]]:
-    """Methods such as `forward_split` that can take the place of `forward`, and read an integer attribute."""
-    methods, sizes = (
-        _methods(module),
-        {name for name, value in vars(module).items() if type(value) is int and value > 1},
-    )
-    main = methods.pop("forward", None)
-    return [
-        getattr(module, name)
-        for name, method in (methods.items() if main else ())
-        if "forward" in name and main and name not in main.__code__.co_names and sizes & set(method.__code__.co_names)
-        if len(inspect.signature(method).parameters) == len(inspect.signature(main).parameters)
-    ]
+def _is_even(roots: np.ndarray, group_of: np.ndarray, widths: np.ndarray) -> bool:
+    """Whether it holds all the units of each of its groups, and equally often."""
+    distinct, counts = np.unique(roots[group_of[roots] >= 0], return_counts=True)
+    alike = Counter(zip(group_of[distinct], counts, strict=True))
+    return all(units == widths[group] for (group, _), units in alike.items())
 
 
-def named_widths(
+def _named_widths(
     model: nn.Module, boundaries: Boundaries, classes: Classes, taken: Container[str]
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Attributes that only other methods read, and that are named and valued as a module's input or output width."""
     for path, module in model.named_modules():
         if (path, False) not in boundaries and (path, True) not in boundaries:
             continue
-        methods = (x for name, x in _methods(module).items() if name not in ("__init__", "extra_repr", "__repr__"))
+        methods = (x for name, x in own_methods(type(module)).items() if name not in _NOT_READERS)
         for name in sorted({name for method in methods for name in method.__code__.co_names} & vars(module).keys()):
             value, word = vars(module)[name], _WIDTH.fullmatch(name)
             if word and type(value) is int and join(path, name) not in taken:
@@ -66,14 +72,14 @@ def _is_depthwise(module: nn.Module, groups: int) -> bool:
     )
 
 
-def untouched_parameters(
+def _untouched_parameters(
     model: nn.Module,
     boundaries: Boundaries,
     classes: Classes,
     axes: Mapping[LayerAxis, np.ndarray],
     taken: Container[str],
-) -> Iterator[tuple[str, int, list[np.ndarray]]]:
-    """Each with its dimension that has the length of some channels, and the roots of the nearest such channels."""
+) -> Iterator[tuple[str, int, list[np.ndarray], bool]]:
+    """Each with its last dimension, the nearest channels of that length, and whether it is clear that it holds them."""
     ran = {path for path, _ in boundaries}
     for key, parameter in model.named_parameters():
         path, dims = key.rpartition(".")[0], [dim for dim, size in enumerate(parameter.shape) if size > 1]
@@ -86,8 +92,7 @@ def untouched_parameters(
         beside = [x for axis, x in inside.items() if axis.is_tensor and axis.layer.rpartition(".")[0] == path]
         at_ends = _widths([boundaries.get((path, side)) for side in (False, True)], classes, length)
         if found := at_ends or [x for x in beside or inside.values() if x.any()]:
-            is_clear = _agree(found) and (at_ends or beside or len(dims) == 1)
-            yield key, dim, found[:1] if is_clear else [*found, found[0]]
+            yield key, dim, found, _agree(found) and bool(at_ends or beside or len(dims) == 1)
 
 
 def _widths(operands: Sequence[Operand | None], classes: Classes, length: int) -> list[np.ndarray]:
@@ -97,28 +102,3 @@ def _widths(operands: Sequence[Operand | None], classes: Classes, length: int) -
 
 def _agree(found: Sequence[np.ndarray]) -> bool:
     return bool(found) and all(np.array_equal(roots, found[0]) for roots in found)
-
-
-def idle_experts(
-    model: nn.Module,
-    layers: Mapping[str, Layer],
-    ran: Container[str],
-    routers: Container[str],
-    roots: Mapping[LayerAxis, np.ndarray],
-) -> Iterator[tuple[LayerAxis, LayerAxis]]:
-    """The outer axes of experts that no token was routed to, each with its twin in an expert that ran."""
-    for path, experts in model.named_modules():
-        if not isinstance(experts, nn.ModuleList | nn.ModuleDict) or path.rpartition(".")[0] not in routers:
-            continue
-        members = {
-            name: [layer for key, layer in layers.items() if f"{key}.".startswith(f"{join(path, name)}.")]
-            for name in experts._modules
-        }
-        busy = [own for own in members.values() if any(layer.name in ran for layer in own)]
-        for own in (own for own in members.values() if own not in busy):
-            ours = [axis for layer in own for axis in layer.axes]
-            twins = ([axis for layer in other for axis in layer.axes] for other in busy)
-            if theirs := next((axes for axes in twins if len(axes) == len(ours)), None):
-                outside = np.concatenate([x for axis, x in roots.items() if axis not in theirs] or [np.zeros(0)])
-                pairs = zip(ours, theirs, strict=True)
-                yield from ((a, b) for a, b in pairs if a.spec.size == b.spec.size and np.isin(roots[b], outside).any())

@@ -15,6 +15,8 @@ from typing import Any
 
 from torch import nn
 
+from ..utils import own_methods
+
 PERMIT = "_prunekit_adapted"  # pk.adapt sets it
 PREFIX = "freed_"  # of each attribute, followed by the method, the variable and the number of its use there
 LOOKUP = "_freed_length"
@@ -26,7 +28,7 @@ def can_be_freed(module: nn.Module) -> bool:
     kind: Any = type(module)
     if kind.__module__.startswith(("torch.", "prunekit.")) or next(module.children(), None) is None:
         return False
-    names = [*vars(module), *(name for method in _methods(kind).values() for name in method.__code__.co_names)]
+    names = [*vars(module), *(name for method in own_methods(kind).values() for name in method.__code__.co_names)]
     return any(sign in name.lower() for name in names for sign in _SIGNS) and bool(freed_class(kind)._freed_uses)
 
 
@@ -34,7 +36,8 @@ def free_blocks(model: nn.Module) -> None:
     """Those that pk.adapt has seen. There is no undo, so call it inside a sandbox."""
     for module in model.modules():
         if getattr(module, PERMIT, False):
-            module.__class__ = freed_class(type(module))
+            kind: Any = type(module)
+            module.__class__ = freed_class(kind)
 
 
 def is_freed_length(module: Any, name: str) -> bool:
@@ -49,8 +52,8 @@ def freed_class(kind: type) -> Any:
     if "_freed_uses" in vars(kind):
         return kind
     methods, uses = {}, set[str]()
-    for name, method in _methods(kind).items():
-        if found := _rewritten(method):
+    for name, method in own_methods(kind).items():
+        if not name.startswith("__") and (found := _rewritten(method)):
             methods[name] = found[0]
             uses |= found[1]
 
@@ -70,14 +73,6 @@ def _lookup(self: nn.Module, name: str, length: Any) -> Any:
     return getattr(self, name) if name in self.__dict__ else length
 
 
-def _methods(kind: type) -> dict[str, FunctionType]:
-    found = {}
-    for base in reversed(kind.__mro__):
-        for name, value in vars(base).items():
-            found[name] = value if not base.__module__.startswith("torch.") else None
-    return {name: x for name, x in found.items() if isinstance(x, FunctionType) and not name.startswith("__")}
-
-
 def _rewritten(method: FunctionType) -> tuple[FunctionType, set[str]] | None:
     code = method.__code__
     if not code.co_argcount or not {"shape", "size"} & set(code.co_names):
@@ -85,7 +80,8 @@ def _rewritten(method: FunctionType) -> tuple[FunctionType, set[str]] | None:
     if not (tree := _source_of(method)):
         return None
     definitions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
-    definition = next((x for x in definitions if [*x.decorator_list, x][0].lineno == code.co_firstlineno), None)
+    starts = {(x.decorator_list[0] if x.decorator_list else x).lineno: x for x in definitions}
+    definition = starts.get(code.co_firstlineno)
     if definition is None:
         return None
     rewriter = _Rewriter(definition, code.co_varnames[0])
@@ -138,7 +134,7 @@ class _Rewriter(ast.NodeTransformer):
         targets = [target for target, parts in values if any(map(_reads_shape, parts))]
         self.lengths = {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
 
-    def visit(self, node: ast.AST) -> Any:
+    def visit(self, node: Any) -> Any:
         if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             return node
         if isinstance(node, ast.Name) and node.id in self.lengths - {self.owner}:

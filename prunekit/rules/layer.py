@@ -48,6 +48,16 @@ class LayerAxis:
     spans: tuple[Span, ...]
     attributes: dict[str, Any]
 
+    @classmethod
+    def of_size(cls, path: str, size: int) -> "LayerAxis":
+        return cls(path, Axis(size), (), {path: size})
+
+    @classmethod
+    def of_tensor(cls, key: str, dim: int, size: int, role: Role = "other") -> "LayerAxis":
+        place = [At(key, dim)]
+        spec = Axis(size, filters=place * (role == "filter"), columns=place * (role == "column"))
+        return cls(key, spec, (Span(key, dim, role=role, owner=key.rpartition(".")[0]),), {})
+
     @property
     def is_stated_size(self) -> bool:
         """Whether it is an attribute that tracing found, and no rule. It is then named after that attribute."""

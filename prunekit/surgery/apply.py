@@ -107,7 +107,7 @@ def _set_sizes(journal: Journal, model: nn.Module, sizes: Mapping[str, Any]) -> 
         elif not isinstance(size, int):
             size = type(getattr(owner, name))(size)
         elif is_freed_length(owner, name):
-            journal.assign(owner, "__class__", freed_class(type(owner)))
+            journal.assign(owner, "__class__", freed_class(owner.__class__))
         journal.assign(owner, name, size)
     for conv, depthwise in convs.items():
         if looks_depthwise(conv) != depthwise:

@@ -75,7 +75,7 @@ def inferred_sizes(
         for number, slope in slopes if len(slopes) == 1 else ():
             found[number].add((shapes[key][dim] - constant) / slope)
     widths = [min(found[number], default=width) for number, width in enumerate(graph.traced_widths)]
-    sizes = {}
+    sizes: dict[str, int] = {}
     for axis, units in graph.units.items():
         if axis.recorded and (length := round(graph.extent(units).at(widths))) < len(units):  # type: ignore[arg-type]
             sizes |= {path: axis.attributes_at(length)[path] for path in axis.recorded}

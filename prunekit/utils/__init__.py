@@ -8,6 +8,7 @@ from .modules import (
     is_stock,
     is_torchs,
     join,
+    own_methods,
     plain_name,
     plain_slots,
     slots,

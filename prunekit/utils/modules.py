@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -59,6 +60,16 @@ def full_precision(model: nn.Module) -> Iterator[None]:
 
 def is_torchs(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.")
+
+
+def own_methods(kind: type) -> dict[str, FunctionType]:
+    """Those that a module's class does not inherit from torch."""
+    found = {name: (base, x) for base in reversed(kind.__mro__) for name, x in vars(base).items()}
+    return {
+        name: x
+        for name, (base, x) in found.items()
+        if isinstance(x, FunctionType) and not base.__module__.startswith("torch.")
+    }
 
 
 def is_stock(module: nn.Module) -> bool:

@@ -6,15 +6,12 @@ too faint to show and no depth lets errors grow. Two things are then checked:
 - between layers: every argument equals the whole model's, less the removed channels;
 - in a layer: sliced, it computes what the whole layer computes with the removed columns zeroed.
 
-Together they say that slicing equals zeroing. Weights are random, exist for one layer at a time, and
-are cut by the same `apply` as a prune.
+Together they say that slicing equals zeroing. Weights are random, and are cut by the same `apply` as a prune.
+A functional layer lies between layers, so there the whole model has the removed columns zeroed.
 """
 
-import math
 import traceback
-import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,28 +26,14 @@ from ..graph.example import Example
 from ..graph.graph import Graph
 from ..graph.sandbox import Deterministic, intercept, replace_plain_tensors, sandbox
 from ..graph.trace import is_users, package_of, quoted
-from ..rules import At, Layer, LayerAxis, refresh, spread
-from ..surgery.apply import apply
-from ..surgery.journal import Cuts
-from ..surgery.plan import Plan, plan_between
-from ..utils import (
-    floats_in,
-    full_precision,
-    get_attribute,
-    is_stock,
-    map_tensors,
-    plain_slots,
-    slots,
-    take,
-    tensors_in,
-)
+from ..rules import At, Layer, LayerAxis, spread
+from ..utils import floats_in, full_precision, get_attribute, is_stock, map_tensors, take, tensors_in
+from .stand_ins import Noise, StandIns, enclosing, hollow
 from .statistics import constant_statistics
 
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
 LARGEST_CHECKED_WEIGHT = 1 << 20
 MOST_CHECKED_MACS = 1 << 25
-LARGEST_STACK = 1 << 16  # of experts' weights: in a larger one, a single matrix stands for them all
-DRAWS, LONGEST_POOL = 1_000_003, 1 << 22  # of noise: its period, and the most that is kept between layers
 
 
 class _Mismatch(Exception):
@@ -73,40 +56,24 @@ class Probe:
     def __init__(self, model: nn.Module, example: Example, graph: Graph, training: bool, dtype: torch.dtype):
         self.model, self.example, self.graph, self.training, self.dtype = model, example, graph, training, dtype
         self.tolerance = 1e-9 if dtype == torch.float64 else 2e-4
-        # Drawn here, since random operators give constants during a probe.
-        draws = torch.randn(DRAWS, generator=torch.Generator().manual_seed(0)).to(dtype)
-        self._pools = {draws.device: draws}
-        held = [*slots(model), *(slot for slot in plain_slots(model) if slot[0] in graph.layouts)]
-        self._real = {key: table[name] for key, table, name in held if table[name].is_floating_point()}
-        self._slots = {key: (table, name) for key, table, name in held if key in self._real}
-        self._modules = dict(model.named_modules())
-        self._blocks = _checked_layers(graph)
-        self._keys = _by_block(self._blocks, {key: key for key in self._real})
-        self._axes = _by_block(self._blocks, {axis: axis.layer for axis in graph.units})
+        self._modules, self._blocks, self._noise = dict(model.named_modules()), _checked_layers(graph), Noise(dtype)
+        self._weights = StandIns(model, graph, self._blocks, self._noise)
+        self._columns = [graph.units[axis] for axes in self._weights.functional_columns.values() for axis in axes]
         self._large: set[str] = set()
         self._passed: set[tuple] = set()  # a search for faults meets the same cut of a layer many times
-        self._columns = {axis: units for axis, units in graph.units.items() if axis.is_tensor and axis.spec.columns}
-        stacks = {x.layer for x in graph.units if x.is_tensor and (x.spec.columns or x.spec.filters)}
-        stacks = {key for key in stacks if self._real[key].dim() == 3}
-        self._stacks = {
-            k for k in stacks - graph.exposed if 0 not in graph.layouts[k] and self._real[k].numel() > LARGEST_STACK
-        }
-        self._exposed = {block for block, keys in self._keys.items() if graph.exposed.intersection(keys)}
         self._record(graph.whole())
 
     def _record(self, zeroed: np.ndarray) -> None:
         """Run the whole model, with those columns of functional layers zeroed that the mask leaves out."""
         self._calls: list[_Call] = []
-        self._recording, self._zeroed = True, zeroed
-        try:
-            self._outputs = self._run(self.graph.whole(), thorough=False)
-        finally:
-            self._recording = False
+        self._zeroed = ~self.graph.whole()  # so that a run which fails is not compared with
+        self._outputs = self._run(self.graph.whole(), False, zeroed)
+        self._zeroed = zeroed
 
     def fault(self, mask: np.ndarray, thorough: bool) -> str | None:
         """What goes wrong with only these units, if anything."""
         try:
-            if any((mask[units] != self._zeroed[units]).any() for units in self._columns.values()):
+            if any((mask[units] != self._zeroed[units]).any() for units in self._columns):
                 self._record(mask)
             outputs = self._run(mask, thorough)
             if self._position != len(self._calls) or len(outputs) != len(self._outputs):
@@ -119,19 +86,15 @@ class Probe:
             return f"{_last_line(error) or 'the model'} fails with {brief(error)}"
         return None
 
-    def _run(self, mask: np.ndarray, thorough: bool) -> list[Tensor]:
-        self._mask, self._position, self._busy = mask, 0, False
-        self._plan = plan_between(self.graph, self.graph.whole(), mask)
-        self._cuts = self._plan.by_key()
+    def _run(self, mask: np.ndarray, thorough: bool, zeroed: np.ndarray | None = None) -> list[Tensor]:
+        self._mask, self._position, self._busy, self._recording = mask, 0, False, zeroed is not None
         # Torch's own layers are recomputed in one probe, and the others in every eval probe and one in training.
         stock, others = thorough and not self.training, thorough or not self.training
         self._due = {n for n in self._blocks if (stock if is_stock(self._modules[n]) else others)} - self._large
         with sandbox(self.model), _computing_in(self.dtype, self.model):
             deterministic = Deterministic(self.model, self.dtype)
             replace_plain_tensors(self.model, lambda _, tensor: tensor.to(self.dtype))
-            self._install(None, sliced=True)
-            for block in self._blocks:
-                self._release(block)
+            self._weights.begin(mask, zeroed)
             for name, layer in self._blocks.items():
                 intercept(self._modules[name], partial(self._around, layer))
             with deterministic, constant_statistics(self.graph):
@@ -168,10 +131,10 @@ class Probe:
             self._large.add(layer.name)
             result = _shaped_like_result(self._modules[layer.name], forward, args, kwargs)
         elif self._recording or call.has_extras:
-            with self._weights(layer.name, sliced=True):
+            with self._weights.installed(layer.name, sliced=True):
                 result = forward(*args, **kwargs)
         if self._recording:
-            call.result = layer.map_outputs(lambda x, *_: _hollow(x, x.shape), result)
+            call.result = layer.map_outputs(lambda x, *_: hollow(x, x.shape), result)
             call.has_extras = bool(floats_in(layer.map_outputs(lambda x, _, port: None if port else x, result)))
         whole = enumerate(floats_in(call.result))
 
@@ -212,8 +175,8 @@ class Probe:
         return (x.reshape(shape) @ weights).sum((0, 2))
 
     def _check_layer(self, layer: Layer, call: _Call, forward: Callable[..., Any], args: tuple, kwargs: Any) -> None:
-        changed = [axis for axis in self._axes[layer.name] if not self._mask[self.graph.units[axis]].all()]
-        case = layer.name, *(self._mask[self.graph.units[axis]].tobytes() for axis in self._axes[layer.name])
+        changed = [axis for axis in self._weights.axes[layer.name] if not self._mask[self.graph.units[axis]].all()]
+        case = layer.name, *(self._mask[self.graph.units[axis]].tobytes() for axis in self._weights.axes[layer.name])
         if not changed or case in self._passed:
             return
         shapes = enumerate(shape for shape, _ in call.inputs)
@@ -224,11 +187,11 @@ class Probe:
 
         args, kwargs = layer.map_inputs(whole, args, kwargs)
         sliced_args, sliced_kwargs = layer.map_inputs(lambda *port: self._narrow(*port).clone(), args, kwargs)
-        with self._weights(layer.name, sliced=False):
+        with self._weights.installed(layer.name, sliced=False):
             want = layer.map_outputs(
                 lambda x, axis, port: port and self._narrow(x, axis, port), forward(*args, **kwargs)
             )
-        with self._weights(layer.name, sliced=True):
+        with self._weights.installed(layer.name, sliced=True):
             got = layer.map_outputs(lambda x, _, port: port and x, forward(*sliced_args, **sliced_kwargs))
         # Statistics across the channels are bound to change, so there only the shapes must agree.
         exact = all(axis.spec.exact for axis in changed)
@@ -244,74 +207,6 @@ class Probe:
             got, want = (x.to(self.dtype).nan_to_num(1, 2, -2) for x in (got, want))
             if not (got - want).abs().max() <= self.tolerance * want.square().mean().sqrt():
                 raise _Mismatch(f"{what} differs from what zeroing the channels gives")
-
-    @contextmanager
-    def _weights(self, block: str, sliced: bool) -> Iterator[None]:
-        self._install(block, sliced)
-        yield
-        self._release(block)
-
-    def _install(self, block: str | None, sliced: bool) -> None:
-        """Give a layer random tensors: cut as a prune would cut them, or whole with the removed columns zeroed."""
-        for key in self._keys[block]:
-            table, name = self._slots[key]
-            table[name] = self._random(self.graph.canonical.get(key, key))
-        if sliced:
-            cuts = [cut._replace(key=key) for key in self._keys[block] for cut in self._cuts_of(key).values()]
-            apply(Plan({}, cuts, self._sizes(block, self._plan.sizes)), self.model)
-        else:
-            apply(Plan({}, [], self._sizes(block, {})), self.model)
-            self._zero_columns([axis for axis in self._axes[block] if not axis.is_tensor], self._mask)
-        if self._recording:
-            self._zero_columns([axis for axis in self._axes[block] if axis.is_tensor], self._zeroed)
-        for key in self._stacks.intersection(self._keys[block]):
-            table, name = self._slots[key]
-            table[name] = table[name].expand(len(self._real[key]), -1, -1)
-        for owner in {key.rpartition(".")[0] for key in self._keys[block]}:
-            refresh(self._modules[owner])
-
-    def _zero_columns(self, axes: list[LayerAxis], mask: np.ndarray) -> None:
-        for axis, span in ((each, span) for each in axes for span in each.spans_of("column")):
-            table, name = self._slots[span.key]
-            gone = np.flatnonzero(~spread(mask[self.graph.units[axis]], span.repeat, span.inner))
-            table[name].index_fill_(span.dim, torch.as_tensor(gone, device=table[name].device), 0)
-
-    def _release(self, block: str) -> None:
-        """Between its calls a layer has the planned shapes and no values, unless other code reads them."""
-        if self._modules[block]._forward_pre_hooks or block in self._exposed:
-            return self._install(block, sliced=True)
-        for key in self._keys[block]:
-            (table, name), cuts, real = self._slots[key], self._cuts_of(key), self._real[key]
-            shape = [len(cuts[dim].keep) if dim in cuts else size for dim, size in enumerate(real.shape)]
-            table[name] = _hollow(real, shape, self.dtype)
-        apply(Plan({}, [], self._sizes(block, self._plan.sizes)), self.model)
-
-    def _cuts_of(self, key: str) -> Cuts:
-        return self._cuts.get(self.graph.canonical.get(key, key), {})
-
-    def _sizes(self, block: str | None, planned: Mapping[str, Any]) -> dict[str, Any]:
-        whole = (axis.attributes_at(len(self.graph.units[axis])) for axis in self._axes[block])
-        return {path: planned.get(path, size) for sizes in whole for path, size in sizes.items()}
-
-    def _random(self, key: str) -> Tensor:
-        real = self._real[key]
-        if not real.numel() or (not isinstance(real, nn.Parameter) and key not in self.graph.layouts):
-            return real.detach().to(self.dtype, copy=True)  # a table or a mask, whose values may steer the model
-        tensor = self._noise(key, (1, *real.shape[1:]) if key in self._stacks else real.shape, real.device)
-        if sum(size > 1 for size in real.shape) <= 1:
-            return tensor.abs() + 0.5  # scales and variances
-        return tensor * (len(real) / real.numel()) ** 0.5
-
-    def _noise(self, seed: str, shape: Any, device: torch.device) -> Tensor:
-        """Repeatable noise, as a view that must not be written."""
-        if device not in self._pools:
-            self._pools[device] = next(iter(self._pools.values()))[:DRAWS].to(device)
-        pool, start, count = self._pools[device], zlib.crc32(seed.encode()) % 200_003, math.prod(shape)
-        if start + count > len(pool):
-            pool = pool[:DRAWS].repeat((start + count) // DRAWS + 1)
-            if len(pool) <= LONGEST_POOL:
-                self._pools[device] = pool
-        return pool[start : start + count].view(shape)
 
     def _dim(self, axis: LayerAxis | None, port: At | None, tensor: Tensor) -> int | None:
         if axis is None or port is None:
@@ -343,10 +238,6 @@ def precise_probe(model: nn.Module, example: Example, graph: Graph, training: bo
         return Probe(model, example, graph, training, torch.float32)
 
 
-def _hollow(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.ones((), dtype=dtype or like.dtype, device=like.device).expand(shape)
-
-
 def _is_large(module: nn.Module, inputs: list[Tensor]) -> bool:
     plain = isinstance(module, nn.Linear | nn.Embedding | nn.modules.conv._ConvNd) and is_stock(module)
     weight = module._parameters.get("weight")
@@ -362,13 +253,7 @@ def _shaped_like_result(module: nn.Module, forward: Callable[..., Any], args: tu
     module._parameters.update(on_meta)
     shape = forward(*args, **kwargs).shape
     module._parameters.update(weights)
-    return _hollow(get_attribute(module, "weight"), shape)
-
-
-def _enclosing(path: str, names: Any) -> list[str]:
-    """Those of `names` that are the path or hold it, outermost first."""
-    parts = path.split(".")
-    return [name for end in range(len(parts) + 1) if (name := ".".join(parts[:end])) in names]
+    return hollow(get_attribute(module, "weight"), shape)
 
 
 def _checked_layers(graph: Graph) -> dict[str, Layer]:
@@ -378,16 +263,9 @@ def _checked_layers(graph: Graph) -> dict[str, Layer]:
     return {
         name: layer
         for name, layer in opaque.items()
-        if _enclosing(name, opaque)[0] == name
-        and (not _enclosing(name, sealed) or any(axis in graph.units for axis in layer.axes))
+        if enclosing(name, opaque)[0] == name
+        and (not enclosing(name, sealed) or any(axis in graph.units for axis in layer.axes))
     }
-
-
-def _by_block(blocks: dict[str, Layer], paths: dict[Any, str]) -> dict[str | None, list[Any]]:
-    found = defaultdict(list)
-    for item, path in paths.items():
-        found[next(iter(_enclosing(path, blocks)), None)].append(item)
-    return found
 
 
 @contextmanager

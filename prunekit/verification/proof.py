@@ -13,6 +13,7 @@ from ..graph.graph import ChannelGroup, Graph, terms_from_lists
 from ..graph.recording import Usage
 from ..rules import is_built_in, rule_for
 from ..runtime.ranks import Ranks
+from ..utils import get_attribute
 from .blocks import prove_blocks
 from .hazards import raise_floors
 from .probe import Probe, precise_probe
@@ -45,7 +46,7 @@ def _misfits(model: nn.Module, traced: Graph, proven: Graph) -> set[str]:
     """The attention blocks that only look like a layout which a built-in rule knows. Their operators tell more."""
     failed = (new for old, new in zip(traced.groups, proven.groups, strict=True) if new.locked and not old.locked)
     names = {axis.layer for group in failed for axis in group.axes if axis.spec.sealed}
-    return {name for name in names if is_built_in(rule_for(type(model.get_submodule(name))))}
+    return {name for name in names if is_built_in(rule_for(get_attribute(model, name).__class__))}
 
 
 def _warn_of_idle_layers(graph: Graph, usage: Usage) -> None:
