@@ -57,7 +57,7 @@ def partly_rotary(m, q, k, v):
 
 
 def normalised(m, q, k, v):
-    return by_matmul(m, m.norm(q), F.normalize(k, dim=-1), v)
+    return by_matmul(m, m.norm(q), F.normalize(k, dim=-1), m.turn(v))
 
 
 def relative(m, q, k, v):
@@ -75,7 +75,7 @@ def attention(core, shared=1, split=heads):
 
     def build():
         layers = {name: nn.Linear(6, 4 * SIZE * (shared if name == "q" else 1)) for name in "qkv"}
-        layers |= {"norm": nn.LayerNorm(SIZE)} if core is normalised else {}
+        layers |= {"norm": nn.LayerNorm(SIZE), "turn": nn.Linear(SIZE, SIZE)} if core is normalised else {}
         tensors = {"table": nn.Parameter(torch.randn(9, 4)), "frequencies": torch.linspace(0.1, 1, SIZE)}
         return Wired(wiring, **layers, out=nn.Linear(4 * SIZE * shared, 3), **tensors)
 

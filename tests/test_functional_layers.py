@@ -96,6 +96,12 @@ def test_a_fixed_transform_is_not_pruned():
     assert "`basis`, which is not a Parameter" in locks(pk.Pruner(model, None, torch.randn(3, 5)))["a"]
 
 
+def test_weights_that_share_memory_are_not_cut_apart():
+    model = between(lambda m, x: F.conv2d(F.conv2d(x, m.a).tanh(), m.b), after=8, a=(8, 8, 1, 1), b=(8, 8, 1, 1))()
+    model[1].b.data = model[1].a.data
+    assert "share memory" in locks(pk.Pruner(model, None, images()))["0"]
+
+
 def test_scores_equal_those_of_the_same_layer_as_a_module():
     functional = between(lambda m, x: F.conv2d(x, m.weight * 0.5), weight=(12, 8, 3, 3))()
     plain, x = copy.deepcopy(functional), images()

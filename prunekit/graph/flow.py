@@ -59,6 +59,7 @@ class Flow:
             if others and any(axis.spec.sealed for axis in (first, *(axis for axis, _ in others))):
                 self._sealed.update([first, *(axis for axis, _ in others)])
         self._declared = {place: labels for place, ((_, labels), *_) in sharers.items()}
+        self._aliased: dict[str, str] = {}  # by key: why its channels are locked
         self._lock_aliases(tensors)
 
     @property
@@ -69,10 +70,8 @@ class Flow:
     def follow(self, steps: list[Step]) -> None:
         storages: dict[int | None, StorageLabels] = defaultdict(StorageLabels)
         last_use = {ref.storage: step for step in steps for ref in (*step.inputs, *step.outputs)}
-        sealed = {
-            key for key, first in self.canonical.items() if self._sealed.intersection(self._owners.get(first, ()))
-        }
-        self._holds_weight = find_weights(steps, sealed)
+        sealed = {key for key, axes in self._owners.items() if self._sealed.intersection(axes)}
+        self._holds_weight = find_weights(steps, {key for key, first in self.canonical.items() if first in sealed})
         products = (step for step in steps if step.place and operator_name(step.action).startswith(_ATTENTION))
         self._attention = {module for step in products for module in step.modules[-1:]}
         for step in steps:
@@ -115,13 +114,9 @@ class Flow:
         def labels(ref: Ref, dim: int) -> np.ndarray:
             """Along that dimension first."""
             operand, weight = inputs[position := step.inputs.index(ref)], weights[position]
-            return (
-                weight.dims[dim].labels
-                if weight
-                else np.moveaxis(operand.labels, dim, 0)
-                if operand
-                else np.array([FREE])
-            )
+            if weight:
+                return weight.dims[dim].labels
+            return np.moveaxis(operand.labels, dim, 0) if operand else constant(FREE, 1)
 
         mark = step.action
         factors = [x for summand in mark.summands for x in summand.factors + summand.divisors]
@@ -139,7 +134,9 @@ class Flow:
         for dim, size in enumerate(step.shapes[0]):
             if (key, dim) not in self.weight_labels and size > 1:
                 self.weight_labels[key, dim] = self.couplings.new(size)
-                self.couplings.join(self.weight_labels[key, dim], self._declared.get((key, dim), np.array([FREE])))
+                self.couplings.join(self.weight_labels[key, dim], self._declared.get((key, dim), constant(FREE, 1)))
+                if key in self._aliased:
+                    self.couplings.lock(self.weight_labels[key, dim], self._aliased[key])
             dims.append(Dim(self.weight_labels[key, dim], ((key, dim),)) if size > 1 else Dim())
         return Weight(step.outputs[0], tuple(dims))
 
@@ -170,13 +167,8 @@ class Flow:
                 labels = self._stored(self._touch(step), step.shapes[0])
                 joined(operation, [Operand(labels, step.shapes[0]), *operands], labels.ndim)
                 return [labels]
-            case Call(layer, [(LayerAxis(), At(dim=-1 | None))], [_]) if operation.in_attention and _has_heads(
-                operands
-            ):
-                reason = f"`{layer.name}` works within each head, whose size is fixed"
-                self.couplings.lock(np.concatenate([self.labels[own] for own in layer.axes]), reason)
-                self.within_heads.add(layer.name)
-                return [self.couplings.merge(operands[0].labels, [-1])]
+            case Call(layer, [(LayerAxis(), At(dim=-1 | None))], [_]) if _has_heads(operation):
+                return [self._within_heads(layer, operation)]
             case Call(layer, reads, writes):
                 for argument, (axis, port) in zip(operation.inputs, reads, strict=True):
                     if argument:
@@ -187,6 +179,16 @@ class Flow:
                     self.watched[name] += [operand.labels for operand in operands]
                 return []
         return apply_rule(operation) if all(step.shapes[0]) else []
+
+    def _within_heads(self, layer: Layer, operation: Operation) -> np.ndarray:
+        """The heads pass through a layer that is applied to each by itself, such as a norm of the queries."""
+        step, reason = operation.step, f"`{layer.name}` works within each head, whose size is fixed"
+        self.couplings.lock(np.concatenate([self.labels[axis] for axis in layer.axes]), reason)
+        self.within_heads.add(layer.name)
+        heads = self.couplings.merge(operation.operands[0].labels, [-1])
+        if step.in_eval and step.role is Role.MAIN and any(axis.spec.columns for axis in layer.axes):
+            self.products.append(Product(math.prod(step.shapes[0]) * step.inputs[0].shape[-1], (heads.ravel(),)))
+        return heads
 
     def _stored(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
         declared = [dim for dim in range(len(shape)) if (key, dim) in self._declared]
@@ -257,10 +259,12 @@ class Flow:
         for keys in map(sorted, addresses.values()):
             if len(keys) > 1:
                 reason = f"`{keys[0]}` and `{keys[1]}` share memory; tie them by assigning one Parameter to both"
+                self._aliased |= dict.fromkeys(keys, reason)
                 for axis in (axis for key in keys for axis in self._owners.get(key, ())):
                     self.couplings.lock(self.labels[axis], reason)
 
 
-def _has_heads(operands: list[Operand]) -> bool:
-    """Whether the channels of the one argument differ along its last dimension and along another."""
-    return len(operands) == 1 and {operands[0].labels.ndim - 1} < channel_dims(operands[0].labels)
+def _has_heads(operation: Operation) -> bool:
+    """Whether the channels of its one argument differ along the last dimension and along another."""
+    found = [x.labels for x in operation.operands]
+    return operation.in_attention and len(found) == 1 and {found[0].ndim - 1} < channel_dims(found[0])

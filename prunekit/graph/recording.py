@@ -234,7 +234,8 @@ class Recorder(TorchDispatchMode):
         call = Call(layer, [port for _, port in reads], [port for _, port in writes])
         # A layer whose result is dropped must still fit its input.
         inputs, outputs = [ref for ref, _ in reads], [ref for ref, _ in writes]
-        self._steps.append(Step(call, inputs, outputs, is_end=True, role=self._role, modules=self._running))
+        context: Any = {"in_eval": self._in_eval, "role": self._role, "modules": self._running}
+        self._steps.append(Step(call, inputs, outputs, is_end=True, **context))
         return result
 
     def _around_watched(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
