@@ -56,6 +56,14 @@ def partly_rotary(m, q, k, v):
     return by_matmul(m, turned(q), turned(k), v)
 
 
+def complex_rotary(m, q, k, v):
+    def turned(x):
+        turn = torch.polar(x.new_ones(2), m.frequencies[:2])
+        return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turn).flatten(3)
+
+    return by_matmul(m, turned(q), turned(k), v)
+
+
 def normalised(m, q, k, v):
     return by_matmul(m, m.norm(q), F.normalize(k, dim=-1), m.turn(v))
 
@@ -85,7 +93,10 @@ def attention(core, shared=1, split=heads):
 @pytest.mark.parametrize(
     ("core", "shared"),
     [
-        *((core, 1) for core in (by_matmul, by_einsum, folded, fused, rotary, partly_rotary, relative, linear)),
+        *(
+            (core, 1)
+            for core in (by_matmul, by_einsum, folded, fused, rotary, partly_rotary, complex_rotary, relative, linear)
+        ),
         (fused, 2),
         (normalised, 1),
     ],
@@ -218,3 +229,107 @@ def test_an_einops_layer_with_the_number_of_heads():
 def test_a_single_head_loses_channels_of_its_values(core):
     groups, model = prune_and_check(attention(core, split=lambda x: x[:, None]), torch.randn(2, 5, 6))
     assert "matrix product" in groups["q"].locked and model.v.out_features == 8
+
+
+class Branching(Tied):
+    def forward(self, x, other=False):
+        count, tokens, width = x.shape
+        if other:
+            q, k, v = (y.view(count, tokens, -1, width // self.heads).transpose(1, 2) for y in self.qkv(x).chunk(3, -1))
+        else:
+            q, k, v = self.qkv(x).view(count, tokens, 3, self.heads, width // self.heads).permute(2, 0, 3, 1, 4)
+        return self.project(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+def test_a_length_that_an_unreached_branch_uses_too_is_not_freed():
+    model = pk.adapt(nn.Sequential(nn.Linear(6, 16), Branching(), nn.Linear(16, 3)))
+    pruner = pk.Pruner(model, None, X)
+    assert "1.qkv" not in widths(pruner)
+    pruner.remove("0", [1, 2])
+    assert_same(model[1](model[0](X), other=True), model[1](model[0](X)), 1e-6)
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+@pytest.mark.filterwarnings("ignore:blocks=True found no block")
+def test_a_run_resumes_once_a_block_has_a_single_head(blocks):
+    def pruner_for(model):
+        return pk.Pruner(model, None, X, keep=pk.Channels(0.4), rounds=2, score="l2", blocks=blocks)
+
+    dense = pk.adapt(tied())
+    model = copy.deepcopy(dense)
+    pruner = pruner_for(model)
+    pruner.remove("1.qkv", [0, 1, 3])
+    weights, state = copy.deepcopy(model.state_dict()), pruner.state_dict()
+    for resize_first in (True, False, True):
+        fresh = copy.deepcopy(dense)
+        resumed = pruner_for(pk.load_state_dict(fresh, weights) if resize_first else fresh)
+        pk.load_state_dict(fresh, weights)
+        resumed.load_state_dict(state)
+        state = resumed.state_dict()
+    assert resumed.prune().removed == pruner.prune().removed
+    assert_same(fresh(X), model(X))
+
+
+def test_query_heads_go_and_the_key_that_they_share_stays():
+    def wiring(m, x):
+        keys = torch.cat([heads(m.k(x)), m.shared(x)[:, None].expand(-1, m.heads, -1, -1)], -1)
+        queries = m.q(x).unflatten(-1, (m.heads, -1)).transpose(1, 2)
+        return m.out(fused(m, queries, keys, m.v(x)[:, None].expand(-1, m.heads, -1, -1)).transpose(1, 2).flatten(2))
+
+    def build():
+        sizes = {"q": 24, "k": 16, "shared": 2, "v": 4}
+        model = Wired(wiring, **{name: nn.Linear(6, size) for name, size in sizes.items()}, out=nn.Linear(16, 3))
+        model.heads = 4
+        return model
+
+    groups, model = prune_and_check(build, torch.randn(2, 5, 6))
+    assert (model.heads, model.k.out_features) == (2, 8) and "share it" in groups["shared"].locked
+
+
+class Cached(nn.Module):
+    """In eval mode it keeps what it derives from its table."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.table = (
+            attention(lambda m, q, k, v: (q @ k.mT + m.extra).softmax(-1) @ v)(),
+            nn.Parameter(torch.randn(4, 5, 5)),
+        )
+
+    def train(self, mode=True):
+        self.cache = None if mode else self.table * 2
+        return super().train(mode)
+
+    def forward(self, x):
+        self.inner.extra = self.table * 2 if self.training else self.cache
+        y = self.inner(x)
+        self.inner.extra = None
+        return y
+
+
+def test_what_a_module_caches_for_eval_mode_is_derived_again():
+    model, x = Cached().eval(), torch.randn(2, 5, 6)
+    pk.Pruner(model, None, x).remove("inner.q", [1])
+    assert not model.training and model.cache.shape == (3, 5, 5)
+    assert_same(model(x), model.train()(x))
+
+
+def in_a_module():
+    def attend(m, x):
+        q, k, v = m.qkv(x).unflatten(-1, (3, -1, SIZE)).permute(2, 0, 3, 1, 4)
+        return by_matmul(m, q, k, v).transpose(1, 2).flatten(2)
+
+    return Wired(lambda m, x: x + m.inner(x), inner=Wired(attend, qkv=nn.Linear(16, 48)))
+
+
+def between_modules():
+    layers = {name: nn.Linear(16, 16) for name in "qkv"}
+    return Wired(lambda m, x: x + (m.q(x) @ m.k(x).mT).softmax(-1) @ m.v(x), **layers)
+
+
+@pytest.mark.parametrize("branch", [in_a_module, between_modules])
+def test_the_products_of_a_removed_block_are_not_counted(branch):
+    model = nn.Sequential(nn.Linear(6, 16), branch(), nn.Linear(16, 3))
+    pruner = pk.Pruner(model, None, X, blocks=True)
+    for name in (next(group.name for group in pruner.groups if group.is_block), "0"):
+        assert pruner.remove(name, [0]).macs == pk.count(model, X).macs

@@ -236,3 +236,46 @@ def test_experts_in_a_list_follow_their_inputs_though_no_token_reached_them():
     pk.Pruner(model, None, x[:2]).remove("embed", [1, 4])
     assert {(expert[0].in_features, expert[2].out_features) for expert in experts} == {(6, 6)}
     assert_equals_zeroed(model, whole, (x,))
+
+
+def listed_experts():
+    """Each expert is called, also the last, which gets no token."""
+
+    def wiring(m, x):
+        x = m.embed(x)
+        shares, chosen = (m.router(x) - 50 * torch.eye(4)[3]).softmax(-1).topk(2)
+        y = torch.zeros_like(x)
+        for number, expert in enumerate(m.experts):
+            rows, rank = torch.where(chosen == number)
+            y[rows] += expert(x[rows]) * shares[rows, rank, None]
+        return m.out(x + y)
+
+    experts = nn.ModuleList(nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8)) for _ in range(4))
+    return Wired(wiring, embed=nn.Linear(5, 8), router=nn.Linear(8, 4), experts=experts, out=nn.Linear(8, 2))
+
+
+@pytest.mark.parametrize("build", [listed_experts, mixture(looped)])
+@pytest.mark.filterwarnings("error:.*failed and was undone", "ignore:Repair refits")
+def test_a_mixture_is_distilled_and_reconstructed(build):
+    model, x = build(), torch.randn(256, 5)
+    with pk.Pruner(model, None, x[:8], distill=True) as pruner:
+        pruner.remove("embed", [0])
+        for rows in (x, x[:1]):
+            model(rows)
+            assert pruner.distillation_loss(rows).isfinite()
+    want = model(x)
+    cut = copy.deepcopy(model)
+    pk.prune_once(model, x[:8], torch.randn(8, 128, 5).unbind(), keep=pk.Params(0.8), refine=2)
+    pk.Pruner(cut, None, x[:8], keep=pk.Params(0.8), rounds=1, score="l2").prune()
+    assert F.mse_loss(model(x), want) < F.mse_loss(cut(x), want)
+
+
+def test_the_embedding_before_a_cosine_head():
+    def build():
+        return Wired(
+            lambda m, x: F.linear(F.normalize(m.a(x)), F.normalize(m.centres)),
+            a=nn.Linear(5, 12),
+            centres=weight(7, 12),
+        )
+
+    assert prune_and_check(build, torch.randn(3, 5))[1].centres.shape == (7, 6)

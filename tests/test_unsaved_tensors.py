@@ -12,10 +12,15 @@ from prunekit.surgery.loading import resize_on_load
 pytestmark = pytest.mark.parametrize("plain", [True, False])
 
 
+def moved(m, x):
+    m.scale = m.scale.to(x.device)
+    return m.scale
+
+
 def build(plain):
-    model = Wired(lambda m, x: m.out(m.a(x) * m.scale), a=conv(3, 8), out=conv(8, 2))
+    model = Wired(lambda m, x: m.out(m.a(x) * moved(m, x)), a=conv(3, 8), out=conv(8, 2))
     scale = torch.arange(1.0, 9).view(8, 1, 1)
-    setattr(model, "scale", scale) if plain else model.register_buffer("scale", scale, persistent=False)
+    model.scale = scale if plain else torch.nn.Buffer(scale, persistent=False)
     return model
 
 
@@ -27,6 +32,7 @@ def test_it_is_cut_and_comes_back_from_the_state_dict(plain):
     pruner.remove("a", [1, 5])
     pruner.remove("a", [0])
     dense.out.weight.data[:, [0, 1, 5]] = 0
+    model(x)
     hooked = build(plain)
     with resize_on_load(hooked):
         hooked.load_state_dict(model.state_dict())

@@ -141,7 +141,7 @@ def warn_of_unrepaired(model: nn.Module, graph: Graph, groups: set[int]) -> None
     for consumer in graph.consumers:
         read = graph.group_of[np.concatenate([graph.units[axis] for axis in consumer.axes])]
         if consumer.layer not in fitted and np.isin(read, list(groups)).any():
-            names.append(consumer.layer.name)
+            names.append(consumer.layer.name or "the model itself")
     if names:
         warn(f"Repair refits Linear and conv layers with a plain, untied weight. These are only cut: {some(names)}.")
 

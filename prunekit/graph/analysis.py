@@ -50,7 +50,9 @@ def trace_model(
     graph, unit_of = find_groups(model, layers, flow, usage)
     if blocks:
         graph = with_blocks(graph, find_branches(model, small))
-        given = profile(model, layers, example, inside={path for b in graph.blocks.values() for path in b.skips})
+        given = profile(
+            model, layers, example, inside={path for b in graph.blocks.values() for path in (*b.skips, *b.hosts)}
+        )
     consumers = (*_consumers(graph, usage, small.size, other, other_size), *_weight_consumers(graph, flow, usage))
     norm_after = {  # a norm that serves other layers too has no mean of this one's alone
         name: norms[0]
@@ -58,13 +60,13 @@ def trace_model(
         if norms[0] and len(set(norms)) == 1 and len(given.norms[norms[0]]) == len(norms)
     }
     products = [
-        Product(amount / size, tuple(unit_of[np.where(is_channel(x), x, FREE)] for x in labels), key)
+        Product(amount / size, tuple(unit_of[np.where(is_channel(x), x, FREE)] for x in labels), path)
         for found, size in ((flow.products, small.size), (flow.weight_uses.products, example.size))
-        for amount, labels, key in found
+        for amount, labels, path in found
     ]
     macs, own_macs = _macs(graph, {source: macs / example.size for source, macs in given.macs.items()}, products)
     for path, amount in given.unowned.items():
-        macs += [Term(amount / example.size, factors(graph.blocks_of(path))), Term(-amount / example.size, ())]
+        macs += [Term(amount / example.size, graph.present_with(path)), Term(-amount / example.size, ())]
     weight_macs = {key: amount / example.size for key, amount in given.macs.items() if isinstance(key, str)}
     graph = replace(graph, macs=macs, own_macs=own_macs, weight_macs=weight_macs)
     return replace(graph, consumers=consumers, norm_after=norm_after), small, usage
@@ -80,6 +82,7 @@ def _record(
             recorder = Recorder(model, layers, watched, owned, constants)
             with SizeWatcher(recorder, layers.values(), example.size) as sizes:
                 steps = recorder.record(example)
+            recorder.usage.barred = sizes.barred()
         return steps, replace(recorder.usage, reads_sizes=sizes.reads.widths, used_sizes=sizes.reads.paths)
     except PruneError:
         raise
@@ -160,11 +163,9 @@ def _macs(
             heads = (graph.extent(graph.units[source]),) if source and source in graph.units else ()
             keys = [span.key for span in source.spans_of("filter")] if source else []
             terms.append(Term.scaled_to(amount, heads + factors(graph.blocks_of(keys[0]) if keys else ()), widths))
-    for amount, units, key in products:  # the profile counted these as constant
-        extents = tuple(map(graph.extent, units))
-        around = {block for extent in extents for number, _ in extent.slopes for block in graph.around.get(number, ())}
-        present = factors(graph.blocks_of(key) if key else around)
-        terms += [Term.scaled_to(amount, (*extents, *present), widths), Term(-amount, present)]
-        by_weight[key or ""].append(terms[-2])
+    for amount, units, path in products:  # the profile counted these as constant
+        present = graph.present_with(path)
+        terms += [Term.scaled_to(amount, (*map(graph.extent, units), *present), widths), Term(-amount, present)]
+        by_weight[path].append(terms[-2])
     filters = ([graph.canonical[s.key] for axis in g.axes for s in axis.spans_of("filter")] for g in graph.groups)
     return terms, [[term for key in dict.fromkeys(keys) for term in by_weight[key]] for keys in filters]

@@ -4,7 +4,7 @@ import heapq
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from .sandbox import Deterministic, intercept, sandbox
 from .tape import SUMS, Slot, Tape
 
 _ATTENTION = ("scaled_dot_product_attention", "softmax")
+_PRODUCTS = ("scaled_dot_product_attention", "matmul", "__matmul__", "bmm", "baddbmm", "mm", "einsum")
 
 
 class _Call(NamedTuple):
@@ -106,7 +107,7 @@ class _Recording:
         skips = {c.module: marker(results[c.module], c.as_tuple, self._caches(c), not needs_copy) for c in calls}
         odd = [name for name, words in results.items() if "" in words]
         ends = self._ends(calls, branch, result)
-        block = Block(self._name(inside, read), skips, tensors, ends)
+        block = Block(self._name(inside, read), skips, tensors, ends, self._hosts(branch, calls))
         if shared:
             return block, f"`{shared[0]}` is also used outside it. Give the block its own"
         if odd:
@@ -114,6 +115,14 @@ class _Recording:
         if not ends:
             return block, "its layers are functions in the code around it. Move them into a module of their own"
         return block, None
+
+    def _hosts(self, branch: set[int], calls: list[_Call]) -> list[str]:
+        def products(positions: Iterable[int]) -> set[int]:
+            return {at for at in positions if self.tape.operations[at].name in _PRODUCTS and not self._tensors({at})}
+
+        own = products(at for at in branch if not any(at in call.operations for call in calls))
+        around = [call for call in self.calls if own and all(at in call.operations for at in own)]
+        return [call.module for call in around[:1] if products(call.operations) <= branch]
 
     def _ends(self, calls: list[_Call], branch: set[int], result: Slot) -> list[BlockEnd]:
         givers = {x: (call.module, n) for call in calls for n, x in enumerate(call.results) if isinstance(x, Slot)}

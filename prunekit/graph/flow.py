@@ -187,7 +187,8 @@ class Flow:
         self.within_heads.add(layer.name)
         heads = self.couplings.merge(operation.operands[0].labels, [-1])
         if step.in_eval and step.role is Role.MAIN and any(axis.spec.columns for axis in layer.axes):
-            self.products.append(Product(math.prod(step.shapes[0]) * step.inputs[0].shape[-1], (heads.ravel(),)))
+            macs = math.prod(step.shapes[0]) * step.inputs[0].shape[-1]
+            self.products.append(Product(macs, (heads.ravel(),), layer.name))
         return heads
 
     def _stored(self, key: str, shape: tuple[int, ...]) -> np.ndarray:

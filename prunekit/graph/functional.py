@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..rules.layer import Role as SpanRole
-from .labels import FREE, along, channel_dims, constant
+from .labels import FREE, along, channel_dims, constant, is_fixed
 from .operators import STATISTICS, Operand, Operation, Product, apply_rule, joined, statistic_site
 from .trace import Role
 from .weights import GROUPED, PICKS, PRODUCTS, Dim, Weight, weight_side
@@ -34,7 +34,7 @@ def next_weight(operation: Operation, weights: Weights, uses: WeightUses) -> Wei
         operation.couplings.join(left.dims[-1].labels, right.dims[-2].labels)
         if operation.step.in_eval and operation.step.role is Role.MAIN:
             sides = tuple(dim.labels for dim in (*left.dims[-2:], right.dims[-1]))
-            uses.products.append(Product(math.prod(result.shape) * left.ref.shape[-1], sides))
+            uses.products.append(Product(math.prod(result.shape) * left.ref.shape[-1], sides, operation.step.module))
         return Weight(result, (*left.dims[:-1], right.dims[-1]))
     dims = []
     for dim in range(-len(result.shape), 0):
@@ -47,7 +47,8 @@ def next_weight(operation: Operation, weights: Weights, uses: WeightUses) -> Wei
         for weight in found[1:]:
             operation.couplings.join(labels, weight.dims[dim].labels)
         for other in operation.operands:
-            if -dim <= len(other.shape) and other.shape[dim] > 1:
+            spans = -dim <= len(other.shape) and other.shape[dim] > 1
+            if spans and (other.labels.shape[dim] > 1 or is_fixed(other.labels).any()):
                 operation.couplings.join(other.labels, along(labels, dim, len(other.shape)))
         dims.append(
             Dim(labels, tuple(x for weight in found[: 1 if scales else None] for x in weight.dims[dim].origins))
@@ -155,7 +156,7 @@ def _mix(operation: Operation, product: _Product, uses: WeightUses) -> list[np.n
             for origin in dim.origins:
                 uses.roles.setdefault((*origin, role), step.modules)
         if step.in_eval and product.macs:
-            key = next((key for key, _ in columns.origins + filters.origins), None)
+            key = next((key for key, _ in columns.origins + filters.origins), step.module)
             operation.products.append(Product(product.macs, (columns.labels, filters.labels), key))
     shape = step.shapes[0]
     if len(filters.labels) == 1:

@@ -64,6 +64,7 @@ class Block(NamedTuple):
     skips: Mapping[str, str]  # its outermost modules, each with the marker that it gets
     tensors: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # by key: its traced shape and memory order
     ends: Sequence[BlockEnd]  # several, if it is the sum of parallel parts
+    hosts: Sequence[str] = ()  # a module that stays, all of whose own matrix products are part of the branch
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,7 @@ class Graph:
     input_paths: Sequence[int] = ()  # blocks of which one must stay, or an output would be constant
     statistics: frozenset[tuple] = frozenset()  # where the model's own code takes one across channels
     within_heads: frozenset[str] = frozenset()  # the layers that are applied to each head by itself
+    routed: frozenset[str] = frozenset()  # the experts that each get some of the rows
     exposed: frozenset[str] = frozenset()  # the tensors of known layers that other code uses too
     unreached: Sequence[LayerAxis] = ()  # those that follow a group though the example did not use them
     unsure: Mapping[str, set[int]] | None = None  # the unused tensors that could follow one of several groups
@@ -202,6 +204,13 @@ class Graph:
         """Those that a module or a tensor goes with."""
         prefixes = itertools.accumulate(path.split("."), "{}.{}".format) if self.blocks else ()
         return sorted({number for prefix in prefixes for number in self._blocks_by_path.get(prefix, ())})
+
+    def is_routed(self, path: str) -> bool:
+        return any(f"{path}.".startswith(f"{expert}.") for expert in self.routed)
+
+    def present_with(self, path: str) -> tuple[Extent, ...]:
+        """Factors that become 0 once the work of a weight, or of a module's own code, has gone with a block."""
+        return factors({*self.blocks_of(path), *(n for n, block in self.blocks.items() if path in block.hosts)})
 
     def closed(self, mask: np.ndarray) -> np.ndarray:
         """The mask, less the units inside its absent blocks."""

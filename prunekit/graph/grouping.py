@@ -57,6 +57,7 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
         watched={name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()},
         statistics=frozenset(site for _, site in flow.couplings.statistics),
         within_heads=frozenset(flow.within_heads),
+        routed=frozenset(usage.routed),
         exposed=frozenset(flow.touched & flow.owned),
         unreached=tuple(axis for axis in (*idle, *further) if axis in units),
         unsure={key: set().union(*map(groups_in, found)) for key, found in unsure.items()},
@@ -83,7 +84,8 @@ def _lock(group: ChannelGroup, used: list[Axis]) -> str | None:
     if not any(spec.columns for spec in used):
         return UNREAD
     if group.width == 1 and group.suspects:
-        return f"its channels can only go all at once, because of {some(group.suspects, 2)}"
+        remedy = "if it has heads, describe its block with pk.register"
+        return f"its channels can only go all at once, because of {some(group.suspects, 2)}; {remedy}"
     return "it has a single unit" if group.width == 1 else None
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from ..layers.freed import PERMIT
 from ..rules import Layer, LayerAxis
 from ..rules.layer import Role
 from .experts import idle_experts
@@ -48,13 +49,14 @@ def settle(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: Usage)
         for axis, twin in idle.items():
             flow.couplings.join(labels[axis], labels[twin])
         found = _partition(flow, labels, producers, {})
+    is_adapted = any(getattr(module, PERMIT, False) for module in model.modules())
     uses = [use for use in flow.sizes if not use.is_aside]
-    stated = StatedSizes(uses, found.classes)
+    stated = StatedSizes(uses, found.classes, usage.barred)
     for _ in range(MOST_ROUNDS):
-        if not _tie(flow, stated, found):
+        if not _tie(flow, stated, found, is_adapted):
             break
         found = _partition(flow, labels, producers, {})
-        stated = StatedSizes(uses, found.classes)
+        stated = StatedSizes(uses, found.classes, usage.barred)
     sizes = {LayerAxis.of_size(path, len(roots)): roots for path, roots in stated.follows.items()}
     return Settled(_partition(flow, labels, producers, sizes) if sizes else found, producers, stated, list(idle))
 
@@ -92,7 +94,7 @@ def _partition(flow: Flow, labels: Members, producers: list[LayerAxis], sizes: M
     return Partition(groups, unit_of, Classes(units_or_free, group_of), members)
 
 
-def _tie(flow: Flow, stated: StatedSizes, found: Partition) -> bool:
+def _tie(flow: Flow, stated: StatedSizes, found: Partition, is_adapted: bool) -> bool:
     """Make the widths that are given one size shrink together. Returns whether there was anything new."""
     changed = False
     for first, second, place in stated.ties:
@@ -103,7 +105,9 @@ def _tie(flow: Flow, stated: StatedSizes, found: Partition) -> bool:
             flow.couplings.join(short.repeat(len(long) // len(short)), long)
             changed = True
         elif is_open[0] != is_open[1] and set(numbers[0].tolist()).isdisjoint(numbers[1].tolist()):
-            reason = f"{place} gives it the width of other channels, which are locked; write -1 or use pk.adapt"
+            remedy = "write -1 there, or store the size in an attribute of its own"
+            reason = f"{place} gives it the width of other channels, which are locked; {remedy}"
+            reason += "" if is_adapted else ", or call pk.adapt"
             flow.couplings.lock(first if is_open[0] else second, reason)
             changed = True
     return changed

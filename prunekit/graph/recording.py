@@ -21,6 +21,7 @@ from .example import Example
 from .plain import unfit_plain_tensor
 from .profiling import note_shapes
 from .sandbox import Deterministic, intercept, replace_plain_tensors
+from .tape import CHOICES
 from .trace import (
     Boundary,
     Call,
@@ -43,8 +44,6 @@ from .trace import (
     place_of,
 )
 
-_PICKING = ("topk", "argmax", "max", "sort", "multinomial")
-
 
 @dataclass
 class Usage:
@@ -58,6 +57,8 @@ class Usage:
     used_sizes: set[str] | None = None  # the paths of the integers that it computed with, if those are known
     modules: set[str] = field(default_factory=set)  # those that ran and are not torch's, with or without a rule
     rewritten: set[str] = field(default_factory=set)  # the plain tensors that the forward pass changes
+    routed: set[str] = field(default_factory=set)  # the members of a list that were given picked rows
+    barred: set[str] = field(default_factory=set)  # the lengths that pk.adapt may not free
     routers: set[str] = field(default_factory=set)  # the modules inside which something was picked by its value
 
 
@@ -84,6 +85,7 @@ class Recorder(TorchDispatchMode):
         self._count, self._constants, self._plain = 0, constants, dict[str, tuple[Tensor, int]]()
         self._sources: dict[str, Ref] = {}
         self._written: set[int | None] = set()
+        self._picked: set[int | None] = set()  # by indices
         self._hidden, self._in_eval = 0, True
         self._calls: Counter[str] = Counter()
         self._hooked: Counter[str] = Counter()
@@ -95,6 +97,8 @@ class Recorder(TorchDispatchMode):
                 intercept(module, partial(self._around_layer, layers[name], has_further_tensors(module, layers[name])))
             if not is_torchs(module) and not (name in layers and layers[name].opaque):
                 intercept(module, partial(self._around_module, name, _other_forwards(module)))
+            for expert in module.children() if isinstance(module, nn.ModuleList | nn.ModuleDict) else ():
+                expert.register_forward_pre_hook(self._note_routing)
         for name in watched:
             intercept(model.get_submodule(name), partial(self._around_watched, name))
 
@@ -211,7 +215,8 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _around_layer(self, layer: Layer, look_inside: bool, forward: Any, args: tuple, kwargs: Any) -> Any:
-        if self._role is not Role.ASIDE:
+        given = floats_in((args, kwargs))
+        if self._role is not Role.ASIDE and (not given or any(x.numel() for x in given)):  # an expert may get no row
             self._calls[layer.name] += 1
             note_shapes(self.usage.shapes, layer, args, kwargs)
         if self._hidden or not layer.opaque:
@@ -237,6 +242,10 @@ class Recorder(TorchDispatchMode):
         context: Any = {"in_eval": self._in_eval, "role": self._role, "modules": self._running}
         self._steps.append(Step(call, inputs, outputs, is_end=True, **context))
         return result
+
+    def _note_routing(self, module: nn.Module, args: tuple) -> None:
+        if any(self.ref(x).storage in self._picked for x in floats_in(args)[:1]):
+            self.usage.routed.add(self._names[module])
 
     def _around_watched(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
@@ -296,7 +305,9 @@ class Recorder(TorchDispatchMode):
             self._written.update(ref.storage for ref in outputs if writes)
             details = positional, named, self._in_eval, place_of(caller(), self._names), self._role, self._running
             self._steps.append(Step(func, inputs, outputs, False, is_view, writes, *details, self.has_stated_bounds))
-            if operator_name(func) in _PICKING:
+            if operator_name(func) in ("index", "index_select") and self.usage.routers.intersection(self._running[-1:]):
+                self._picked.update(ref.storage for ref in outputs)
+            if operator_name(func) in CHOICES:
                 self.usage.routers.update(self._running)
         return result
 

@@ -1,5 +1,6 @@
 """How a model's own Python code uses sizes: whether it reads a width, and what it gives for each dimension."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..layers.freed import LOOKUP, PERMIT
+from ..layers.freed import LOOKUP, PERMIT, barred_lengths
 from ..layers.own_sizes import AT, OwnSizes, is_config, is_einops_layer
 from ..rules import Layer
 from ..utils import is_torchs, join
@@ -41,6 +42,7 @@ class SizeWatcher(TorchFunctionMode):
         self.recorder, self._batch_size = recorder, batch_size
         self.reads = Reads(on_equal=self._note_equal, on_number=self._note_number)
         self._with_rule = {path for layer in layers for axis in layer.axes for path in axis.attributes}
+        self._reached: dict[str, set[str]] = defaultdict(set)  # by adapted block: the uses of lengths that ran
         module: Any
         for owner, module in recorder.model.named_modules():
             for name, value in vars(module).items():
@@ -56,6 +58,10 @@ class SizeWatcher(TorchFunctionMode):
         super().__exit__(*error)
         self.reads.on_equal = self.reads.on_number = None
 
+    def barred(self) -> set[str]:
+        blocks = ((path, self.recorder.model.get_submodule(path), names) for path, names in self._reached.items())
+        return {join(path, name) for path, module, names in blocks for name in barred_lengths(module, names)}
+
     def _traced(self, path: str, value: Any) -> Any:
         if type(value) is int and (value > 1 or path in self._with_rule):
             has_rule = path in self._with_rule or path.partition(AT)[0] in self._with_rule
@@ -67,6 +73,7 @@ class SizeWatcher(TorchFunctionMode):
         return value
 
     def _freeable(self, owner: str, module: nn.Module, name: str, length: Any) -> Any:
+        self._reached[owner].add(name)
         if name in vars(module):
             return vars(module)[name]
         factor = length.factor if isinstance(length, Traced) else None

@@ -1,7 +1,7 @@
 """Which attributes follow which channels, given what the model's code passed for each dimension."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -52,12 +52,12 @@ def scaled(roots: np.ndarray, length: int) -> np.ndarray:
 class StatedSizes:
     """These findings are hopeful, and the proof decides."""
 
-    def __init__(self, uses: Sequence[SizeUse], classes: Classes) -> None:
+    def __init__(self, uses: Sequence[SizeUse], classes: Classes, barred: Container[str] = ()) -> None:
         self.follows: dict[str, np.ndarray] = {}  # by attribute: a root for each 1 in its value
         self.replaces: dict[str, np.ndarray] = {}  # the same for a freed length: the roots that it came from
         self.ties: list[tuple[np.ndarray, np.ndarray, str]] = []  # one size is given for two widths
         self.fixed: list[tuple[np.ndarray, str]] = []  # lines that are likely to fail at another width, with advice
-        self._classes = classes
+        self._classes, self._barred = classes, barred
         found = [(use, classes.along(use.labels)) for use in uses]
         constant = [use for use, roots in found if not len(roots)]
         self._pinned = {x.path for use in constant for part in use.summands if not part.divisors for x in part.factors}
@@ -104,6 +104,7 @@ class StatedSizes:
     def _adopt(self, use: SizeUse, factors: Sequence[Factor], roots: np.ndarray) -> bool:
         is_alone = len(use.summands) == len(factors) == 1
         candidates = [x for x in factors if x.path and (is_alone or x.path not in self._pinned)]
+        candidates = [x for x in candidates if not x.length or x.path not in self._barred]
         for factor in sorted(candidates, key=lambda factor: (bool(factor.length), factor.value)):
             if factor.path and len(own := scaled(roots, factor.value)):
                 self.follows[factor.path] = own
@@ -115,7 +116,8 @@ class StatedSizes:
         if use.is_aside or self._classes.shares(roots) in map(self._classes.shares, others):
             return
         factor = moving[0]
-        if factor.path and factor.length and factor.path not in self.follows and len(scaled(roots, factor.value)):
+        is_free = factor.length and factor.path not in self.follows and factor.path not in self._barred
+        if factor.path and is_free and len(scaled(roots, factor.value)):
             self.follows[factor.path], self.replaces[factor.path] = scaled(roots, factor.value), others[0]
         else:
             self.ties.append((roots, others[0], use.place))

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..utils import tensors_in
 
+CHOICES = ("topk", "argmax", "max", "sort", "argsort", "multinomial")  # by which a router picks experts
 SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 
 
@@ -42,10 +43,14 @@ class Operation(NamedTuple):
 
 
 class Tape(TorchFunctionMode):
-    """Records the calls made inside it. Weights and inputs are held by reference, and activations not at all."""
+    """Records the calls made inside it. Weights and inputs are held by reference, and activations not at all.
 
-    def __init__(self) -> None:
+    With `holds_choices`, a replay routes every row as the recorded run did, since the loop over experts is not on tape.
+    """
+
+    def __init__(self, holds_choices: bool = False) -> None:
         super().__init__()
+        self._holds_choices = holds_choices
         self.operations: list[Operation] = []
         self.sizes: list[int] = []  # the bytes of each slot
         self.shapes: list[torch.Size] = []
@@ -71,7 +76,8 @@ class Tape(TorchFunctionMode):
                 writes.append(Slot(len(self.sizes)))
                 self.sizes.append(tensor.numel() * tensor.element_size())
                 self.shapes.append(tensor.shape)
-                if not isinstance(tensor, nn.Parameter):  # a layer may write to its weight
+                is_held = self._holds_choices and name in CHOICES and not tensor.is_floating_point()
+                if not is_held and not isinstance(tensor, nn.Parameter):  # a layer may write to its weight
                     self._slots[tensor] = writes[-1]
             self.operations.append(Operation(name, func, leaves, spec, reads, writes))
         return result

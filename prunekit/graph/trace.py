@@ -151,6 +151,11 @@ class Step:
     has_stated_bounds: bool = False  # whether it is a slice at positions that attributes give
 
     @property
+    def module(self) -> str:
+        """The innermost that is running."""
+        return self.modules[-1] if self.modules else ""
+
+    @property
     def shapes(self) -> list[tuple[int, ...]]:
         return [ref.shape for ref in self.outputs]
 

@@ -7,11 +7,11 @@ the uses that mean the heads, and a prune sets those attributes. Until then the 
 import ast
 import linecache
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from functools import cache
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -22,6 +22,11 @@ PREFIX = "freed_"  # of each attribute, followed by the method, the variable and
 LOOKUP = "_freed_length"
 _PARTS = ("co_code", "co_names", "co_consts", "co_varnames")
 _SIGNS = ("head", "softmax", "attention")
+
+
+class Use(NamedTuple):
+    variable: str
+    is_divided: bool  # by a number of heads
 
 
 def can_be_freed(module: nn.Module) -> bool:
@@ -40,6 +45,13 @@ def free_blocks(model: nn.Module) -> None:
             module.__class__ = freed_class(kind)
 
 
+def barred_lengths(module: Any, reached: Container[str]) -> list[str]:
+    """The uses that must not be freed, since code which did not run would go on taking that width from the input."""
+    missed = [use for name, use in module._freed_uses.items() if name not in reached]
+    is_all, variables = any(use.is_divided for use in missed), {use.variable for use in missed}
+    return [name for name, use in module._freed_uses.items() if is_all or use.variable in variables]
+
+
 def is_freed_length(module: Any, name: str) -> bool:
     """Whether the block has such a use of a length."""
     kind: Any = type(module)
@@ -51,7 +63,7 @@ def freed_class(kind: type) -> Any:
     """A subclass under the same name, which computes the same until one of its attributes is set."""
     if "_freed_uses" in vars(kind):
         return kind
-    methods, uses = {}, set[str]()
+    methods, uses = {}, dict[str, Use]()
     for name, method in own_methods(kind).items():
         if not name.startswith("__") and (found := _rewritten(method)):
             methods[name] = found[0]
@@ -61,7 +73,7 @@ def freed_class(kind: type) -> Any:
         return _new, (kind,), self.__getstate__()
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    members = {"_freed_uses": frozenset(uses), LOOKUP: _lookup, "__reduce_ex__": reduce}
+    members = {"_freed_uses": uses, LOOKUP: _lookup, "__reduce_ex__": reduce}
     return type(kind)(kind.__name__, (kind,), {**methods, **names, **members})
 
 
@@ -73,7 +85,7 @@ def _lookup(self: nn.Module, name: str, length: Any) -> Any:
     return getattr(self, name) if name in self.__dict__ else length
 
 
-def _rewritten(method: FunctionType) -> tuple[FunctionType, set[str]] | None:
+def _rewritten(method: FunctionType) -> tuple[FunctionType, dict[str, Use]] | None:
     code = method.__code__
     if not code.co_argcount or not {"shape", "size"} & set(code.co_names):
         return None
@@ -128,10 +140,14 @@ def _reads_shape(node: ast.AST) -> bool:
 
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, definition: ast.FunctionDef, owner: str) -> None:
-        self.method, self.owner, self.uses, self.counts = definition.name, owner, set[str](), Counter[str]()
+        self.method, self.owner, self.uses, self.counts = definition.name, owner, dict[str, Use](), Counter[str]()
         assignments = [node for node in ast.walk(definition) if isinstance(node, ast.Assign)]
         values = [(x.targets[0], getattr(x.value, "elts", [x.value])) for x in assignments]
         targets = [target for target, parts in values if any(map(_reads_shape, parts))]
+        quotients = [x for x in ast.walk(definition) if isinstance(x, ast.BinOp) and isinstance(x.right, ast.Attribute)]
+        self.divided = {
+            x.left for x in quotients if "head" in ast.unparse(x.right).lower() and not isinstance(x.op, ast.Mult)
+        }
         self.lengths = {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
 
     def visit(self, node: Any) -> Any:
@@ -144,6 +160,7 @@ class _Rewriter(ast.NodeTransformer):
         else:
             return self.generic_visit(node)
         self.counts[word] += 1
-        self.uses.add(name := f"{PREFIX}{self.method}_{word}_{self.counts[word]}")
+        name = f"{PREFIX}{self.method}_{word}_{self.counts[word]}"
+        self.uses[name] = Use(word, node in self.divided)
         lookup = ast.Attribute(ast.Name(self.owner, ast.Load()), LOOKUP, ast.Load())
         return ast.copy_location(ast.Call(lookup, [ast.Constant(name), node], []), node)

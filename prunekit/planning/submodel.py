@@ -1,7 +1,7 @@
 """The part of the dense model that is left: its widths, their limits and their costs."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -38,6 +38,8 @@ class SubModel:
     least_measured: int = 0
     multiples: Sequence[int] = ()  # by group: a multiple of channels that the default is at least
     reference: tuple[Sequence[int], int] | None = None  # widths and their cost, if the graph lacks some dense blocks
+    carried: Mapping[str, Any] | None = None  # saved groups of one unit that the graph lacks, to be saved again
+    unsaved: Collection[str] = ()  # the groups that it has in their place
 
     @classmethod
     def whole(cls, context: CostContext, settings: Settings, open_groups: Sequence[int]) -> "SubModel":

@@ -39,6 +39,8 @@ def find_features(model: nn.Module, graph: Graph, run: Callable[[nn.Module], Any
 
     def around(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         result, axes = forward(*args, **kwargs), graph.layers[name].axes if name in graph.layers else ()
+        if graph.is_routed(name):  # the two models may send it other rows
+            return result
         if made := [axis for axis in axes if axis.spec.outputs and axis.spans]:
             latest[:] = made if any(axis.spec.inputs for axis in axes) else []  # an embedding has nothing to learn from
         calls[name] += 1

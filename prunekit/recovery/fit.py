@@ -31,7 +31,7 @@ class _Pass:
         self.sample, self.held_out = sample, held_out
         self.replays, self.products = [], []
         for model in (pruned, dense):
-            with Tape() as tape:
+            with Tape(holds_choices=True) as tape:
                 result = sample.run(model)
             tape.keep(result)
             self.replays.append(Replay(tape))

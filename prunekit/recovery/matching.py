@@ -50,7 +50,7 @@ def distances(
         got, want = ours.features.get(feature.module), theirs.features.get(feature.module)
         if got is not None and want is not None:
             want = take(want, feature.dim, np.array(kept[feature.module])) if feature.module in kept else want
-            if got.shape == want.shape:
+            if got.shape == want.shape and got.numel():
                 inner += (1 if feature is features[-1] else EARLIER_FEATURES) * _relative_error(rows(got), rows(want))
     return sum(outer) / max(len(outer), 1), inner
 

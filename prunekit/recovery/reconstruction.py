@@ -46,12 +46,14 @@ class Reconstruction:
     """
 
     def __init__(self, model: nn.Module, graph: Graph, samples: Sequence[Sample], frozen: Collection[str] = ()) -> None:
-        self.model, self.dense, self.frozen = model, Teacher(model).model, frozen
+        self.model, self.dense = model, Teacher(model).model
         with torch.no_grad():
             samples = self._finite(samples)
             samples = split(samples) if can_split(self.dense, samples[0]) else samples
         self.unseen = samples[::HELD_OUT]
         self.seen = [sample for n, sample in enumerate(samples) if n % HELD_OUT]
+        # The two models may send other rows to an expert, so its results cannot be compared.
+        self.frozen = {*frozen, *(key for key in stored_tensors(model) if graph.is_routed(key))}
         self.features = find_features(model, graph, samples[0].run)
         self.kept: dict[str, list[int]] = {}
         self._targets: dict[int, View] = {}

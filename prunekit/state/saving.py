@@ -18,7 +18,7 @@ from ..calibration.calibrator import Calibrator
 from ..calibration.recent import RecentInputs
 from ..costs.cost import Cost
 from ..errors import PruneError, brief, some, warn
-from ..graph.graph import ChannelGroup, Graph
+from ..graph.graph import ChannelGroup, Graph, Term
 from ..graph.grouping import block_name, unique_names
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel
@@ -49,6 +49,9 @@ def save(submodel: SubModel, progress: Progress, calibrator: Calibrator, distill
     if submodel.settings.blocks:
         for number, name in _names_if_traced_now(submodel).items():
             groups[submodel.name(number)]["traced_as"] = name
+    groups = {name: group for name, group in groups.items() if name not in submodel.unsaved} | dict(
+        submodel.carried or {}
+    )
     gathered = None
     if gradients := calibrator.gradients:
         sums = gradients.sums.cpu().numpy()
@@ -129,6 +132,8 @@ def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel, m
     if settings.blocks and groups.keys() != graph.numbers.keys():
         graph = _with_saved_names(graph, groups)
         reference = graph.traced_widths, state["timing"]["latency"]
+    is_resized = present.costs["params"].at(graph.traced_widths) == state["params"]
+    groups, carried, unsaved = _beside_single_units(graph, groups) if is_resized else (groups, {}, set())
     if names := sorted(groups.keys() ^ graph.numbers.keys()):
         raise PruneError(f"{_OTHER_MODEL}: the groups differ in {some(names)}. {_REMEDY}")
     groups = {name: groups[name] for name in graph.numbers}  # JSON may have sorted them
@@ -156,14 +161,35 @@ def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel, m
     widths, dense = [group["dense_width"] for group in groups.values()], {**present.dense, **state["dense"]}
     timing = {name: state["timing"][key] for key, name in _TIMING.items()}
     timing |= {"reference": reference, "multiples": [group.get("multiple", 1) for group in groups.values()]}
-    return SubModel(graph, settings, numbers, costs, mask, origins, widths, dense, **timing)
+    units = sum(len(group["original_indices"]) for group in carried.values() if group["open"])
+    costs["channels"] = Cost([*costs["channels"].terms, Term(units, ())]) if units else costs["channels"]
+    submodel = SubModel(graph, settings, numbers, costs, mask, origins, widths, dense, **timing)
+    return replace(submodel, carried=carried, unsaved=unsaved)
+
+
+def _beside_single_units(graph: Graph, saved: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any], set[str]]:
+    """A model that is traced with one head left has other groups there. They stay whole, and the saved one is carried.
+
+    Returns the groups to load, the saved ones that the graph lacks, and the names of those that stand in their place.
+    """
+    widths = {group.name: group.width for group in graph.groups}
+    sizes = {name: (len(group["original_indices"]), group["dense_width"]) for name, group in saved.items()}
+    carried = {name: saved[name] for name in saved if widths.get(name) != sizes[name][0]}
+    single = [name for name in carried if sizes[name][0] == 1 < sizes[name][1]]
+    if not single or any(sizes[name][0] > 1 and group["open"] for name, group in carried.items()):
+        return saved, {}, set()
+    unsaved = widths.keys() - (saved.keys() - carried.keys())
+    return {name: _whole(widths[name]) if name in unsaved else saved[name] for name in widths}, carried, unsaved
+
+
+def _whole(width: int) -> dict[str, Any]:
+    return {"dense_width": width, "original_indices": range(width), "open": False}
 
 
 def _regrouped(graph: Graph, saved: Mapping[str, Any]) -> dict[str, Any]:
     """What the saved pruner left alone stays whole, in whatever groups it falls now."""
     pruned = {name: g for name, g in saved.items() if g["open"] or len(g["original_indices"]) < g["dense_width"]}
-    whole = {g.name: {"dense_width": g.width, "original_indices": range(g.width), "open": False} for g in graph.groups}
-    return whole | pruned
+    return {group.name: _whole(group.width) for group in graph.groups} | pruned
 
 
 def _leaving_unreached(present: SubModel, mask: np.ndarray, model: nn.Module) -> SubModel:
@@ -191,18 +217,21 @@ def _names_if_traced_now(submodel: SubModel) -> dict[int, str]:
 def _with_saved_names(graph: Graph, saved: Mapping[str, Any]) -> Graph:
     """For a model that was traced after it lost blocks. What it lost comes back as groups of no width."""
     names = {group["traced_as"]: name for name, group in saved.items() if "traced_as" in group}
-    if names.keys() != graph.numbers.keys():
+    has_single = any(len(group["original_indices"]) == 1 < group["dense_width"] for group in saved.values())
+    if names.keys() != graph.numbers.keys() and not has_single:
         return graph
     end = len(graph.group_of) - 1
     gone = [ChannelGroup(name, end, 0, 1, True, None, (), ()) for name in saved if name not in names.values()]
-    return replace(graph, groups=(*(replace(group, name=names[group.name]) for group in graph.groups), *gone))
+    return replace(
+        graph, groups=(*(replace(group, name=names.get(group.name, group.name)) for group in graph.groups), *gone)
+    )
 
 
 def _fill(calibrator: Calibrator, submodel: SubModel, gathered: Mapping[str, Any]) -> None:
     gradients, numbers = calibrator.begin_gradients(), submodel.graph.numbers
     sums = np.zeros(gradients.sums.shape)
-    for name, values in gathered["sums"].items():
-        sums[:, submodel.units(numbers[name])] = values
+    for name in gathered["sums"].keys() - (submodel.carried or {}).keys():
+        sums[:, submodel.units(numbers[name])] = gathered["sums"][name]
     sums[:, -1] = gathered["counts"]
     gradients.sums, gradients.passes = torch.from_numpy(sums).to(gradients.sums), gathered["passes"]
     gradients.unscored = {numbers[name]: why for name, why in gathered["blind"].items() if name in numbers}

@@ -18,7 +18,7 @@ from ..layers.own_sizes import AT, with_size
 from ..layers.removed import running_modules
 from ..rules import KIND, Storage, is_depthwise, looks_depthwise, owner_path, refresh, renormalised_weights
 from ..runtime.distributed import gathered
-from ..utils import find_attribute, get_attribute, stored_tensors
+from ..utils import find_attribute, floats_in, get_attribute, stored_tensors
 from .blocks import skip_modules
 from .journal import Cuts, Journal
 from .optimizers import restart_curvature, state_cuts
@@ -115,7 +115,15 @@ def _set_sizes(journal: Journal, model: nn.Module, sizes: Mapping[str, Any]) -> 
 
 
 def _derives_tensors(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks) or isinstance(module, nn.RNNBase) or "parametrizations" in module._modules
+    has_hooks = bool(module._forward_pre_hooks) or "parametrizations" in module._modules
+    return has_hooks or isinstance(module, nn.RNNBase) or _has_cache(module)
+
+
+def _has_cache(module: nn.Module) -> bool:
+    """Whether its own `train` may have stored something that it computed from its weights, as LeViT's biases are."""
+    if module.training or type(module).train is nn.Module.train or not module._parameters:
+        return False
+    return bool(floats_in([value for name, value in vars(module).items() if not name.startswith("_")]))
 
 
 def rederive(modules: Iterable[nn.Module]) -> None:
@@ -124,6 +132,12 @@ def rederive(modules: Iterable[nn.Module]) -> None:
         refresh(module)
         if isinstance(module, nn.RNNBase):
             module._init_flat_weights()
+        if _has_cache(module):
+            modes = {inner: inner.training for inner in module.modules()}
+            module.train(True)
+            module.train(False)
+            for inner, mode in modes.items():
+                inner.training = mode
 
 
 def _cut_with_gradient(journal: Journal, tensor: Tensor, cuts: Cuts, states: dict[Tensor, Cuts]) -> None:

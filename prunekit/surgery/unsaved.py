@@ -17,6 +17,8 @@ def make_persistent(journal: Journal, model: nn.Module, keys: Iterable[str]) -> 
         if name in module._non_persistent_buffers_set:
             journal.on_undo(partial(module._non_persistent_buffers_set.add, name))
             module._non_persistent_buffers_set.remove(name)
+            if hasattr(module._buffers[name], "persistent"):  # an nn.Buffer registers itself again when it is assigned
+                journal.assign(module._buffers[name], "persistent", True)
         elif isinstance(tensor := vars(module).get(name), Tensor) and not tensor.requires_grad:
             journal.on_undo(partial(_make_plain, module, name, tensor))
             module._buffers[name] = tensor

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..labels import channel_dims, is_channel
+from ..labels import FREE, channel_dims, is_channel
 from ..trace import Role
 from .elementwise import joined
 from .rule import Operand, Operation, Product, operators
@@ -77,12 +77,15 @@ def _by_head(operation: Operation, operands: list[Operand], macs: int) -> list[n
     """Channels that are spread over the batch of matrices are heads. All that one matrix holds goes together."""
     dims, carriers = len(operation.step.shapes[0]), _carriers(operation)
     found = [channel_dims(carrier.aligned(dims).labels) for carrier in carriers]
-    if not carriers or any(min(own, default=dims) >= dims - 2 for own in found):
+    if not (head_dims := tuple({dim for own in found for dim in own if dim < dims - 2})):
         return operation.lock("mixes its channels in a matrix product", carriers)
-    heads = [
-        Operand(operation.couplings.merge(labels, [-2, -1]), (*shape[:-2], 1, 1))
-        for labels, shape in (operand.aligned(dims) for operand in operands)
-    ]
+    heads = []
+    for labels, shape in (operand.aligned(dims) for operand in operands):
+        # What all heads share, such as the one key of multi-query attention, stays whichever of them go.
+        is_shared = is_channel(labels) & (labels.min(head_dims, keepdims=True) == labels.max(head_dims, keepdims=True))
+        operation.couplings.lock(labels[is_shared], f"all the heads at {operation.step.place} share it")
+        labels = np.where(is_shared, FREE, labels)
+        heads.append(Operand(operation.couplings.merge(labels, [-2, -1]), (*shape[:-2], 1, 1)))
     return _counted(operation, macs, joined(operation, heads, dims))
 
 
@@ -92,5 +95,5 @@ def _carriers(operation: Operation) -> list[Operand]:
 
 def _counted(operation: Operation, macs: int, labels: np.ndarray) -> list[np.ndarray]:
     if operation.step.in_eval and operation.step.role is Role.MAIN and macs:
-        operation.products.append(Product(macs, (labels.ravel(),)))
+        operation.products.append(Product(macs, (labels.ravel(),), operation.step.module))
     return [labels]

@@ -29,7 +29,7 @@ class Product(NamedTuple):
 
     macs: float
     labels: tuple[np.ndarray, ...]
-    key: str | None = None  # of its weight
+    path: str  # of its weight, or else of the module that computes it
 
 
 class Operation(NamedTuple):

@@ -59,6 +59,8 @@ def _constrain(operation: Operation, before: np.ndarray, results: list[np.ndarra
     if operation.name in _RESHAPES:
         if len(channel_dims(results[0])) > len(dims):
             operation.couplings.require_grid(results[0])
+    elif operation.name == "view_as_complex":
+        operation.couplings.merge(before, [-1])
     elif operation.name.endswith("channel_shuffle"):
         _join_parts(operation, before, 1, operation.argument("groups"))
     elif operation.name in _SPLITS:
