@@ -159,6 +159,38 @@ def test_a_conv_that_owns_its_norm(norm, first):
     assert model[1].weight.shape[:2] == (4, 4)
 
 
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        mean, spread = self.weight.mean((1, 2, 3), keepdim=True), self.weight.std((1, 2, 3), correction=0, keepdim=True)
+        return F.conv2d(x, (self.weight - mean) / (spread + 1e-9), self.bias)
+
+
+class WithGain(nn.Conv2d):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.gain = nn.Parameter(torch.rand(sizes[1], 1, 1, 1) + 0.5)
+
+    def forward(self, x):
+        rows = self.weight.reshape(1, self.out_channels, -1)
+        kernel = F.batch_norm(rows, None, None, self.gain.view(-1), training=True).reshape_as(self.weight)
+        return F.conv2d(x, kernel, self.bias)
+
+
+@pytest.mark.parametrize("kind", [Standardised, WithGain])
+def test_the_inputs_of_a_conv_that_standardises_its_weight_are_inexact(kind):
+    def build():
+        return nn.Sequential(conv(3, 8), kind(8, 12, 3), conv(12, 2))
+
+    groups, model = prune_and_check(build, images())
+    assert (groups["0"].exact, groups["1"].exact, model[1].weight.shape[:2]) == (False, True, (6, 4))
+    # Where each column has a twin, half of them have the mean and variance of all.
+    model, x = build().double(), images().double()
+    model[1].weight.data[:, 4:] = model[1].weight.data[:, :4]
+    want = model[1:](model[0](x) * torch.tensor([0, 1, 1, 0, 1, 0, 0, 1]).view(8, 1, 1))
+    pk.Pruner(model, None, x).remove("0", [0, 3, 5, 6])
+    assert_same(model(x), want, 1e-9)
+
+
 def looped(m, x, chosen, shares):
     result = torch.zeros_like(x)
     for expert in chosen.unique():

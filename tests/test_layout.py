@@ -6,7 +6,19 @@ import json
 import numpy as np
 import pytest
 import torch
-from support import Residual, Wired, assert_equals_zeroed, assert_same, chain, images, locks, sgd, tagged, train_step
+from support import (
+    Residual,
+    Wired,
+    assert_equals_zeroed,
+    assert_same,
+    chain,
+    images,
+    locks,
+    prune_and_check,
+    sgd,
+    tagged,
+    train_step,
+)
 from torch import nn
 
 import prunekit as pk
@@ -125,8 +137,10 @@ def test_a_variant_of_a_stock_layer_is_traced_like_an_unknown_block():
         def forward(self, x):
             return (x @ self.weight).mean(0)
 
-    model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 4), Ensemble(), nn.Linear(4, 2))
-    assert locks(pk.Pruner(model, None, torch.randn(2, 3))).keys() == {"1", "3"}
+    def build():
+        return nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 4), Ensemble(), nn.Linear(4, 2))
+
+    assert prune_and_check(build, torch.randn(2, 3))[1][2].weight.shape == (2, 2, 2)
 
 
 def test_containers_that_are_no_pytree_nodes_keep_their_kind():

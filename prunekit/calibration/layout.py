@@ -130,7 +130,7 @@ def refittable(model: nn.Module, graph: Graph) -> list[Consumer]:
     for consumer in graph.consumers:
         module, key = model.get_submodule(consumer.layer.name), join(consumer.layer.name, "weight")
         linear = is_linear(module) or isinstance(module, nn.modules.conv._ConvNd)
-        if linear and len(consumer.readings) == 1 and uses[key] == 1:
+        if linear and len(consumer.readings) == 1 and uses[key] == 1 and consumer.readings[0].axis.spec.exact:
             columns = [(span.key, span.repeat, span.inner) for span in consumer.readings[0].axis.spans_of("column")]
             found += [consumer] if columns == [(key, 1, 1)] else []
     return found

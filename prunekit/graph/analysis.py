@@ -24,6 +24,7 @@ from .profiling import Profile, profile, profile_example
 from .recording import Recorder, Usage
 from .sandbox import sandbox
 from .sizes import SizeWatcher
+from .standardised import with_standardised
 from .trace import Step
 
 
@@ -43,6 +44,7 @@ def trace_model(
     given, example = profile_example(model, layers, example)
     small, other, other_size = _two_batch_sizes(model, layers, example, given)
 
+    layers = with_standardised(model, layers, small)
     flow = Flow(layers, stored_tensors(model))
     steps, usage = _record(model, layers, watched, flow.owned, small)
     flow.follow(steps)

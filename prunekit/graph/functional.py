@@ -8,7 +8,7 @@ import numpy as np
 
 from ..rules.layer import Role as SpanRole
 from .labels import FREE, along, channel_dims, constant, is_fixed
-from .operators import STATISTICS, Operand, Operation, Product, apply_rule, joined, statistic_site
+from .operators import STATISTICS, UNMOVED_BY_ZEROS, Operand, Operation, Product, apply_rule, joined, statistic_site
 from .trace import Role
 from .weights import GROUPED, PICKS, PRODUCTS, Dim, Weight, weight_side
 
@@ -36,6 +36,10 @@ def next_weight(operation: Operation, weights: Weights, uses: WeightUses) -> Wei
             sides = tuple(dim.labels for dim in (*left.dims[-2:], right.dims[-1]))
             uses.products.append(Product(math.prod(result.shape) * left.ref.shape[-1], sides, operation.step.module))
         return Weight(result, (*left.dims[:-1], right.dims[-1]))
+    if "batch_norm" in name and weights[0]:
+        for gain in [*(x.labels for x in operation.operands), *(x.dims[0].labels for x in given[1:])]:
+            operation.couplings.join(gain, given[0].dims[1].labels)
+        return Weight(result, given[0].dims)
     dims = []
     for dim in range(-len(result.shape), 0):
         found = [x for x in given if -dim <= len(x.dims) and len(x.dims[dim].labels) == result.shape[dim] > 1]
@@ -85,9 +89,8 @@ def _plain(operation: Operation, weights: Weights) -> Operation:
 
 
 def _reduce(operation: Operation, weight: Weight) -> list[np.ndarray]:
-    """A sum or a norm is the same without the columns as with them zeroed. Any other statistic is not."""
     step, reduced = operation.step, operation.dims(len(weight.dims))
-    if operation.name not in ("sum", "norm", "linalg_vector_norm") and step.place:
+    if operation.name not in UNMOVED_BY_ZEROS and step.place:
         for dim in reduced:
             site = statistic_site(step.action, step.args, step.kwargs, step.place)
             operation.couplings.note_statistic(weight.dims[dim].labels, site)

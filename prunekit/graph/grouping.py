@@ -46,7 +46,7 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
     fixed = {number: how for roots, how in reversed(stated.fixed) for number in groups_in(roots)}
     inexact = set().union(*(groups_in(own) for own, _ in flow.couplings.statistics))
     aligned = set().union(*map(groups_in, flow.weight_uses.aligned))
-    names = unique_names([_name(group.name, layers) or type(model).__name__ for group in groups])
+    names = unique_names([group_name(group.name, layers) or type(model).__name__ for group in groups])
     for n, group in enumerate(groups):
         group = replace(group, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n]), fixed_by=fixed.get(n))
         group = replace(group, exact=n not in inexact, multiple=GROUPED_MULTIPLE if n in aligned else 1)
@@ -64,7 +64,7 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
     ), unit_of
 
 
-def _name(path: str, layers: dict[str, Layer]) -> str:
+def group_name(path: str, layers: Container[str]) -> str:
     return plain_name(path if path in layers else path.removesuffix(".weight"))
 
 

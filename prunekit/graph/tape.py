@@ -88,7 +88,7 @@ class Tape(TorchFunctionMode):
 
     def keep(self, result: Any) -> None:
         """Count what the model returns as read, so that a replay holds it."""
-        for slot in filter(None, map(self._slots.get, tensors_in(result))):
+        for slot in filter(None, map(self._slots.get, tensors_in(result, insides=True))):
             self.readers[slot].append(len(self.operations))
 
     def most_bytes(self, end: int) -> np.ndarray:

@@ -79,6 +79,8 @@ def _keeps_shape(step: Step, derived: Container[int | None], static: Container[i
     name, shape = operator_name(step.action), step.outputs[0].shape
     if name in PICKS:
         return step.inputs[0].storage in derived and len(step.inputs[0].shape) > 2
+    if "batch_norm" in name:  # as a weight is standardised
+        return step.inputs[0].storage in derived and all(ref.storage in static for ref in step.inputs)
     if name in PRODUCTS:  # as the two factors of a low-rank update are multiplied
         return name in ("mm", "bmm") and all(ref.storage in derived for ref in step.inputs)
     if not is_elementwise(step.action):

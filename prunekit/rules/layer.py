@@ -141,9 +141,14 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
     return layers
 
 
+def is_custom_mixer(module: nn.Module) -> bool:
+    """Whether it is a subclass of a conv or a Linear with a `forward` of its own."""
+    return isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and not is_stock(module)
+
+
 def has_further_tensors(module: nn.Module, layer: Layer) -> bool:
-    """Whether it is a subclass of a conv or a Linear that holds more than its rule knows, such as a norm of its own."""
-    if not isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or is_stock(module) or not layer.opaque:
+    """Whether it is such a subclass and holds more than its rule knows, such as a norm of its own."""
+    if not is_custom_mixer(module) or not layer.opaque:
         return False
     known = {span.key for axis in layer.axes for span in axis.spans}
     return any(x.numel() > 1 and join(layer.name, key) not in known for key, x in stored_tensors(module).items())

@@ -19,12 +19,12 @@ from ..calibration.recent import RecentInputs
 from ..costs.cost import Cost
 from ..errors import PruneError, brief, some, warn
 from ..graph.graph import ChannelGroup, Graph, Term
-from ..graph.grouping import block_name, unique_names
+from ..graph.grouping import block_name, group_name, unique_names
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel
 from ..records import PruneEvent
 from ..recovery.distiller import Distiller
-from ..utils import plain_name, stored_tensors
+from ..utils import stored_tensors
 from .phases import Phase, Progress
 
 FORMAT, VERSION = "prunekit.Pruner", 1
@@ -210,7 +210,8 @@ def _leaving_unreached(present: SubModel, mask: np.ndarray, model: nn.Module) ->
 def _names_if_traced_now(submodel: SubModel) -> dict[int, str]:
     """A group is named after its first layer, which may have gone with a block."""
     groups = {n: group for n, group in enumerate(submodel.present.groups) if submodel.mask[group.units].any()}
-    names = [block_name(g.block) if g.block else plain_name(g.axes[0].layer) or g.name for g in groups.values()]
+    layers = submodel.graph.layers
+    names = [block_name(g.block) if g.block else group_name(g.axes[0].layer, layers) or g.name for g in groups.values()]
     return dict(zip(groups, unique_names(names), strict=True))
 
 

@@ -13,24 +13,25 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-# What a Hugging Face model shows of its insides, beside its results. These may shrink.
 _INSIDES = ("hidden_states", "attentions", "_last_hidden_state", "_model_output")
 
 
-def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
-    """Every tensor in a value, in a fixed order, looking inside plain objects too."""
+def tensors_in(value: Any, seen: set[int] | None = None, insides: bool = False) -> Iterator[Tensor]:
+    """Every tensor in a value, in a fixed order, looking inside plain objects too.
+
+    `insides` includes the hidden states and attention weights that a Hugging Face model returns beside its results.
+    """
     seen = set() if seen is None else seen
     for leaf in tree_leaves(value, lambda part: _is_opaque(part) or _is_model_output(part)):
         if isinstance(leaf, Tensor):
             yield leaf
         elif _is_model_output(leaf):
-            yield from tensors_in(
-                [part for key, part in leaf.items() if not key.endswith(_INSIDES)] or [*leaf.values()], seen
-            )
+            results = [part for key, part in leaf.items() if insides or not key.endswith(_INSIDES)]
+            yield from tensors_in(results or [*leaf.values()], seen, insides)
         elif id(leaf) not in seen and not _is_opaque(leaf):
             seen.add(id(leaf))
             parts = _parts(leaf)
-            yield from tensors_in(getattr(leaf, "__dict__", ()) if parts is None else parts, seen)
+            yield from tensors_in(getattr(leaf, "__dict__", ()) if parts is None else parts, seen, insides)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

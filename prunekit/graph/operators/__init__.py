@@ -7,7 +7,7 @@ from ...utils import import_submodules
 from .elementwise import is_elementwise, is_repeated, joined
 from .norms import NORMS, without_statistics
 from .products import attention_macs
-from .reductions import STATISTICS, statistic_site
+from .reductions import STATISTICS, UNMOVED_BY_ZEROS, statistic_site
 from .rule import Operand, Operation, Product, apply_rule
 from .views import constrain_view
 

@@ -12,6 +12,7 @@ from .elementwise import joined, resized
 from .rule import Operand, Operation, operators
 
 STATISTICS = "mean sum var std var_mean std_mean max min amax amin aminmax norm linalg_vector_norm".split()
+UNMOVED_BY_ZEROS = ("sum", "norm", "linalg_vector_norm")  # the same without some entries as with those zeroed
 
 
 @operators("_softmax _safe_softmax _log_softmax logsumexp prod nansum median nanmedian mode kthvalue sort topk renorm")
