@@ -333,3 +333,12 @@ def test_the_products_of_a_removed_block_are_not_counted(branch):
     pruner = pk.Pruner(model, None, X, blocks=True)
     for name in (next(group.name for group in pruner.groups if group.is_block), "0"):
         assert pruner.remove(name, [0]).macs == pk.count(model, X).macs
+
+
+def test_a_pickled_block_is_refused_once_its_code_has_changed(monkeypatch):
+    model = pk.adapt(tied())
+    pk.Pruner(model, None, X).remove("1.qkv", [0])
+    saved = pickle.dumps(model)
+    monkeypatch.setitem(globals(), "Tied", Cached)
+    with pytest.raises(pk.PruneError, match="source that it was pruned with"):
+        pickle.loads(saved)

@@ -93,3 +93,21 @@ def test_one_that_could_belong_to_two_groups_is_named():
     model = Wired(lambda m, x: m.out(m.b(m.a(x))), token=nn.Parameter(torch.randn(8)), **layers)
     with pytest.warns(UserWarning, match="will keep their sizes: .?token"):
         pk.Pruner(model, None, X)
+
+
+def test_an_unused_matrix_that_would_read_the_channels_is_named():
+    model = masked()
+    model.embed.projection = nn.Parameter(torch.randn(8, 3))
+    with pytest.warns(UserWarning, match="will keep their sizes: .?embed.projection"):
+        pk.Pruner(model, None, X)
+
+
+def test_checkpoints_without_recorded_sizes_load_one_after_the_other():
+    model, fresh, x = network(), network(), images()
+    pruner = pk.Pruner(model, None, x)
+    for left in (7, 6):
+        pruner.remove("1.leave", [0])
+        pk.load_state_dict(
+            fresh, {key: value for key, value in model.state_dict().items() if "_size_v1_" not in key}, example=x
+        )
+        assert fresh[2].in_channels == left

@@ -79,20 +79,21 @@ def _untouched_parameters(
     axes: Mapping[LayerAxis, np.ndarray],
     taken: Container[str],
 ) -> Iterator[tuple[str, int, list[np.ndarray], bool]]:
-    """Each with its last dimension, the nearest channels of that length, and whether it is clear that it holds them."""
+    """Each with a dimension, the nearest channels of that length, and whether it is clear that it holds them."""
     ran = {path for path, _ in boundaries}
     for key, parameter in model.named_parameters():
         path, dims = key.rpartition(".")[0], [dim for dim, size in enumerate(parameter.shape) if size > 1]
         if key in taken or not dims or path not in ran:
             continue
-        length = parameter.shape[dim := dims[-1]]
-        inside = {
-            axis: x for axis, x in axes.items() if len(x) == length and axis.layer.startswith(path and f"{path}.")
-        }
+        inside = {axis: x for axis, x in axes.items() if axis.layer.startswith(path and f"{path}.")}
         beside = [x for axis, x in inside.items() if axis.is_tensor and axis.layer.rpartition(".")[0] == path]
-        at_ends = _widths([boundaries.get((path, side)) for side in (False, True)], classes, length)
-        if found := at_ends or [x for x in beside or inside.values() if x.any()]:
-            yield key, dim, found, _agree(found) and bool(at_ends or beside or len(dims) == 1)
+        for dim in reversed(dims):
+            length = parameter.shape[dim]
+            near = _widths([boundaries.get((path, side)) for side in (False, True)], classes, length)
+            near = near or [x for x in beside if len(x) == length]
+            if found := near or [x for x in inside.values() if len(x) == length and (classes.group_of[x] >= 0).any()]:
+                yield key, dim, found, _agree(found) and dim == dims[-1] and bool(near or len(dims) == 1)
+                break
 
 
 def _widths(operands: Sequence[Operand | None], classes: Classes, length: int) -> list[np.ndarray]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..errors import PruneError
 from ..utils import own_methods
 
 PERMIT = "_prunekit_adapted"  # pk.adapt sets it
@@ -70,14 +71,19 @@ def freed_class(kind: type) -> Any:
             uses |= found[1]
 
     def reduce(self: nn.Module, protocol: int) -> tuple:
-        return _new, (kind,), self.__getstate__()
+        return _new, (kind, sorted(uses.keys() & vars(self).keys())), self.__getstate__()
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     members = {"_freed_uses": uses, LOOKUP: _lookup, "__reduce_ex__": reduce}
     return type(kind)(kind.__name__, (kind,), {**methods, **names, **members})
 
 
-def _new(kind: type) -> Any:
+def _new(kind: type, used: list[str]) -> Any:
+    if missing := [name for name in used if name not in freed_class(kind)._freed_uses]:
+        raise PruneError(
+            f"This {kind.__name__} was pruned after pk.adapt, and its source no longer has the use `{missing[0]}`. "
+            "Load it with the source that it was pruned with."
+        )
     return object.__new__(freed_class(kind))
 
 

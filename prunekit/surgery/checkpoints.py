@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..errors import PruneError, brief, some
+from ..rules import SIZE_PREFIX
 from ..utils import plain_name, require
 from .blocks import skips_in
 
@@ -63,6 +64,7 @@ def match_keys(own: Mapping[str, Any], found: Mapping[str, Any]) -> "OrderedDict
     # safetensors stores a tied tensor once.
     stored = {id(own[name]) for name in values}
     missing = [name for name in own if id(own[name]) not in stored and not name.endswith("num_batches_tracked")]
+    missing = [name for name in missing if SIZE_PREFIX not in name]  # release 1 recorded no sizes
     extra = [name for name in found if name not in names]
     if restored := skips_in(missing):
         raise PruneError(
