@@ -2,8 +2,9 @@
 
     python benchmarks/sweep.py [--no-peer] [part of a name ...]
 
-Each tool first halves the groups that no LayerNorm or GroupNorm touches, which must equal zeroing.
+Each tool first halves the exact groups, which must equal zeroing.
 It then prunes on, with all groups, to half the MACs, and the result must train.
+The comparison is meant for torchvision and timm: pass --no-peer for the families of library_families.py.
 """
 
 import argparse
