@@ -19,6 +19,7 @@ from .costs.latency import disappointment
 from .errors import PruneError, positive_integer, warn
 from .graph.example import Example, Forward
 from .importance.criterion import ScoreInputs
+from .planning.collapse import warn_of_thin_groups
 from .planning.ignoring import open_groups, read_ignored
 from .planning.proven import proven_round, require_proven
 from .planning.reach import require_reachable, warn_if_no_blocks
@@ -40,6 +41,7 @@ from .state.migration import PICKLE_VERSION, migrate
 from .state.phases import Phase, Progress
 from .state.summary import Summary, summarise
 from .surgery.apply import Located, apply, locate
+from .surgery.configs import note_pruned
 from .surgery.followers import unwrap_followers
 from .surgery.journal import Journal, transaction
 from .surgery.optimizers import gather_optimizers, state_cuts
@@ -72,7 +74,8 @@ class Pruner:
         allocation: "global" ranks all units by score for the cost that they save. "uniform" keeps the same share of
             each group.
         round_to: Groups that shrink land on a multiple of this many channels. The default depends on their width.
-        min_channels: The fewest channels that a group keeps, or a mapping from group names to that number.
+        min_channels: The fewest channels that a group keeps, as a number or as a share such as 0.25, or a mapping from
+            group names to either.
         ignore: Group names, or modules. A module protects what it returns and every group that starts inside it.
         window: How many steps before each prune are scored. The others run with no hooks.
         repair: Whether layers that read a removed unit are refitted: None as far as is cheap, True fully, False
@@ -99,6 +102,7 @@ class Pruner:
     _progress = Progress(seed=0, window=0)  # for __del__, if construction fails
     _distiller: Distiller | None = None
     _recheck: Recheck | None = None
+    _state_is_checked = False
     _outer_journal: Journal | None = None  # prune_once's, which can undo all its rounds
 
     def __init__(
@@ -113,7 +117,7 @@ class Pruner:
         score: str | Callable[[Group], Tensor] = "taylor",
         allocation: str = "global",
         round_to: int | None = None,
-        min_channels: int | Mapping[str, int] = 1,
+        min_channels: float | Mapping[str, float] = 1,
         ignore: Iterable[nn.Module | str] = (),
         window: int = 8,
         repair: bool | None = None,
@@ -216,6 +220,7 @@ class Pruner:
         if self.done:
             return None
         try:
+            self._check_new_state()
             self._calibrator.end_step(of_optimizer=bool(self._optimizers))
             self._move_to(self._progress.stepped(n))
             return self._prune_if_ready() if self._progress.phase is Phase.DUE else None
@@ -466,6 +471,12 @@ class Pruner:
         self._wrappers.reshard()
         return locate(plan or self._submodel.touchable, {"the model": self._wrappers.model, **self._followers})
 
+    def _check_new_state(self) -> None:
+        """An optimizer has no state before its first step, so only then can it be refused."""
+        if not self._state_is_checked and all(optimizer.state for optimizer in self._optimizers):
+            list(state_cuts(self._optimizers, self._touchable()))
+            self._state_is_checked = True
+
     def _prune_if_ready(self) -> PruneEvent | None:
         start, waited, ranks = time.perf_counter(), self._progress.waited, self._wrappers.ranks
         if (inputs := self._ranker.inputs()) is None:
@@ -526,6 +537,8 @@ class Pruner:
             with transaction(self._wrappers) as journal, full_precision(model):
                 with refitting(journal, [model, *self._followers.values()], statistics, plan):
                     apply(plan, model, journal, self._optimizers, self._followers)
+                for each in (model, *self._followers.values()) if plan.cuts else ():
+                    note_pruned(journal, each)
                 changes = journal.changes() if self._outer_journal else []
                 if distiller := self._distiller:
                     journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))
@@ -543,6 +556,8 @@ class Pruner:
         message = "step %d: removed %d units, leaving %d MACs and %d parameters"
         _log.info(message, event.step, units, event.macs, event.params, extra={"metrics": event.metrics()})
         self._move_to(self._progress)
+        if after.done and is_round and plan.removed and after.settings.keep:
+            warn_of_thin_groups(after)
         if after.done and event.latency_ms is not None:
             shares = after.size / after.dense["latency"], event.macs / (after.dense["macs"] or 1)
             if advice := disappointment(*shares, after.settings.blocks):

@@ -11,7 +11,8 @@ from torch import nn
 from ..errors import positive_integer
 from ..pruner import Pruner
 from ..surgery.checkpoints import read_weights
-from ..surgery.loading import resize_on_load
+from ..surgery.folders import holds_adapters_alone
+from ..surgery.loading import load_state_dict
 from ..utils import map_tensors, require
 
 _Callback: Any = require("transformers", "huggingface").TrainerCallback
@@ -40,11 +41,12 @@ class PruningCallback(_Callback):
         self.pruner: Pruner | None = None
         self._trainer, self._example, self._options = trainer, example, options
         self._every = positive_integer("every", every)
-        self._resizing = resize_on_load(trainer.model)  # resuming loads the weights before any event
+        # The Trainer loads weights outside any event, and takes their shapes and names to be those of its model.
+        trainer._load_from_checkpoint = partial(_load_checkpoint, trainer)
+        trainer._load_best_model = partial(_load_best, trainer)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self._trainer
-        self._resizing.remove()
         example = map_tensors(lambda tensor: tensor.to(args.device), self._example)
         options = {"scaler": trainer.accelerator.scaler, **self._options}
         self.pruner = Pruner(trainer.model_wrapped, trainer.optimizer, example, **options)
@@ -73,7 +75,11 @@ class PruningCallback(_Callback):
         return result + term / (trainer.current_gradient_accumulation_steps if shared else 1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self.pruner and (event := self.pruner.prune_every(self._every)):
+        event = self.pruner and self.pruner.prune_every(self._every)
+        if event or (self.pruner and self.pruner._submodel.settings.keep and not self.pruner.done):
+            # A larger model is no candidate for the best one, and no reason to stop early.
+            state.best_metric = state.best_model_checkpoint = state.best_global_step = None
+        if event:
             should_log = control.should_log  # logging clears it, and the loss is still to be logged
             self._trainer.log(event.metrics())
             control.should_log = should_log
@@ -97,3 +103,22 @@ class PruningCallback(_Callback):
             self.pruner.close()
         if hasattr(self._trainer.compute_loss, "plain"):
             self._trainer.compute_loss = self._compute_loss
+
+
+def _is_own_to_load(trainer: Any, folder: str) -> bool:
+    """Adapters alone are from before the first prune."""
+    return not trainer.is_fsdp_enabled and not holds_adapters_alone(Path(folder))
+
+
+def _load_checkpoint(trainer: Any, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+    if _is_own_to_load(trainer, resume_from_checkpoint):
+        load_state_dict(trainer.model if model is None else model, resume_from_checkpoint)
+    else:
+        type(trainer)._load_from_checkpoint(trainer, resume_from_checkpoint, model)
+
+
+def _load_best(trainer: Any) -> None:
+    if _is_own_to_load(trainer, folder := trainer.state.best_model_checkpoint):
+        load_state_dict(trainer.model, folder)
+    else:
+        type(trainer)._load_best_model(trainer)

@@ -31,10 +31,10 @@ def read_ignored(model: nn.Module, ignore: Any) -> list[Ignored]:
     return entries
 
 
-def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: int | Mapping[str, int]) -> list[int]:
+def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: float | Mapping[str, float]) -> list[int]:
     """The numbers of those that are neither locked nor ignored. A block stays if a group in it is to keep channels."""
     whole = {number for entry in ignored for number in _meant_by(graph, *entry)}
-    named = [] if isinstance(floors, int) else [graph.number(name, "min_channels") for name in floors]
+    named = [graph.number(name, "min_channels") for name in floors] if isinstance(floors, Mapping) else []
     whole |= {block for number in (*whole, *named) for block in graph.around.get(number, ())}
     whole |= graph.blocks.keys() & named
     return [number for number, group in enumerate(graph.groups) if not group.locked and number not in whole]

@@ -16,6 +16,7 @@ from ..importance.residual import residual_errors
 from ..records import PruneEvent
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Plan
+from .collapse import protected
 from .selection import largest_share, round_goal, search, select, wary_of_narrowing
 from .submodel import Removal, SubModel
 
@@ -109,12 +110,15 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
 
     if settings.keep and ranking.exact and inner:
         last = cost.at(widths) * budget / size
-        at_last = select(scores, widths, submodel.limits, cost, priority, last, math.inf, inner, last, overhead)
+        at_last = select(
+            scores, widths, protected(submodel, scores, last), cost, priority, last, math.inf, inner, last, overhead
+        )
         scores = _sparing(submodel, ranking, at_last)
 
     def down_to(fitted: float) -> Removal:
         most, target = settings.units or math.inf, fitted * (budget / goal) if goal else 0
-        return select(scores, widths, submodel.limits, cost, priority, fitted, most, inner, target, overhead)
+        limits = protected(submodel, scores, target)
+        return select(scores, widths, limits, cost, priority, fitted, most, inner, target, overhead)
 
     def measured(ranks: Ranks, fitted: float) -> tuple[Removal, float]:
         removal = down_to(fitted)

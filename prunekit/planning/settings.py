@@ -1,8 +1,10 @@
 """The pruner's options, checked."""
 
+import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -26,7 +28,7 @@ class Settings:
     score: str | Callable[..., Any]
     allocation: str
     round_to: int | None
-    min_channels: int | Mapping[str, int]
+    min_channels: float | Mapping[str, float]
     window: int
     repair: bool | None
     blocks: bool = False
@@ -41,9 +43,9 @@ class Settings:
                 setattr(self, name, positive_integer(name, getattr(self, name)))
         if isinstance(self.min_channels, Mapping):
             floors = self.min_channels.items()
-            self.min_channels = {name: positive_integer(f"min_channels[{name!r}]", floor) for name, floor in floors}
+            self.min_channels = {name: _floor(f"min_channels[{name!r}]", floor) for name, floor in floors}
         else:
-            self.min_channels = positive_integer("min_channels", self.min_channels)
+            self.min_channels = _floor("min_channels", self.min_channels)
         if not callable(self.score) and self.score not in list(CRITERIA):
             raise PruneError(
                 f"Unknown score {self.score!r}. {closest(str(self.score), CRITERIA)} A callable works too."
@@ -102,8 +104,26 @@ class Settings:
             raise PruneError("The saved pruner scored with a callable. Pass it again as `score`.")
         if plain.get("blocks", False) != self.blocks:
             raise PruneError(f"The saved pruner had blocks={not self.blocks}. Construct this one with that too.")
-        fields = dict(plain["keep"] or {})
-        keep = TARGETS[fields.pop("measure")](**fields) if fields else None
+        target = dict(plain["keep"] or {})
+        keep = TARGETS[target.pop("measure")](**target) if target else None
         if isinstance(keep, Latency) and isinstance(self.keep, Latency) and keep.runtime != self.keep.runtime:
             raise PruneError(f"The saved pruner had keep={keep}, which is measured at construction. Pass it again.")
         return Settings(**{**plain, "keep": keep, "score": plain["score"] or self.score})
+
+
+def _floor(name: str, value: Any) -> float:
+    """An int counts channels, and a float is a share of the group's dense width."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
+        if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1:
+            return int(value)
+        raise PruneError(f"{name} must be a whole number of at least 1, or a share between 0 and 1, not {value!r}.")
+    return float(value)
+
+
+def check_options(pruner: type, options: Mapping[str, Any]) -> None:
+    """For a trainer, which constructs the pruner only after it has loaded its data."""
+    parameters = inspect.signature(pruner).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    for name in options.keys() - defaults.keys():
+        raise PruneError(f"Unknown option {name!r}. {closest(name, defaults)}")
+    Settings(**{field.name: options.get(field.name, defaults[field.name]) for field in fields(Settings)})

@@ -60,8 +60,7 @@ class SubModel:
     @cached_property
     def limits(self) -> dict[int, Limits]:
         """Of each open group."""
-        floors, round_to, limits = self.settings.min_channels, self.settings.round_to, {}
-        named = {} if isinstance(floors, int) else {self.graph.number(k, "min_channels"): floors[k] for k in floors}
+        round_to, limits = self.settings.round_to, {}
         for number in self.open_groups:
             group = self.graph.groups[number]
             if not self.mask[group.units].any():
@@ -71,13 +70,24 @@ class SubModel:
                 continue
             natural = natural_multiple(self.dense_widths[number] * group.channels_per_unit, self.alignment)
             multiple = round_to or max(natural, *self.multiples[number : number + 1], 1)
-            channels = floors if isinstance(floors, int) else named.get(number, 1)
+            channels = self.chosen_floors.get(number, 1)
             floor = group.width if group.locked else max(group.least, -(-channels // group.channels_per_unit))
             step = math.lcm(multiple // math.gcd(multiple, group.channels_per_unit), group.multiple)
             if group.multiple > 1 and not round_to:
                 step = group.multiple
             limits[number] = Limits(floor, step, bool(round_to) or group.multiple > 1)
         return limits
+
+    @cached_property
+    def chosen_floors(self) -> dict[int, int]:
+        """In channels, for the groups that `min_channels` speaks of."""
+        given, groups = self.settings.min_channels, self.graph.groups
+        if isinstance(given, Mapping):
+            floors = {self.graph.number(name, "min_channels"): floor for name, floor in given.items()}
+        else:
+            floors = dict.fromkeys(self.open_groups if given != 1 else (), given)
+        dense = {n: self.dense_widths[n] * groups[n].channels_per_unit for n in floors}
+        return {n: math.ceil(round(floor * dense[n], 6) if floor < 1 else floor) for n, floor in floors.items()}
 
     @cached_property
     def _input_paths(self) -> list[int]:

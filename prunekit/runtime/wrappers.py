@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import PruneError
+from ..utils import is_a
 from . import distributed
 from .compiling import Changing, allow_changing_shapes, is_compiled
 from .ranks import Ranks
@@ -31,7 +32,7 @@ class Wrappers:
             raise PruneError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         self.compiled = is_compiled(model)
         self._replicated = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-        self._sharded: list[Any] = [module for module in model.modules() if _is_a(module, "FSDPModule")]
+        self._sharded: list[Any] = [module for module in model.modules() if is_a(module, "FSDPModule")]
         while isinstance(model, DistributedDataParallel) or "_orig_mod" in model._modules:
             model = model.get_submodule("_orig_mod" if "_orig_mod" in model._modules else "module")
         self.model = model
@@ -86,10 +87,6 @@ class Wrappers:
 def is_redirected(module: nn.Module) -> bool:
     """Under DDP, Lightning runs `training_step` by calling the module with another `forward`."""
     return getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
-
-
-def _is_a(module: nn.Module, class_name: str) -> bool:
-    return any(base.__name__ == class_name for base in type(module).__mro__)
 
 
 def _refuse_unsupported(model: nn.Module, sharded: Container[Tensor]) -> None:

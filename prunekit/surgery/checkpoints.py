@@ -14,6 +14,10 @@ from ..utils import plain_name, require
 from .blocks import skips_in
 
 SAME_MODEL = "Build the model as it was before pruning."
+ADAPTERS_ALONE = (
+    "holds adapters alone, which say nothing of how their base was pruned. "
+    "Save the whole model with pk.save_pretrained. Adapters of a model that was not pruned load with PEFT."
+)
 
 
 def read_weights(path: str | os.PathLike) -> Any:
@@ -70,6 +74,8 @@ def match_keys(own: Mapping[str, Any], found: Mapping[str, Any]) -> "OrderedDict
         raise PruneError(
             f"This model has lost `{next(iter(restored))}`, which the state dict still has. Load it into a fresh model."
         )
+    if missing and found and all("lora_" in name for name in found):
+        raise PruneError(f"The state dict {ADAPTERS_ALONE}")
     if missing or extra:
         faults = [f"{how} {some(keys)}" for how, keys in (("lacks", missing), ("has unknown keys", extra)) if keys]
         raise PruneError(f"The state dict {' and '.join(faults)}. {SAME_MODEL}")

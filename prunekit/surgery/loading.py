@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..errors import PruneError, brief, some
-from ..graph.example import Example
+from ..graph.example import Example, Forward
 from ..graph.profiling import profile, profile_example
 from ..layers.adapting import adaptations, prunable_equal
 from ..layers.removed import marker_of, running_modules
@@ -20,7 +20,9 @@ from ..runtime.wrappers import Wrappers
 from ..utils import find_attribute, get_attribute, plain_name, stored_tensors
 from .apply import apply, rederive
 from .blocks import skips_in
-from .checkpoints import SAME_MODEL, find_weights, match_keys, read_weights
+from .checkpoints import SAME_MODEL, find_weights, match_keys
+from .configs import following_config, note_pruned
+from .folders import Saved, read_json
 from .journal import Journal, transaction
 from .plan import Cut, Plan
 from .stated_sizes import inferred_sizes, record_sizes, saved_sizes, sizes_in
@@ -30,16 +32,22 @@ _M = TypeVar("_M", bound=nn.Module)
 
 
 def load_state_dict(
-    model: _M, state: Mapping[str, Any] | str | os.PathLike, *, example: Any = None, key: str | None = None
+    model: _M,
+    state: Mapping[str, Any] | str | os.PathLike,
+    *,
+    example: Any = None,
+    key: str | None = None,
+    forward: Forward | None = None,
 ) -> _M:
     """Shrink a fresh model to the shapes of a pruned state dict, and load that.
 
     Args:
         model: The model as it was built before pruning.
         state: A state dict, a training checkpoint that holds one, or the path of either, from `torch.save` or
-            safetensors.
+            safetensors. It may also be a folder that `save_pretrained` wrote, in shards or not.
         example: A batch. With it, the model must also run afterwards, and its outputs must keep their shapes.
         key: Which entry of a checkpoint to load, where several fit, such as a model and its EMA.
+        forward: A function `forward(model, example)`, for a model that a plain call does not run.
 
     Returns:
         The same model, resized and loaded.
@@ -52,10 +60,20 @@ def load_state_dict(
         >>> pk.load_state_dict(build(), model.state_dict())[0].out_channels
         30
     """
-    state = read_weights(state) if isinstance(state, str | os.PathLike) else state
-    with resized(model, state, example, key) as (unwrapped, values):
-        unwrapped.load_state_dict(values, strict=False)
+    if forward is not None and (example is None or not callable(forward)):
+        raise PruneError("forward must be a function forward(model, example), and needs `example` too.")
+    load_saved(model, Saved.read(state), None if example is None else Example(example, forward), key)
     return model
+
+
+def load_saved(
+    model: nn.Module, saved: Saved, example: Example | None = None, entry: str | None = None, undo: bool = True
+) -> None:
+    config = read_json(saved.config) if saved.config and not saved.manifest else None
+    with saved.naming_files():
+        state = saved.for_model(Wrappers(model).model)
+        with resized(model, state, example, entry, config, undo) as (unwrapped, values):
+            unwrapped.load_state_dict(values, strict=False)
 
 
 def resize_on_load(model: nn.Module) -> RemovableHandle:
@@ -75,7 +93,12 @@ def _resize_hook(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: An
 
 @contextmanager
 def resized(
-    model: nn.Module, state: Mapping[str, Any], example: Any, entry: str | None = None
+    model: nn.Module,
+    state: Mapping[str, Any],
+    example: Example | None,
+    entry: str | None = None,
+    config: Mapping[str, Any] | None = None,
+    undo: bool = True,
 ) -> Iterator[tuple[nn.Module, Mapping[str, Any]]]:
     """The unwrapped model at the state's shapes, and the state under its keys. An error undoes the resize."""
     wrappers = Wrappers(model)
@@ -83,35 +106,44 @@ def resized(
     if wrappers.sharded:
         raise PruneError("This model is sharded. Load the full state dict first, and call fully_shard afterwards.")
     state = find_weights(model.state_dict(), state, entry)
-    dense = None if example is None else profile_example(model, layers_of(model), Example(example))[0].outputs
+    dense = None if example is None else profile_example(model, layers_of(model), example)[0].outputs
 
     with transaction(wrappers) as journal:
-        paths = {plain_name(path): path for path, _ in model.named_modules()}
-        _remove_blocks(journal, model, paths, state)
-        make_persistent(journal, model, state)
-        stated = saved_sizes(journal, model, paths, state)
-        record_sizes(journal, model, stated)
-        own = model.state_dict(keep_vars=True)
-        values = match_keys(own, state)
-        shapes = _Shapes(own, values)
-        sizes = shapes.axis_sizes(model, layers_of(model), trust_free_tensors=example is not None)
-        if shapes.changed and not stated:
-            stated = inferred_sizes(model, example, values, shapes.after)
-            record_sizes(journal, model, stated)
-        if any(prunable_equal(model.get_submodule(axis.layer)) for axis in sizes):
-            for change in adaptations(model):
-                journal.assign(*change)
-        for tensor in shapes.changed:
-            if tensor.is_leaf and tensor.grad is not None:
-                journal.assign(tensor, "grad", None)
-        apply(shapes.plan(model, sizes, stated), model, journal)
-        for tensor, key in shapes.changed.items():
-            journal.replace(tensor, values[key])
-        if dense is not None:
+        journal = journal if undo else Journal()
+        with following_config(journal, model, config, state):
+            values, shapes = _resize(journal, model, state, example)
+        if example is not None and dense is not None:
             _check_outputs(model, example, dense, shapes)
-        values._metadata = own._metadata  # type: ignore[attr-defined]
         yield model, values
         rederive(running_modules(model))
+
+
+def _resize(journal: Journal, model: nn.Module, state: Mapping[str, Any], example: Example | None) -> tuple[Any, Any]:
+    paths = {plain_name(path): path for path, _ in model.named_modules()}
+    _remove_blocks(journal, model, paths, state)
+    make_persistent(journal, model, state)
+    stated = saved_sizes(journal, model, paths, state)
+    record_sizes(journal, model, stated)
+    own = model.state_dict(keep_vars=True)
+    values = match_keys(own, state)
+    shapes = _Shapes(own, values)
+    sizes = shapes.axis_sizes(model, layers_of(model), trust_free_tensors=example is not None)
+    if shapes.changed and not stated:
+        stated = inferred_sizes(model, example, values, shapes.after)
+        record_sizes(journal, model, stated)
+    if any(prunable_equal(model.get_submodule(axis.layer)) for axis in sizes):
+        for change in adaptations(model):
+            journal.assign(*change)
+    for tensor in shapes.changed:
+        if tensor.is_leaf and tensor.grad is not None:
+            journal.assign(tensor, "grad", None)
+    apply(shapes.plan(model, sizes, stated), model, journal)
+    for tensor, key in shapes.changed.items():
+        journal.replace(tensor, values[key])
+    if shapes.changed or skips_in(state):
+        note_pruned(journal, model)
+    values._metadata = own._metadata  # type: ignore[attr-defined]
+    return values, shapes
 
 
 def _remove_blocks(journal: Journal, model: nn.Module, modules: Mapping[str, str], state: Mapping[str, Any]) -> None:
@@ -204,11 +236,11 @@ class _Shapes:
         return sizes
 
 
-def _check_outputs(model: nn.Module, example: Any, dense: list[tuple[int, ...]], shapes: _Shapes) -> None:
+def _check_outputs(model: nn.Module, example: Example, dense: list[tuple[int, ...]], shapes: _Shapes) -> None:
     layers = layers_of(model)
     reached: list[str] = []
     try:
-        outputs = profile(model, layers, Example(example), reached).outputs
+        outputs = profile(model, layers, example, reached).outputs
         fault = None if outputs == dense else f"its outputs go from shapes {some(dense)} to {some(outputs)}"
     except Exception as error:
         fault = f"it fails on the example with {brief(error)}"

@@ -12,7 +12,8 @@ from ..errors import PruneError
 from .journal import Cuts, Journal
 
 # Adafactor keeps a mean over columns and one over rows, each with size 1 in the averaged dimension.
-_FACTORED = {"row_var", "col_var"}
+_FACTORED = {"row_var", "col_var", "exp_avg_sq_r", "exp_avg_sq_c"}
+_DROPPED = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}  # that of transformers and timm drops the dimension instead
 _REMEDY = "Use one whose state is parameter-shaped or scalar, or pass optimizer=None and rebuild it after each prune."
 
 
@@ -65,6 +66,9 @@ def state_cuts(
                         yield leaf, kept
                     elif isinstance(leaf, Tensor) and name in _FACTORED and leaf.dim() == parameter.dim():
                         yield leaf, {dim: cut for dim, cut in kept.items() if leaf.shape[dim] == cut.length}
+                    elif isinstance(leaf, Tensor) and name in _DROPPED and leaf.dim() == parameter.dim() - 1:
+                        gone = parameter.dim() + _DROPPED[name]
+                        yield leaf, {dim - (dim > gone): cut for dim, cut in kept.items() if dim != gone}
                     elif not _is_scalar(leaf):
                         what = f"shape {tuple(leaf.shape)}" if hasattr(leaf, "shape") else f"type {type(leaf).__name__}"
                         raise PruneError(

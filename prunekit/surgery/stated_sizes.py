@@ -59,14 +59,14 @@ def saved_sizes(
 
 
 def inferred_sizes(
-    model: nn.Module, example: Any, values: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
+    model: nn.Module, example: Example | None, values: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, int]:
     """For a checkpoint that records none. Only a trace of the dense model can tell them from its shapes."""
     if example is None:
         _warn_of_parameters_alone(model, values)
         return {}
     try:
-        graph = trace_model(model, Example(example))[0]
+        graph = trace_model(model, example)[0]
     except PruneError:
         return {}
     found: dict[int, set[float]] = defaultdict(set)

@@ -5,6 +5,7 @@ from .modules import (
     find_attribute,
     full_precision,
     get_attribute,
+    is_a,
     is_stock,
     is_torchs,
     join,

@@ -58,6 +58,11 @@ def full_precision(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def is_a(value: Any, class_name: str) -> bool:
+    """By name, so that the class need not be imported."""
+    return any(base.__name__ == class_name for base in type(value).__mro__)
+
+
 def is_torchs(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.")
 

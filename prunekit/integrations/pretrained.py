@@ -1,0 +1,132 @@
+"""Build a pruned Hugging Face model from its folder."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import PruneError, brief
+from ..pretrained.models import quiet_transformers
+from ..pretrained.saving import CONFIG, GUARDED_FIELD, MANIFEST
+from ..surgery.folders import Saved, read_json
+from ..surgery.loading import load_saved
+from ..utils import require, stored_tensors
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+
+
+def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any:
+    """Load a Hugging Face model of any widths, in eval mode. No layer starts from random weights.
+
+    Args:
+        kind: An auto class such as `AutoModelForCausalLM`, or the model's own class.
+        folder: What `pk.save_pretrained`, the model's own `save_pretrained` or the Trainer wrote, or its name on the
+            Hub.
+        **options: Those of `kind.from_pretrained`, such as `dtype` and `attn_implementation`.
+
+    Returns:
+        The model, with its generation config and any PEFT adapters.
+
+    Raises:
+        PruneError: If the folder is damaged, or holds another kind of model. It names the file and the tensor.
+
+    Example:
+        >>> def load():
+        ...     return pk.from_pretrained(transformers.AutoModelForCausalLM, "small", dtype="bfloat16")
+    """
+    transformers = require("transformers", "huggingface")
+    if not isinstance(kind, type) or not (hasattr(kind, "from_config") or hasattr(kind, "config_class")):
+        raise PruneError(f"The first argument must be a model class such as AutoModelForCausalLM, not {kind!r}.")
+    for name in {"ignore_mismatched_sizes", "output_loading_info", "state_dict"} & {k for k in options if options[k]}:
+        raise PruneError(f"pk.from_pretrained loads every tensor of the folder, or fails. Leave out `{name}`.")
+    folder = _local(folder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
+    folder /= options.pop("subfolder", "")
+    saved = Saved.read(folder, options.pop("variant", None))
+    read_json(folder / CONFIG)
+    keeps_types = (options.get("dtype") or options.get("torch_dtype") or "auto") == "auto"
+    generation = options.pop("generation_config", None)
+    try:
+        with torch.random.fork_rng([]):
+            model = _unfilled(transformers, kind, folder, options)
+            if model.can_generate() and (generation or (folder / "generation_config.json").exists()):
+                model.generation_config = generation or transformers.GenerationConfig.from_pretrained(folder)
+            if adapters := (saved.manifest or {}).get("adapters"):
+                model = _with_adapters(model, adapters)
+    except PruneError:
+        raise
+    except Exception as error:
+        raise PruneError(
+            f"{kind.__name__} cannot build a model from the configs in {folder} ({brief(error)}). "
+            f"Check the class and the options against {CONFIG}."
+        ) from error
+    for key, tensor in stored_tensors(model).items() if keeps_types and saved.manifest else ():
+        tensor.data = tensor.data.to(saved.state.get(key, tensor).dtype)
+    load_saved(model, saved, undo=False)
+    return model.eval()
+
+
+def _local(folder: str | os.PathLike, options: dict[str, Any]) -> Path:
+    if (path := Path(folder).expanduser()).is_dir():
+        return path
+    reason = ""
+    if isinstance(folder, str) and folder.count("/") == 1 and not path.parent.is_dir():
+        try:
+            wanted = ["*.json", "*.safetensors", "*.py"]
+            return Path(require("huggingface_hub").snapshot_download(folder, allow_patterns=wanted, **options))
+        except Exception as error:
+            reason = f", nor a model on the Hub ({brief(error)})"
+    raise PruneError(f"{path} is not a folder{reason}. Pass the folder that the model was saved to.")
+
+
+def _unfilled(transformers: Any, kind: Any, folder: Path, options: dict[str, Any]) -> Any:
+    """The dense model with its buffers. Its weights are never written, so they take neither time nor memory."""
+    trust = {"trust_remote_code": options.pop("trust_remote_code", None)}
+    loading = {name: options.pop(name) for name in ("dtype", "torch_dtype", "quantization_config") if name in options}
+    is_auto = hasattr(kind, "from_config")
+    if (config := options.pop("config", None)) is None:
+        reader = transformers.AutoConfig if is_auto else kind.config_class
+        config, options = reader.from_pretrained(folder, return_unused_kwargs=True, **options, **trust)
+    vars(config).pop(GUARDED_FIELD, None)
+    with quiet_transformers():
+        with torch.device("meta"):
+            shell = kind.from_config(config, **trust) if is_auto else kind(config)
+        dtype = loading.get("dtype") or loading.get("torch_dtype") or "auto"
+        dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        tensors = shell.state_dict(keep_vars=True)
+        blanks = {x: torch.empty(x.shape, dtype=dtype) for x in tensors.values() if isinstance(x, nn.Parameter)}
+        unsaved = shell._keys_to_ignore_on_save or ()
+        state = {key: blanks[x] for key, x in tensors.items() if x in blanks and key not in unsaved}
+        tied = getattr(shell, "all_tied_weights_keys", ())
+        state = {key: x for key, x in state.items() if key not in tied}
+        options = {name: value for name, value in options.items() if name != "name_or_path"} | loading
+        model = type(shell).from_pretrained(None, config=shell.config, state_dict=state, **options)
+    model.name_or_path = model.config.name_or_path = str(folder)
+    vars(model).pop("_weight_conversions", None)  # those that this load used, which a later save would go by
+    return model
+
+
+def _with_adapters(model: Any, adapters: dict[str, Any]) -> nn.Module:
+    peft = require("peft", "peft")
+    for name, values in adapters["configs"].items():
+        # Some ways to start an adapter decompose the base's weights, which are not there yet.
+        fresh = {"init_lora_weights": True} if values.get("init_lora_weights") not in (None, False) else {}
+        try:
+            config = peft.PeftConfig.from_peft_type(**(values | fresh))
+        except (KeyError, TypeError, ValueError) as error:
+            raise PruneError(
+                f"{MANIFEST} describes adapter {name!r} wrongly ({brief(error)}). Save it again."
+            ) from error
+        if not adapters["wrapped"]:
+            model.add_adapter(config, name)
+        elif isinstance(model, peft.PeftModel):
+            model.add_adapter(name, config)
+        else:
+            model = peft.get_peft_model(model, config, adapter_name=name)
+    if len(adapters["configs"]) > 1:
+        (model.base_model if adapters["wrapped"] else model).set_adapter(adapters["active"])
+        if adapters["wrapped"]:
+            model.active_adapter = adapters["active"][0]
+    return model

@@ -1,0 +1,236 @@
+"""Prune under Ultralytics' trainer.
+
+ultralytics is under the AGPL. It is an optional extra that only this module imports.
+"""
+
+import copy
+import json
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import PruneError, positive_integer
+from ..planning.settings import check_options
+from ..pruner import Pruner
+from ..runtime.wrappers import Wrappers
+from ..surgery.followers import unwrap_followers
+from ..utils import find_attribute, require
+
+_ultralytics = require("ultralytics", "ultralytics")
+
+# A checkpoint is the pickled average of the model. It holds plain data under these names, and so opens without prunekit.
+STATE, FIRST_LAYER = "prunekit_state", "prunekit_first_layer"
+# Ultralytics builds a dense model from the YAML before it trains. It quotes this when it finds no such layer.
+GUARD = "This model is pruned. Call prunekit.integrations.ultralytics.attach(yolo) before yolo.train()."
+
+
+def attach(yolo: Any, every: int | None = None, **options: Any) -> None:
+    """Make the next `yolo.train(...)` prune. Its pruner is `yolo.trainer.pruner`.
+
+    The model, its EMA and its optimizer shrink together, and `best.pt` is the best model that meets the target.
+
+    Args:
+        yolo: An `ultralytics.YOLO`.
+        every: How many optimizer steps lie between two prunes. Without it, a pruned checkpoint is trained at its
+            present widths, and `resume=True` goes on with the saved settings.
+        **options: Those of `pk.Pruner`.
+
+    Raises:
+        PruneError: If `yolo` holds no PyTorch model, or an option is invalid. Names of groups, and whether the run is
+            long enough for its prunes, are checked when training starts.
+
+    Example:
+        >>> def prune(yolo):
+        ...     attach(yolo, every=100, keep=pk.Macs(0.5))
+        ...     yolo.train(data="data.yaml", epochs=30)
+    """
+    if not isinstance(yolo, _ultralytics.engine.model.Model) or not isinstance(yolo.model, nn.Module):
+        raise PruneError(f"attach takes a YOLO made from a .pt or .yaml file, not this {type(yolo).__name__}.")
+    if every is None and options:
+        raise PruneError("attach needs `every`, the number of optimizer steps between two prunes, to use its options.")
+    check_options(Pruner, options)
+    if options.get("distill") or options.keys() & {"followers", "scaler"}:
+        raise PruneError(
+            "attach takes no distill, followers or scaler: Ultralytics' trainer has its own. Leave it out."
+        )
+    if not all(isinstance(name, str) for name in _listed(options.get("ignore"))):
+        raise PruneError("Ultralytics builds its model anew to train, so `ignore` takes names, such as 'model.0'.")
+    yolo.train = partial(_train, yolo, None if every is None else positive_integer("every", every), options)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+def _train(yolo: Any, every: int | None, options: dict[str, Any], /, trainer: Any = None, **arguments: Any) -> Any:
+    base, model = trainer or yolo.task_map[yolo.task]["trainer"], yolo.model
+    kind = type(base.__name__, (_Pruning, base), {"every": every, "options": options, "attached": True})
+    try:
+        result = type(yolo).train(yolo, trainer=kind, **arguments)
+    except PruneError:
+        yolo.model = model
+        raise
+    attach(yolo)
+    return result
+
+
+class _Pruning:
+    """Goes in front of a task's trainer."""
+
+    every: int | None = None
+    options: Mapping[str, Any] = {}
+    attached = False
+    pruner: Pruner | None = None
+    _saved: dict[str, Any] | None = None
+
+    def get_model(self: Any, cfg: Any = None, weights: Any = None, verbose: bool = True) -> nn.Module:
+        build, source = super().get_model, getattr(weights, "yaml", {})  # type: ignore[misc]
+        if self.resume and (saved := getattr(weights, STATE, None)):
+            self._saved = json.loads(saved)
+        if FIRST_LAYER in source or (self.attached and source and _is_narrower(weights)):
+            return _with_layers_of(weights, build(cfg=_buildable(source), weights=None, verbose=False), verbose)
+        return build(cfg=_buildable(cfg), weights=weights, verbose=verbose)
+
+    def run_callbacks(self: Any, event: str) -> None:
+        if event == "on_train_start":
+            self._open()
+        elif event == "on_train_epoch_end" and self.pruner:
+            setattr(self.ema.ema, STATE, json.dumps(self.pruner.state_dict()))
+            if self._is_short_of_target():
+                self._forget_best()
+        elif event == "on_train_end" and self.pruner:
+            self.pruner.close()
+        elif event == "teardown" and self.pruner:
+            self.pruner.__exit__(Exception)
+        super().run_callbacks(event)  # type: ignore[misc]
+
+    def optimizer_step(self: Any) -> None:
+        super().optimizer_step()  # type: ignore[misc]
+        if not self.pruner or self.pruner.done:
+            return
+        model = self.pruner._wrappers.model
+        if self.ema.ema not in self.pruner._followers.values():  # it is made anew after a NaN
+            self.pruner._followers = unwrap_followers(model, self.ema.ema)
+        if event := self.pruner.prune_every(self.every):
+            self.ema._pairs = None  # its views of the old tensors
+            model.yaml = _guarded(model.yaml)
+            self._forget_best()
+            _ultralytics.utils.LOGGER.info(f"\nprunekit: {event.params:,} parameters and {event.macs:,} MACs remain")
+
+    def save_model(self: Any) -> Any:
+        if self._is_short_of_target():
+            self._forget_best()
+            self.best.unlink(missing_ok=True)  # an earlier run's, which this one would otherwise have replaced
+        return super().save_model()  # type: ignore[misc]
+
+    def _open(self: Any) -> None:
+        saved, options = self._saved, dict(self.options)
+        if self.every is None and saved is None:
+            return
+        if self.args.get("distill_model") or self.args.get("quantize") == 8:
+            raise PruneError("A run that prunes cannot also use distill_model or quantize=8. Do that in a later run.")
+        if self.every is None:
+            self.every, options = saved["progress"]["period"], {"blocks": saved["settings"].get("blocks", False)}
+        shape = 1, self.data.get("channels", 3), self.args.imgsz, self.args.imgsz
+        example = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(self.device)
+        options = {"forward": _predictions, "scaler": self.scaler, "followers": [self.ema.ema], **options}
+        pruner = Pruner(self.model, self.optimizer, example, **options)
+        if saved:
+            pruner.load_state_dict(saved)
+        self._require_steps(pruner)
+        self.pruner = pruner.__enter__()
+
+    def _require_steps(self: Any, pruner: Pruner) -> None:
+        """The count is an upper bound: during the warm-up, at most every batch is a step."""
+        batches, progress = len(self.train_loader) * (self.epochs - self.start_epoch), pruner._progress
+        warming = min(math.ceil(self.args.warmup_epochs * len(self.train_loader)), batches)
+        steps = warming + math.ceil((batches - warming) / self.accumulate)
+        needed = (pruner._submodel.settings.rounds or 1) * self.every - progress.step
+        if steps < needed and not pruner.done and not self.args.time:
+            raise PruneError(
+                f"This run takes at most {steps} optimizer steps, and its prunes need {needed}. A step takes "
+                f"{self.accumulate} batches, as nbs={self.args.nbs} asks. Lower `every` or `rounds`, or train longer."
+            )
+
+    def _is_short_of_target(self: Any) -> bool:
+        return bool(self.pruner and self.pruner._submodel.settings.keep and not self.pruner.done)
+
+    def _forget_best(self: Any) -> None:
+        """A larger model is no candidate for best.pt, and no reason to stop early."""
+        self.best_fitness = -math.inf
+        self.stopper.best_fitness, self.stopper.best_epoch = 0.0, self.epoch
+
+
+def _predictions(model: nn.Module, images: Tensor) -> Any:
+    """The head also returns its inputs, as "feats". The loss reads only their height and width, so they may shrink."""
+
+    def without_features(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_features(item) for key, item in value.items() if key != "feats"}
+        return [without_features(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return without_features(model(images))
+
+
+def _guarded(yaml: dict[str, Any]) -> dict[str, Any]:
+    yaml = copy.deepcopy(yaml)
+    yaml.setdefault(FIRST_LAYER, yaml["backbone"][0][2])
+    yaml["backbone"][0][2] = GUARD
+    return yaml
+
+
+def _buildable(yaml: Any) -> Any:
+    if isinstance(yaml, dict) and FIRST_LAYER in yaml:
+        yaml = copy.deepcopy(yaml)
+        yaml["backbone"][0][2] = yaml.pop(FIRST_LAYER)
+    return yaml
+
+
+def _is_narrower(model: Any) -> bool:
+    """Whether it was pruned elsewhere, as by pk.prune_once. The class branch's width may differ for other reasons."""
+    with torch.random.fork_rng([]):
+        dense = type(model)(copy.deepcopy(model.yaml), verbose=False).state_dict()
+    head = f"model.{len(model.model) - 1}."
+    own = ((key, x) for key, x in model.state_dict().items() if not (key.startswith(head) and "cv3." in key))
+    return any(key in dense and x.numel() < dense[key].numel() for key, x in own)
+
+
+def _with_layers_of(pruned: Any, fresh: Any, verbose: bool) -> nn.Module:
+    """The model that the trainer built for its data, with the pruned layers. Only those that give classes are its own."""
+    if fresh.yaml.get("channels", 3) != pruned.yaml.get("channels", 3) or pruned.is_fused():
+        raise PruneError(
+            "This pruned checkpoint is fused, or takes images with other channels than this data set's. "
+            "Load the checkpoint again, or prune the dense model on this data."
+        )
+    layers, trainable = copy.deepcopy(Wrappers(pruned).model.model), dict(fresh.model.named_parameters())
+    old, new, head = pruned.yaml["nc"], fresh.yaml["nc"], layers[-1]
+    for path, layer in head.named_modules() if old != new else ():
+        other = find_attribute(fresh.model[-1], path)
+        gives_classes = isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None
+        if gives_classes and other is not None and (len(layer.weight), len(other.weight)) == (old, new):
+            inputs = layer.weight.shape[1]
+            if inputs > other.weight.shape[1]:
+                other.weight.data = nn.init.kaiming_uniform_(torch.empty(new, *layer.weight.shape[1:]), math.sqrt(5))
+            layer.weight.data, layer.bias.data = other.weight.data[:, :inputs].clone(), other.bias.data
+            setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", new)
+    for name in ("nc", "no"):
+        if hasattr(head, name):
+            setattr(head, name, getattr(fresh.model[-1], name))
+    for key, parameter in layers.named_parameters():
+        parameter.requires_grad_(key not in trainable or trainable[key].requires_grad)
+    fresh.model, fresh.yaml = layers.train(), _guarded(fresh.yaml)
+    fresh.load(pruned, verbose=verbose)  # it matches the classes by name
+    return fresh
+
+
+def _keep_widths(trainer: Any) -> None:
+    if not isinstance(trainer, _Pruning):
+        trainer.__class__ = type(type(trainer).__name__, (_Pruning, type(trainer)), {})
+
+
+# Once this module is imported, a pruned checkpoint trains at its own widths even without `attach`.
+_ultralytics.utils.callbacks.default_callbacks["on_pretrain_routine_start"].append(_keep_widths)

@@ -1,0 +1,38 @@
+"""Keep a global ranking from squeezing a group to almost nothing."""
+
+import math
+from collections.abc import Collection
+
+from ..errors import some, warn
+from .selection import Limits
+from .submodel import SubModel
+
+SHARES = (1 / 4, 1 / 8, 1 / 16)  # of its dense width that a group keeps: the first that leaves the target in reach
+ROOM = 0.8  # of the target, or the floors would leave the ranking nothing to choose
+THIN_CHANNELS, THIN_SHARE = 4, 1 / 8
+
+
+def protected(submodel: SubModel, scored: Collection[int], target: float) -> dict[int, Limits]:
+    """The limits, with a floor for each group that the user gave none. `target` is the cost to reach in the end."""
+    graph, limits, widths = submodel.graph, submodel.limits, submodel.widths()
+    numbers = [n for n in limits if n not in submodel.chosen_floors and n not in graph.blocks]
+    for share in SHARES if target else ():
+        floors = {n: max(limits[n].floor, math.floor(share * submodel.dense_widths[n])) for n in numbers}
+        raised = limits | {n: limits[n]._replace(floor=floor) for n, floor in floors.items()}
+        least = [raised[n].least(width) if n in scored else width for n, width in enumerate(widths)]
+        if submodel.cost.at(least) <= ROOM * target:
+            return raised
+    return limits
+
+
+def warn_of_thin_groups(submodel: SubModel) -> None:
+    thin = []
+    for number, (group, width) in enumerate(zip(submodel.graph.groups, submodel.widths(), strict=True)):
+        now, dense = (units * group.channels_per_unit for units in (width, submodel.dense_widths[number]))
+        if 0 < now <= min(THIN_CHANNELS, THIN_SHARE * dense):
+            thin.append(f"`{group.name}` ({now} of {dense} channels)")
+    if thin:
+        warn(
+            f"These groups end very thin, which can cost much accuracy: {some(thin)}. "
+            "Keep more, or give them a floor such as min_channels=0.25."
+        )

@@ -1,0 +1,89 @@
+"""The fields of a config, and the model that it describes."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..utils import is_a, join, stored_tensors
+from .models import quiet_transformers
+
+Fields = Mapping[str, Any]  # values by path, such as "text_config.hidden_size" or "depths.2"
+Shapes = dict[str, tuple[int, ...]]
+_PLAIN = (int, float, str, type(None))
+
+
+def fields_of(config: Any, prefix: str = "") -> dict[str, Any]:
+    """Its own and those of the configs inside it. A list is one field."""
+    found = {}
+    for name, value in vars(config).items():
+        if is_a(value, "PreTrainedConfig"):
+            found |= fields_of(value, join(prefix, name))
+        elif not name.startswith("_"):
+            found[join(prefix, name)] = value
+    return found
+
+
+def assignments(config: Any, fields: Fields) -> Iterator[tuple[Any, str, Any]]:
+    """Each as (config, name, value). Make each before asking for the next, since two may be items of one list."""
+    for path, value in fields.items():
+        *steps, name = path.split(".")
+        index, name = (int(name), steps.pop()) if name.isdigit() else (None, name)
+        owner = config
+        for step in steps:
+            owner = getattr(owner, step)
+        if index is not None:
+            old = getattr(owner, name)
+            value = type(old)(value if position == index else item for position, item in enumerate(old))
+        yield owner, name, value
+
+
+def changed_config(config: Any, fields: Fields) -> Any:
+    """A new config, as it would be after saving and loading. It raises if the family refuses these values."""
+    edited = copy.deepcopy(config)
+    for assignment in assignments(edited, fields):
+        setattr(*assignment)
+    with quiet_transformers(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loaded = type(config).from_dict(edited.to_dict())
+    _copy_options(config, loaded)
+    return loaded
+
+
+def _copy_options(source: Any, target: Any) -> None:
+    """Those that are not saved, such as the attention's implementation."""
+    for name, value in vars(source).items():
+        if name.startswith("_"):
+            vars(target)[name] = value
+        elif is_a(value, "PreTrainedConfig"):
+            _copy_options(value, getattr(target, name))
+
+
+def on_meta(model: Any, fields: Fields) -> Any:
+    """A model of the same class with no weights, from its config with some fields changed."""
+    config = changed_config(model.config, fields)
+    with quiet_transformers(), warnings.catch_warnings(), torch.random.fork_rng([]), torch.device("meta"):
+        warnings.simplefilter("ignore")
+        return type(model)(config)
+
+
+def shapes_of(model: nn.Module) -> Shapes:
+    return {key: tuple(tensor.shape) for key, tensor in stored_tensors(model).items()}
+
+
+def attributes_of(model: nn.Module) -> dict[str, Any]:
+    """The numbers, words and lists of them that its modules hold, by path."""
+    return {
+        join(path, name): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if not name.startswith("_") and name != "training"
+        if all(isinstance(item, _PLAIN) for item in (value if isinstance(value, list | tuple) else [value]))
+    }
+
+
+def list_lengths(model: nn.Module) -> dict[str, int]:
+    return {path: len(module) for path, module in model.named_modules() if isinstance(module, nn.ModuleList)}

@@ -1,0 +1,152 @@
+"""Write a Hugging Face folder for a model of any widths."""
+
+import json
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import PruneError, brief
+from ..runtime.wrappers import Wrappers
+from ..utils import is_a, require
+from .configs import on_meta, shapes_of
+from .keys import is_marker
+from .models import base_name, is_transformers_model, saves_adapters_alone
+
+MANIFEST, FORMAT, VERSION = "prunekit.json", "prunekit.pretrained", 1
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+# transformers and PEFT refuse this as the value of these fields, and quote it.
+GUARD = "This model is pruned to widths that its config cannot describe. Load it with prunekit.from_pretrained."
+GUARDED_FIELD, GUARDED_ADAPTER_FIELD = "transformers_weights", "peft_type"
+_WEIGHTS = r"(model{}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{}\.json|adapter_model\.(safetensors|bin))"
+
+
+def save_pretrained(model: nn.Module, folder: str | os.PathLike, **options: Any) -> None:
+    """Save a Hugging Face model of any widths, for `pk.from_pretrained`.
+
+    Where the config describes the model, as with `fit_config=True`, the folder is an ordinary one. Otherwise plain
+    transformers refuses it. A PEFT model is saved whole, since its adapters fit only the pruned base.
+
+    Args:
+        model: A model of transformers, or a PEFT model.
+        folder: Where to write. Weights from an earlier save are replaced, and other files stay.
+        **options: Those of the model's own `save_pretrained`, such as `max_shard_size`.
+
+    Raises:
+        PruneError: If the model is of another kind, or cannot be written. The folder's files are then as they were.
+
+    Example:
+        >>> def share(model, tokenizer):
+        ...     pk.save_pretrained(model, "small", max_shard_size="2GB")
+        ...     tokenizer.save_pretrained("small")
+    """
+    require("transformers", "huggingface")
+    wrappers = Wrappers(model)
+    model, folder = wrappers.model, Path(folder).expanduser()
+    if not is_transformers_model(model) and not saves_adapters_alone(model):
+        raise PruneError(
+            f"pk.save_pretrained takes a model of transformers or PEFT, not a {type(model).__name__}. "
+            "Save its state_dict(), and load that with pk.load_state_dict."
+        )
+    if wrappers.sharded and options.get("state_dict") is None:
+        raise PruneError("This model is sharded. Gather its full state dict, and pass that as `state_dict`.")
+    if options.get("push_to_hub"):
+        raise PruneError("pk.save_pretrained only writes a folder. Upload that with huggingface_hub.upload_folder.")
+    if not options.pop("is_main_process", True):
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
+            _write(model, Path(scratch), options)
+            _replace_files(folder, Path(scratch), options.get("variant"))
+    except PruneError:
+        raise
+    except Exception as error:
+        raise PruneError(
+            f"Cannot save the model to {folder}: {brief(error)}. Check the path and the options."
+        ) from error
+
+
+def save_with_base(model: nn.Module, save_directory: str | os.PathLike, *_: Any, **options: Any) -> None:
+    """Stands in for the `save_pretrained` of a pruned model with adapters, which would write the adapters alone."""
+    save_pretrained(model, save_directory, **options)
+
+
+def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
+    has_adapters, base = saves_adapters_alone(model), model.get_base_model() if is_a(model, "PeftModel") else model
+    dense = _described_shapes(base)
+    given = options.pop("state_dict", None)
+    state = dict(model.state_dict() if given is None else given)
+    shapes = {key: tuple(x.shape) for key, x in state.items() if isinstance(x, Tensor)}
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    if not has_adapters and all(
+        dense.get(k) == shape or (is_marker(k) and k in unsaved) for k, shape in shapes.items()
+    ):
+        return type(model).save_pretrained(model, folder, state_dict=state, **options)
+
+    _write_weights(state, folder, options)
+    prefix = next(path for path, module in model.named_modules() if module is base)
+    dense = {key: dense.get(base_name(key).removeprefix(f"{prefix}.")) for key in shapes}
+    manifest = {"format": FORMAT, "version": VERSION, "shapes": shapes}
+    manifest["dense_shapes"] = {key: shape for key, shape in dense.items() if shape}
+    if has_adapters:
+        configs = {name: config.to_dict() for name, config in model.peft_config.items()}
+        active = model.active_adapters() if model is base else model.active_adapters
+        manifest["adapters"] = {"configs": configs, "active": active, "wrapped": model is not base}
+        _write_json(folder / ADAPTER_CONFIG, {GUARDED_ADAPTER_FIELD: GUARD, "base_model_name_or_path": None})
+    if is_transformers_model(base):
+        base.config.save_pretrained(folder)
+        added = {"architectures": [type(base).__name__], "dtype": str(base.dtype).removeprefix("torch.")}
+        _write_json(folder / CONFIG, json.loads((folder / CONFIG).read_bytes()) | added | {GUARDED_FIELD: GUARD})
+        if base.can_generate():
+            base.generation_config.save_pretrained(folder)
+        if base.is_remote_code():
+            require("transformers.dynamic_module_utils").custom_object_save(base, folder)
+    _write_json(folder / MANIFEST, manifest)
+
+
+def _described_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    with suppress(Exception):  # its constructor may need more than a config
+        return shapes_of(on_meta(model, {}))
+    return {}
+
+
+def _write_weights(state: dict[str, Any], folder: Path, options: dict[str, Any]) -> None:
+    """Under the keys of `state_dict()`, since a family's conversions assume the widths of its config."""
+    variant = f".{options['variant']}" if options.get("variant") else ""
+    distinct = {}
+    for key, tensor in state.items():  # a tied tensor is stored once
+        distinct.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else key, key)
+    state = {key: state[key] for key in distinct.values()}
+    split = require("huggingface_hub", "huggingface").split_torch_state_dict_into_shards(
+        state,
+        filename_pattern=f"model{variant}{{suffix}}.safetensors",
+        max_shard_size=options.get("max_shard_size", "50GB"),
+    )
+    for name, keys in split.filename_to_tensors.items():
+        shard = {key: state[key].contiguous() for key in keys}
+        require("safetensors.torch", "huggingface").save_file(shard, folder / name, {"format": "pt"})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        _write_json(folder / f"model.safetensors.index{variant}.json", index)
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=1, default=sorted), "utf-8")  # an adapter's config holds sets
+
+
+def _replace_files(folder: Path, new: Path, variant: str | None) -> None:
+    """What an earlier save left, such as a single file beside new shards, would be loaded instead of them."""
+    suffix = re.escape(f".{variant}") if variant else ""
+    names = {file.name for file in new.iterdir()}
+    mode = (new / (CONFIG if CONFIG in names else MANIFEST)).stat().st_mode  # safetensors lets only the owner read
+    for name in names:
+        (new / name).chmod(mode)
+        (new / name).replace(folder / name)
+    for file in (file for file in folder.iterdir() if file.name not in names):
+        if file.name in (MANIFEST, ADAPTER_CONFIG) or re.fullmatch(_WEIGHTS.format(suffix, suffix), file.name):
+            file.unlink()

@@ -1,0 +1,105 @@
+"""Keep a Hugging Face model's config, and what it saves, in step with its shapes."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import PruneError
+from ..pretrained.configs import Fields, assignments, attributes_of, fields_of, list_lengths, on_meta, shapes_of
+from ..pretrained.keys import is_marker
+from ..pretrained.models import is_transformers_model, saves_adapters_alone
+from ..pretrained.saving import save_with_base
+from ..rules import SIZE_PREFIX
+from ..utils import find_attribute, join, stored_tensors
+from .checkpoints import SAME_MODEL
+from .journal import Journal
+
+UNSAVED = "_keys_to_ignore_on_save"
+Layers = Mapping[str, Collection[int]]  # by the path of a ModuleList
+
+
+def note_pruned(journal: Journal, model: nn.Module) -> None:
+    """From now on, `save_pretrained` must write all that a fresh model would lack."""
+    for module in model.modules():
+        if saves_adapters_alone(module) and "save_pretrained" not in vars(module):
+            journal.assign(module, "save_pretrained", partial(save_with_base, module))
+        if any(map(is_marker, unsaved := vars(module).get(UNSAVED) or ())):
+            journal.assign(module, UNSAVED, {key for key in unsaved if not is_marker(key)})
+
+
+def set_fields(journal: Journal, model: Any, fields: Fields) -> None:
+    """The config then tells the sizes that were recorded in buffers, so a folder needs none of those."""
+    for assignment in assignments(model.config, fields):
+        journal.assign(*assignment)
+    unsaved = {key for key in getattr(model, UNSAVED) or () if not is_marker(key)}
+    if markers := {key for key in stored_tensors(model) if SIZE_PREFIX in key}:
+        journal.assign(model, UNSAVED, unsaved | markers)
+
+
+def drop_layers(journal: Journal, model: nn.Module, layers: Layers) -> None:
+    for path, gone in layers.items():
+        holder = model.get_submodule(path)
+        kept = (layer for index, layer in enumerate(holder._modules.values()) if index not in gone)
+        journal.assign(holder, "_modules", OrderedDict((str(index), layer) for index, layer in enumerate(kept)))
+
+
+def follow_attributes(journal: Journal, model: nn.Module, before: nn.Module, after: nn.Module) -> None:
+    """Set those that differ between two models on the meta device, such as a head count or a layer's index."""
+    old = attributes_of(before)
+    for path, value in attributes_of(after).items():
+        owner, _, name = path.rpartition(".")
+        if path in old and old[path] != value and name in vars(module := find_attribute(model, owner) or nn.Module()):
+            journal.assign(module, name, value)
+
+
+@contextmanager
+def following_config(journal: Journal, model: Any, saved: Fields | None, state: Mapping[str, Any]) -> Iterator[None]:
+    """Resize the model inside. If a folder's config describes its smaller weights, the model takes those sizes too."""
+    shapes = {key: tuple(x.shape) for key, x in state.items() if isinstance(x, Tensor) and not is_marker(key)}
+    fields, after = _other_sizes(model, saved) if saved and is_transformers_model(model) else {}, None
+    if fields and not _describes(model, shapes):
+        with suppress(Exception):  # the config of another family, which the keys will show
+            before, after = on_meta(model, {}), on_meta(model, fields)
+    if after is None or not _describes(after, shapes):
+        yield
+        return
+    lengths = list_lengths(model)
+    layers = {path: range(n, lengths[path]) for path, n in list_lengths(after).items() if n < lengths.get(path, 0)}
+    drop_layers(journal, model, layers)
+    yield
+    own = shapes_of(model)
+    for key, shape in shapes_of(after).items():
+        if key not in shapes and own.get(key, shape) != shape and all(own[key]):
+            raise PruneError(f"`{key}` has shape {shape} by the folder's config, and {own[key]} here. {SAME_MODEL}")
+    follow_attributes(journal, model, before, after)
+    set_fields(journal, model, fields)
+
+
+def _other_sizes(model: Any, saved: Fields) -> dict[str, Any]:
+    def flat(values: Fields, prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in values.items():
+            is_config = any(path.startswith(f"{join(prefix, name)}.") for path in own)
+            yield from (
+                flat(value, join(prefix, name))
+                if is_config and isinstance(value, dict)
+                else [(join(prefix, name), value)]
+            )
+
+    own = fields_of(model.config)
+    sizes = ((path, x) for path, x in flat(saved, "") if type(x) in (int, list))
+    sizes = ((path, x) for path, x in sizes if not path.endswith(("_id", "architectures")))
+    return {
+        path: x for path, x in sizes if x != (list(own[path]) if isinstance(own.get(path), tuple) else own.get(path))
+    }
+
+
+def _describes(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """The empty tensors of a removed block fit any shape. A tied tensor need be saved only once."""
+    own = model.state_dict(keep_vars=True)
+    saved = {id(own[key]) for key in shapes.keys() & own.keys()}
+    fits = all(key in own and (own[key].shape == shape or not all(shape)) for key, shape in shapes.items())
+    return fits and all(id(x) in saved for key, x in own.items() if isinstance(x, nn.Parameter))
