@@ -16,6 +16,7 @@ from .calibration.calibrator import Calibrator
 from .calibration.layout import warn_of_unrepaired
 from .costs.cost import CostContext, Target
 from .costs.latency import disappointment
+from .describing.fit import ConfigFit
 from .errors import PruneError, positive_integer, warn
 from .graph.example import Example, Forward
 from .importance.criterion import ScoreInputs
@@ -85,6 +86,8 @@ class Pruner:
         forward: A function `forward(model, example)`, for a model that a plain call does not run.
         distill: Whether to keep a copy of the dense model as the teacher for `distillation_loss`.
         blocks: Whether whole residual blocks may go too. Each then appears as a group of one unit.
+        fit_config: Whether to keep to the shapes that a Hugging Face model's config can describe, and update that
+            config, so that plain transformers loads the result.
 
     Raises:
         PruneError: If an option is invalid, or the model is unsupported or does not run on the example.
@@ -102,7 +105,9 @@ class Pruner:
     _progress = Progress(seed=0, window=0)  # for __del__, if construction fails
     _distiller: Distiller | None = None
     _recheck: Recheck | None = None
+    _config: ConfigFit | None = None
     _state_is_checked = False
+    _in_with_block = False
     _outer_journal: Journal | None = None  # prune_once's, which can undo all its rounds
 
     def __init__(
@@ -126,13 +131,16 @@ class Pruner:
         forward: Forward | None = None,
         distill: bool = False,
         blocks: bool = False,
+        fit_config: bool = False,
     ) -> None:
         if scaler is not None and not hasattr(scaler, "scale"):
             raise PruneError(f"scaler must be the loop's torch.amp.GradScaler, not {type(scaler).__name__}.")
         if not isinstance(distill, bool):
             kind = type(distill).__name__
             raise PruneError(f"distill must be True or False, not {kind}. The teacher is the dense model itself.")
-        settings = Settings(keep, rounds, units, score, allocation, round_to, min_channels, window, repair, blocks)
+        settings = Settings(
+            keep, rounds, units, score, allocation, round_to, min_channels, window, repair, blocks, fit_config
+        )
         self._wrappers = Wrappers(model)
         model, ranks, example = self._wrappers.model, self._wrappers.ranks, Example(example, forward)
         if self._wrappers.compiled and settings.statistic:
@@ -143,14 +151,20 @@ class Pruner:
             raise PruneError(
                 "blocks=True cannot prove or remove the blocks of a sharded model. Prune before fully_shard."
             )
+        if fit_config and self._wrappers.sharded:
+            raise PruneError("fit_config=True cannot rebuild a sharded model. Prune before fully_shard.")
+        self._config = ConfigFit(model, example) if fit_config else None
         self._followers, self._optimizers = unwrap_followers(model, followers), gather_optimizers(optimizer, model)
         ignored = read_ignored(model, ignore)
         watched = {entry.module for entry in ignored if entry.module is not None}
         graph, self._recheck = analyse(model, example, watched, ranks, blocks)
         if blocks:
             warn_if_no_blocks(graph)
+        space = None
+        if self._config:
+            graph, space = self._config.analyse(graph, open_groups(graph, ignored, settings.min_channels))
         context = CostContext(model, example, graph, self._optimizers, ranks)
-        self._submodel = SubModel.whole(context, settings, open_groups(graph, ignored, settings.min_channels))
+        self._submodel = SubModel.whole(context, settings, open_groups(graph, ignored, settings.min_channels), space)
         if repair:
             warn_of_unrepaired(model, graph, set(self._submodel.limits))
         self._progress = Progress(ranks.first(torch.initial_seed()), settings.window)
@@ -214,7 +228,7 @@ class Pruner:
         if self._progress.phase is Phase.CLOSED and not self.done:
             raise PruneError("This pruner is closed. Call prune_every inside its `with` block, or enter that again.")
         if self._progress.phase is Phase.CREATED:
-            self.__enter__()
+            self._open()
         if self._distiller:
             self._distiller.end_step()
         if self.done:
@@ -385,6 +399,8 @@ class Pruner:
             >>> pk.Pruner(model, optimizer, x).load_state_dict(pruner.state_dict())
         """
         submodel, progress, calibrator, distiller = saving.load(state, self._submodel, self._calibrator)
+        if self._config:
+            submodel = self._with_config(submodel, state.get("config", {}))
         if self._distiller and distiller:
             self._distiller.detach()
         elif self._distiller:  # the saved run had no teacher
@@ -403,6 +419,8 @@ class Pruner:
         """
         keep, was_open = self._submodel.settings.keep, self._progress.phase.is_open
         self._move_to(self._progress.closed())
+        self._in_with_block = False
+        self._delete_layers()
         if was_open and self._distiller:
             self._distiller.warn_if_unused()
         if was_open and keep and not self.done:
@@ -420,6 +438,11 @@ class Pruner:
         return self.summary().html + (self.history._repr_html_() if self.history else "")
 
     def __enter__(self) -> "Pruner":
+        self._open()
+        self._in_with_block = True
+        return self
+
+    def _open(self) -> None:
         """Refuse now whatever would otherwise fail after hours of training."""
         settings, progress = self._submodel.settings, self._progress
         require_reachable(self._submodel)
@@ -428,13 +451,16 @@ class Pruner:
             plan_round(self._submodel, self._ranking(_ALONE), progress.rounds + 1, None)
         if self.done and not progress.history and progress.phase is Phase.CREATED:
             warn(f"The model already meets keep={settings.keep}, so nothing will be pruned.")
+        if self._config and progress.history:  # the model may have been resized after the state was loaded
+            with transaction(self._wrappers) as journal:
+                self._follow_config(journal, self._submodel)
         self._move_to(self._progress.opened(self.done))
-        return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type:
             self._move_to(self._progress.closed())
-        self.close()
+        else:
+            self.close()
 
     def __del__(self) -> None:
         if self._progress.phase.is_open:
@@ -470,6 +496,38 @@ class Pruner:
         """The tensors that a plan cuts, or that any may. Refuses a model that was resized elsewhere."""
         self._wrappers.reshard()
         return locate(plan or self._submodel.touchable, {"the model": self._wrappers.model, **self._followers})
+
+    @property
+    def _models(self) -> list[nn.Module]:
+        return [self._wrappers.model, *self._followers.values()]
+
+    def _follow_config(self, journal: Journal, submodel: SubModel) -> None:
+        if self._config and (space := submodel.space):
+            self._config.follow(journal, self._models, space, space.fields_at(submodel.graph, submodel.widths()))
+
+    def _with_config(self, submodel: SubModel, fields: Mapping[str, Any]) -> SubModel:
+        """A model that was resized from a state dict still had the dense config when it was analysed."""
+        if not (self._config and submodel.space and submodel.space.fault):
+            return submodel
+        with transaction(self._wrappers) as journal:
+            self._config.restate(journal, self._models, fields)
+            graph, space = self._config.analyse(submodel.graph, list(submodel.limits))
+            if space.fault:
+                raise PruneError(f"This state is from another model: {space.fault}. Load the weights saved with it.")
+        return replace(submodel, space=space)
+
+    def _delete_layers(self) -> None:
+        """Until the end, a removed layer keeps its place, so that checkpoints and the teacher fit the model."""
+        submodel = self._submodel
+        if self._config and submodel.space and submodel.space.gone_at(widths := submodel.widths()):
+            if submodel.space.fault:
+                return
+            with transaction(self._wrappers) as journal:
+                parts = self._models, self._optimizers, submodel.space, submodel.graph, widths
+                self._config.delete_layers(journal, *parts)
+                journal.assign(self, "_config", None)
+                if self._outer_journal:
+                    self._outer_journal.extend(journal.changes())
 
     def _check_new_state(self) -> None:
         """An optimizer has no state before its first step, so only then can it be refused."""
@@ -535,10 +593,13 @@ class Pruner:
                 parts = self._wrappers, self._followers, self._submodel.present
                 stack.enter_context(reconstructing(*parts, recent.samples(), plan, bool(after.settings.repair)))
             with transaction(self._wrappers) as journal, full_precision(model):
-                with refitting(journal, [model, *self._followers.values()], statistics, plan):
+                with refitting(journal, self._models, statistics, plan):
                     apply(plan, model, journal, self._optimizers, self._followers)
-                for each in (model, *self._followers.values()) if plan.cuts else ():
+                for each in self._models if plan.cuts else ():
                     note_pruned(journal, each)
+                if self._config and after.space:
+                    self._config.require(after.space, after.graph, after.widths())
+                    self._follow_config(journal, after)
                 changes = journal.changes() if self._outer_journal else []
                 if distiller := self._distiller:
                     journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))
@@ -556,6 +617,8 @@ class Pruner:
         message = "step %d: removed %d units, leaving %d MACs and %d parameters"
         _log.info(message, event.step, units, event.macs, event.params, extra={"metrics": event.metrics()})
         self._move_to(self._progress)
+        if after.done and not self._in_with_block and not self._distiller:
+            self._delete_layers()
         if after.done and is_round and plan.removed and after.settings.keep:
             warn_of_thin_groups(after)
         if after.done and event.latency_ms is not None:

@@ -33,6 +33,11 @@ class Example:
         """The model may write to its input."""
         return map_tensors(lambda tensor: tensor.detach().clone(), self.value)
 
+    def beside(self, model: nn.Module) -> "Example":
+        """For a model that may have moved to another device."""
+        device = next(model.parameters()).device
+        return replace(self, value=map_tensors(lambda tensor: tensor.to(device), self.value))
+
     def call(self, model: nn.Module, value: Any) -> Any:
         if self.forward:
             return self.forward(model, value)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..errors import PruneError, brief
+from ..pretrained.configs import unfilled
 from ..pretrained.models import quiet_transformers
 from ..pretrained.saving import CONFIG, GUARDED_FIELD, MANIFEST
 from ..surgery.folders import Saved, read_json
@@ -45,11 +46,13 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
     folder /= options.pop("subfolder", "")
     saved = Saved.read(folder, options.pop("variant", None))
     read_json(folder / CONFIG)
-    keeps_types = (options.get("dtype") or options.get("torch_dtype") or "auto") == "auto"
+    dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+    if options.get("quantization_config"):
+        raise PruneError("pk.from_pretrained cannot quantise while it loads. Quantise the loaded model.")
     generation = options.pop("generation_config", None)
     try:
         with torch.random.fork_rng([]):
-            model = _unfilled(transformers, kind, folder, options)
+            model = _dense(transformers, kind, folder, dtype, options)
             if model.can_generate() and (generation or (folder / "generation_config.json").exists()):
                 model.generation_config = generation or transformers.GenerationConfig.from_pretrained(folder)
             if adapters := (saved.manifest or {}).get("adapters"):
@@ -61,7 +64,7 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
             f"{kind.__name__} cannot build a model from the configs in {folder} ({brief(error)}). "
             f"Check the class and the options against {CONFIG}."
         ) from error
-    for key, tensor in stored_tensors(model).items() if keeps_types and saved.manifest else ():
+    for key, tensor in stored_tensors(model).items() if dtype == "auto" and saved.manifest else ():
         tensor.data = tensor.data.to(saved.state.get(key, tensor).dtype)
     load_saved(model, saved, undo=False)
     return model.eval()
@@ -80,31 +83,18 @@ def _local(folder: str | os.PathLike, options: dict[str, Any]) -> Path:
     raise PruneError(f"{path} is not a folder{reason}. Pass the folder that the model was saved to.")
 
 
-def _unfilled(transformers: Any, kind: Any, folder: Path, options: dict[str, Any]) -> Any:
-    """The dense model with its buffers. Its weights are never written, so they take neither time nor memory."""
-    trust = {"trust_remote_code": options.pop("trust_remote_code", None)}
-    loading = {name: options.pop(name) for name in ("dtype", "torch_dtype", "quantization_config") if name in options}
-    is_auto = hasattr(kind, "from_config")
+def _dense(transformers: Any, kind: Any, folder: Path, dtype: Any, options: dict[str, Any]) -> Any:
+    trust, is_auto = {"trust_remote_code": options.pop("trust_remote_code", None)}, hasattr(kind, "from_config")
     if (config := options.pop("config", None)) is None:
         reader = transformers.AutoConfig if is_auto else kind.config_class
         config, options = reader.from_pretrained(folder, return_unused_kwargs=True, **options, **trust)
     vars(config).pop(GUARDED_FIELD, None)
-    with quiet_transformers():
-        with torch.device("meta"):
-            shell = kind.from_config(config, **trust) if is_auto else kind(config)
-        dtype = loading.get("dtype") or loading.get("torch_dtype") or "auto"
-        dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
-        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        tensors = shell.state_dict(keep_vars=True)
-        blanks = {x: torch.empty(x.shape, dtype=dtype) for x in tensors.values() if isinstance(x, nn.Parameter)}
-        unsaved = shell._keys_to_ignore_on_save or ()
-        state = {key: blanks[x] for key, x in tensors.items() if x in blanks and key not in unsaved}
-        tied = getattr(shell, "all_tied_weights_keys", ())
-        state = {key: x for key, x in state.items() if key not in tied}
-        options = {name: value for name, value in options.items() if name != "name_or_path"} | loading
-        model = type(shell).from_pretrained(None, config=shell.config, state_dict=state, **options)
+    options.pop("name_or_path", None)
+    with quiet_transformers(), torch.device("meta"):
+        shell = kind.from_config(config, **trust) if is_auto else kind(config)
+    dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
+    model = unfilled(shell, getattr(torch, dtype) if isinstance(dtype, str) else dtype, **options)
     model.name_or_path = model.config.name_or_path = str(folder)
-    vars(model).pop("_weight_conversions", None)  # those that this load used, which a later save would go by
     return model
 
 

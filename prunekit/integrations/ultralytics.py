@@ -22,7 +22,7 @@ from ..utils import find_attribute, require
 
 _ultralytics = require("ultralytics", "ultralytics")
 
-# A checkpoint is the pickled average of the model. It holds plain data under these names, and so opens without prunekit.
+# A checkpoint is the pickled average of the model. What it holds under these names is plain data.
 STATE, FIRST_LAYER = "prunekit_state", "prunekit_first_layer"
 # Ultralytics builds a dense model from the YAML before it trains. It quotes this when it finds no such layer.
 GUARD = "This model is pruned. Call prunekit.integrations.ultralytics.attach(yolo) before yolo.train()."
@@ -200,7 +200,7 @@ def _is_narrower(model: Any) -> bool:
 
 
 def _with_layers_of(pruned: Any, fresh: Any, verbose: bool) -> nn.Module:
-    """The model that the trainer built for its data, with the pruned layers. Only those that give classes are its own."""
+    """The model that the trainer built for its data, with all the pruned layers but those that give classes."""
     if fresh.yaml.get("channels", 3) != pruned.yaml.get("channels", 3) or pruned.is_fused():
         raise PruneError(
             "This pruned checkpoint is fused, or takes images with other channels than this data set's. "

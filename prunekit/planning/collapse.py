@@ -14,12 +14,12 @@ THIN_CHANNELS, THIN_SHARE = 4, 1 / 8
 
 def protected(submodel: SubModel, scored: Collection[int], target: float) -> dict[int, Limits]:
     """The limits, with a floor for each group that the user gave none. `target` is the cost to reach in the end."""
-    graph, limits, widths = submodel.graph, submodel.limits, submodel.widths()
+    graph, limits = submodel.graph, submodel.limits
     numbers = [n for n in limits if n not in submodel.chosen_floors and n not in graph.blocks]
     for share in SHARES if target else ():
         floors = {n: max(limits[n].floor, math.floor(share * submodel.dense_widths[n])) for n in numbers}
         raised = limits | {n: limits[n]._replace(floor=floor) for n, floor in floors.items()}
-        least = [raised[n].least(width) if n in scored else width for n, width in enumerate(widths)]
+        least = submodel.least_within({n: own for n, own in raised.items() if n in scored})
         if submodel.cost.at(least) <= ROOM * target:
             return raised
     return limits

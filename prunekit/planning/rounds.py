@@ -17,6 +17,7 @@ from ..records import PruneEvent
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Plan
 from .collapse import protected
+from .described import select_described
 from .selection import largest_share, round_goal, search, select, wary_of_narrowing
 from .submodel import Removal, SubModel
 
@@ -108,17 +109,19 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
 
     scores, inner, overhead = ranking.discounted, submodel.graph.inner, None if settings.round_to else cost.overhead
 
+    def choose(goal: float, target: float, most: float) -> Removal:
+        limits = protected(submodel, scores, target)
+        if submodel.space:
+            parts = submodel.space, submodel.graph, scores, widths, limits, cost, priority
+            return select_described(*parts, goal, target, sums=settings.allocation == "global")
+        return select(scores, widths, limits, cost, priority, goal, most, inner, target, overhead)
+
     if settings.keep and ranking.exact and inner:
         last = cost.at(widths) * budget / size
-        at_last = select(
-            scores, widths, protected(submodel, scores, last), cost, priority, last, math.inf, inner, last, overhead
-        )
-        scores = _sparing(submodel, ranking, at_last)
+        scores = _sparing(submodel, ranking, choose(last, last, math.inf))
 
     def down_to(fitted: float) -> Removal:
-        most, target = settings.units or math.inf, fitted * (budget / goal) if goal else 0
-        limits = protected(submodel, scores, target)
-        return select(scores, widths, limits, cost, priority, fitted, most, inner, target, overhead)
+        return choose(fitted, fitted * (budget / goal) if goal else 0, settings.units or math.inf)
 
     def measured(ranks: Ranks, fitted: float) -> tuple[Removal, float]:
         removal = down_to(fitted)
@@ -130,6 +133,8 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
         removal = search(partial(measured, ranks), cost.at(widths), size, goal)
     else:
         removal = down_to(math.floor(cost.at(widths) * goal / size))
+    if not removal and size > goal and submodel.space and not ranking.skipped:
+        raise PruneError("The config describes no smaller model within these limits. Keep more, or lower min_channels.")
     if not removal and size > goal:
         raise NoScoredGroups(f"No group that has scores can lose a unit. Skipped: {ranking.describe_skipped()}.")
     return submodel.plan(removal)

@@ -18,6 +18,7 @@ from ..importance.criterion import CRITERIA, Criterion, ask
 from ..importance.torch_pruning import ask_importance, is_importance
 
 DEFAULT_ROUNDS = 2
+_SWITCHES = ("blocks", "fit_config")  # they change the analysis, and are saved only when they are on
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Settings:
     window: int
     repair: bool | None
     blocks: bool = False
+    fit_config: bool = False
 
     def __post_init__(self) -> None:
         if self.keep is not None and not isinstance(self.keep, Target):
@@ -64,6 +66,10 @@ class Settings:
             raise PruneError(f"blocks must be True or False, not {self.blocks!r}. Protect single blocks with `ignore`.")
         if self.blocks and self.allocation == "uniform":
             raise PruneError("blocks=True weighs blocks against channels, so it needs allocation='global'.")
+        if not isinstance(self.fit_config, bool):
+            raise PruneError(f"fit_config must be True or False, not {self.fit_config!r}.")
+        if self.fit_config and (self.keep is None or self.units):
+            raise PruneError("fit_config=True narrows all layers at once, so it needs `keep`, and takes no `units`.")
 
         if self.keep is None and self.rounds is not None:
             raise PruneError("rounds counts the prunes that reach `keep`. Pass keep=pk.Macs(0.5) too, or leave it out.")
@@ -95,15 +101,17 @@ class Settings:
     def plain(self) -> dict[str, Any]:
         """As numbers and strings."""
         keep = self.keep and {"measure": self.keep.measure, **asdict(self.keep)}
-        used = {name: value for name, value in vars(self).items() if name != "blocks" or value}
+        used = {name: value for name, value in vars(self).items() if name not in _SWITCHES or value}
         return used | {"keep": keep, "score": None if callable(self.score) else self.score}
 
     def adopt(self, plain: Mapping[str, Any]) -> "Settings":
         """The saved settings. A callable cannot be saved, so this one's stands in."""
         if plain["score"] is None and not callable(self.score):
             raise PruneError("The saved pruner scored with a callable. Pass it again as `score`.")
-        if plain.get("blocks", False) != self.blocks:
-            raise PruneError(f"The saved pruner had blocks={not self.blocks}. Construct this one with that too.")
+        for name in (name for name in _SWITCHES if plain.get(name, False) != getattr(self, name)):
+            raise PruneError(
+                f"The saved pruner had {name}={not getattr(self, name)}. Construct this one with that too."
+            )
         target = dict(plain["keep"] or {})
         keep = TARGETS[target.pop("measure")](**target) if target else None
         if isinstance(keep, Latency) and isinstance(self.keep, Latency) and keep.runtime != self.keep.runtime:

@@ -10,11 +10,13 @@ import numpy as np
 
 from ..costs.cost import Cost, CostContext, MeasuredCost, kernel_multiples, natural_multiple
 from ..costs.counts import Channels, Macs, Params, stored_bytes, tensor_terms
+from ..describing.space import ConfigSpace
 from ..errors import PruneError
 from ..graph.graph import Graph
 from ..records import Group
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Cut, Plan, emptying, plan_between
+from .described import least_described
 from .selection import Limits
 from .settings import Settings
 
@@ -40,9 +42,12 @@ class SubModel:
     reference: tuple[Sequence[int], int] | None = None  # widths and their cost, if the graph lacks some dense blocks
     carried: Mapping[str, Any] | None = None  # saved groups of one unit that the graph lacks, to be saved again
     unsaved: Collection[str] = ()  # the groups that it has in their place
+    space: ConfigSpace | None = None  # under fit_config
 
     @classmethod
-    def whole(cls, context: CostContext, settings: Settings, open_groups: Sequence[int]) -> "SubModel":
+    def whole(
+        cls, context: CostContext, settings: Settings, open_groups: Sequence[int], space: ConfigSpace | None = None
+    ) -> "SubModel":
         graph, name, widths = context.graph, settings.measure, context.graph.traced_widths
         kinds = {kind.measure: kind for kind in (Macs(1), Params(1), Channels(1), settings.keep or Channels(1))}
         costs = {measure: kind._cost(context).for_groups(open_groups) for measure, kind in kinds.items()}
@@ -50,7 +55,7 @@ class SubModel:
         dense, cost = {measure: cost.at(widths) for measure, cost in costs.items()}, costs[name]
         origins = np.concatenate([np.arange(width) for width in (0, *widths)])
         new = cls(graph, settings, open_groups, costs, graph.whole(), origins, widths, dense, cost.alignment)
-        new = replace(new, multiples=kernel_multiples(graph, costs["macs"]))
+        new = replace(new, multiples=kernel_multiples(graph, costs["macs"]), space=space)
         least_widths = new.least_widths()
         if not isinstance(cost, MeasuredCost):
             return new
@@ -159,8 +164,13 @@ class SubModel:
         return self.graph.widths(self.mask if mask is None else mask).tolist()
 
     def least_widths(self) -> list[int]:
-        least = [self.limits[n].least(width) if n in self.limits else width for n, width in enumerate(self.widths())]
+        least = self.least_within(self.limits)
         return [width * all(least[block] for block in self.graph.around.get(n, ())) for n, width in enumerate(least)]
+
+    def least_within(self, limits: Mapping[int, Limits]) -> list[int]:
+        if self.space:
+            return least_described(self.space, self.graph, self.widths(), limits)
+        return [limits[n].least(width) if n in limits else width for n, width in enumerate(self.widths())]
 
     def units(self, number: int) -> np.ndarray:
         """A group's present units."""
@@ -181,6 +191,8 @@ class SubModel:
     def chosen(self, name: str, indices: Any) -> dict[int, np.ndarray]:
         """A removal by hand, checked."""
         number = self.graph.number(name, "remove")
+        if self.space:
+            raise PruneError("A config gives all layers one width, so `remove` cannot be used with fit_config=True.")
         if number not in self.limits:
             raise PruneError(f"Cannot remove from `{name}`: {self.held_by(number)}.")
         width = len(self.units(number))

@@ -27,14 +27,18 @@ def fields_of(config: Any, prefix: str = "") -> dict[str, Any]:
     return found
 
 
+def field_value(config: Any, path: str) -> Any:
+    for step in path.split("."):
+        config = config[int(step)] if step.isdigit() else getattr(config, step)
+    return config
+
+
 def assignments(config: Any, fields: Fields) -> Iterator[tuple[Any, str, Any]]:
     """Each as (config, name, value). Make each before asking for the next, since two may be items of one list."""
     for path, value in fields.items():
         *steps, name = path.split(".")
         index, name = (int(name), steps.pop()) if name.isdigit() else (None, name)
-        owner = config
-        for step in steps:
-            owner = getattr(owner, step)
+        owner = field_value(config, ".".join(steps)) if steps else config
         if index is not None:
             old = getattr(owner, name)
             value = type(old)(value if position == index else item for position, item in enumerate(old))
@@ -87,3 +91,17 @@ def attributes_of(model: nn.Module) -> dict[str, Any]:
 
 def list_lengths(model: nn.Module) -> dict[str, int]:
     return {path: len(module) for path, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+
+
+def unfilled(shell: Any, dtype: torch.dtype, /, **options: Any) -> Any:
+    """What `from_pretrained` makes of a model on the meta device, buffers included.
+
+    Its weights are never written, so they take neither time nor memory.
+    """
+    left_out = {*(shell._keys_to_ignore_on_save or ()), *getattr(shell, "all_tied_weights_keys", ())}
+    parameters = shell.named_parameters(remove_duplicate=False)
+    state = {key: torch.empty(x.shape, dtype=dtype) for key, x in parameters if key not in left_out}
+    with quiet_transformers(), torch.random.fork_rng([]):
+        model = type(shell).from_pretrained(None, config=shell.config, state_dict=state, dtype=dtype, **options)
+    vars(model).pop("_weight_conversions", None)  # those that this load used, which a later save would go by
+    return model

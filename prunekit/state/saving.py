@@ -76,6 +76,7 @@ def save(submodel: SubModel, progress: Progress, calibrator: Calibrator, distill
         "progress": position | {"history": [asdict(event) for event in progress.history]},
         "gathered": gathered,
         "open": progress.phase.is_open,
+        **({"config": space.fields_at(submodel.graph, submodel.widths())} if (space := submodel.space) else {}),
         **({"recent": calibrator.recent.plain()} if calibrator.recent else {}),
         **({"distillation": distiller.state()} if distiller else {}),
     }
@@ -164,7 +165,7 @@ def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel, m
     units = sum(len(group["original_indices"]) for group in carried.values() if group["open"])
     costs["channels"] = Cost([*costs["channels"].terms, Term(units, ())]) if units else costs["channels"]
     submodel = SubModel(graph, settings, numbers, costs, mask, origins, widths, dense, **timing)
-    return replace(submodel, carried=carried, unsaved=unsaved)
+    return replace(submodel, carried=carried, unsaved=unsaved, space=present.space)
 
 
 def _beside_single_units(graph: Graph, saved: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any], set[str]]:

@@ -1,6 +1,7 @@
 """Which optimizer state shrinks with a parameter, and how."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,18 @@ def restart_curvature(journal: Journal, optimizers: Iterable[Optimizer], cuts: M
                 journal.on_undo(lambda state=state, old=old: state.update(old))  # type: ignore[misc]
                 state.clear()
                 state.update(func_evals=old.get("func_evals", 0), n_iter=0)
+
+
+def release(journal: Journal, optimizers: Iterable[Optimizer], parameters: set[nn.Parameter]) -> None:
+    """Take out those that the model no longer holds, so that the optimizer's state fits a model built without them."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            kept = [index for index, parameter in enumerate(group["params"]) if parameter not in parameters]
+            journal.on_undo(partial(group.update, dict(group)))
+            group.update({key: [group[key][n] for n in kept] for key in ("params", "param_names") if key in group})
+        journal.on_undo(partial(optimizer.state.update, dict(optimizer.state)))
+        for parameter in parameters:
+            optimizer.state.pop(parameter, None)
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -1,0 +1,81 @@
+"""Change one field of a config at a time, and see what changes in the model that it builds."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..pretrained.configs import Fields, Shapes, attributes_of, field_value, fields_of, list_lengths, on_meta, shapes_of
+from ..pretrained.models import is_transformers_model
+from ..utils import is_torchs, join
+
+LONGEST_LIST = 64  # of sizes, such as one for each stage
+_TRIED_SIZE = 64  # for a field that is None
+
+
+class Outline(NamedTuple):
+    """What a model on the meta device shows."""
+
+    shapes: Shapes
+    attributes: dict[str, Any]
+    lengths: dict[str, int]
+
+    @classmethod
+    def built(cls, shell: Any, fields: Fields) -> "Outline | None":
+        """None if the family refuses these fields."""
+        with suppress(Exception):
+            model = on_meta(shell, fields)
+            return cls(shapes_of(model), attributes_of(model), list_lengths(model))
+        return None
+
+    def changed_dims(self, other: "Outline") -> list[tuple[str, int]]:
+        pairs = ((key, shape, other.shapes.get(key, shape)) for key, shape in self.shapes.items())
+        return [(key, dim) for key, old, new in pairs for dim, n in enumerate(old) if new[dim : dim + 1] != (n,)]
+
+    def changed_attributes(self, other: "Outline") -> list[str]:
+        return [path for path, value in self.attributes.items() if other.attributes.get(path, value) != value]
+
+
+def size_fields(config: Any) -> dict[str, int]:
+    """The whole numbers above 1, also in lists, that are not a token's."""
+    found = {}
+    for path, value in fields_of(config).items():
+        is_list = isinstance(value, list | tuple) and len(value) <= LONGEST_LIST
+        items = [(f"{path}.{index}", x) for index, x in enumerate(value)] if is_list else [(path, value)]
+        found |= {name: x for name, x in items if type(x) is int and x > 1 and not is_about_tokens(path)}
+    return found
+
+
+def is_about_tokens(path: str) -> bool:
+    return path.endswith(("_id", "_ids", "_tokens", "architectures"))
+
+
+def implied_fields(shell: Any, dense: Outline) -> dict[str, int]:
+    """Sizes that follow from other fields until they are stated, as `head_dim` and GPT-2's `n_inner` do."""
+    implied = dict[str, int]()
+    for path, value in dict(_unstated(shell)).items():
+        tried = 2 * value if value else _TRIED_SIZE + 8
+        other = Outline.built(shell, {**implied, path: tried})
+        if not other or other.shapes.keys() != dense.shapes.keys():
+            continue
+        for key, dim in dense.changed_dims(other)[:1]:
+            value = value or tried * dense.shapes[key][dim] // other.shapes[key][dim]
+            if (same := Outline.built(shell, {**implied, path: value})) and same.shapes == dense.shapes:
+                implied[path] = value
+    return implied
+
+
+def _unstated(shell: Any) -> Iterator[tuple[str, int]]:
+    """The fields that a constructor names and the config lacks, each with the module's own value, or 0."""
+    fields, prefixes, outer = fields_of(shell.config), {id(shell.config): ""}, {"": ""}
+    for path in sorted({path.rpartition(".")[0] for path in fields} - {""}):
+        prefixes[id(field_value(shell.config, path))] = path
+    for path, module in shell.named_modules():
+        prefix = outer[path.rpartition(".")[0]]
+        prefix = outer[path] = prefixes.get(id(module.config), prefix) if is_transformers_model(module) else prefix
+        if is_torchs(module) or not (code := getattr(type(module).__init__, "__code__", None)):
+            continue
+        for name in (name for name in (*code.co_names, *code.co_consts) if isinstance(name, str)):
+            own = value if type(value := vars(module).get(name)) is int else 0
+            is_absent = join(prefix, name) not in fields and name in code.co_consts and own
+            if (is_absent or fields.get(join(prefix, name), 0) is None) and not is_about_tokens(name):
+                yield join(prefix, name), own

@@ -1,0 +1,66 @@
+"""Prove that the model which transformers builds from a config computes what the pruned one does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import brief
+from ..graph.example import Example
+from ..pretrained.configs import Fields, on_meta, unfilled
+from ..pretrained.models import without_adapters
+from ..surgery.apply import trial
+from ..surgery.configs import Layers, drop_layers
+from ..surgery.journal import Journal
+from ..surgery.plan import Plan
+from ..utils import full_precision, plain_name, stored_tensors, tensors_in, widened
+from .space import ConfigSpace
+
+TOLERANCE = 1e-6  # both run the same kernels on the same weights
+NO_CUT = Plan({}, [], {})
+
+
+def rebuilt_fault(
+    model: nn.Module, example: Example, space: ConfigSpace, fields: Fields, layers: Layers, plan: Plan = NO_CUT
+) -> str | None:
+    """Shapes are not enough: a config also gives head sizes, scales and rotary tables."""
+    try:
+        with trial(plan, model), full_precision(model):
+            without_adapters(model)
+            expected, again = _results(model, example), _results(model, example)
+            drop_layers(Journal(), inner := model.get_submodule(space.path), layers)
+            rebuilt = _with_weights_of(inner, on_meta(space.shell, fields))
+            owner, _, name = space.path.rpartition(".")
+            if space.path:
+                model.get_submodule(owner)._modules[name] = rebuilt
+            found = _results(model if space.path else rebuilt, example)
+    except Exception as error:
+        return f"a model built from the config fails with {brief(error)}"
+    is_same = len(found) == len(expected) and all(map(_agree, expected, again, found))
+    return None if is_same else "a model built from the config computes something else with the same weights"
+
+
+def _results(model: nn.Module, example: Example) -> list[Tensor]:
+    torch.manual_seed(0)
+    return [widened(x).nan_to_num(0, 0, 0) for x in tensors_in(example.run(model, False)) if x.is_floating_point()]
+
+
+def _agree(expected: Tensor, again: Tensor, found: Tensor) -> bool:
+    if expected.shape != found.shape or not expected.numel():
+        return expected.shape == found.shape
+    return bool((found - expected).abs().max() <= TOLERANCE * expected.abs().max() + 4 * (again - expected).abs().max())
+
+
+def _with_weights_of(model: Any, shell: Any) -> nn.Module:
+    """It shares the tensors that would be saved, and makes the others itself."""
+    rebuilt = unfilled(shell, model.dtype)
+    own = {plain_name(key): tensor for key, tensor in stored_tensors(model).items()}
+    saved = rebuilt.state_dict().keys() - (shell._keys_to_ignore_on_save or set())
+    for key, tensor in stored_tensors(rebuilt).items():
+        if key in saved and own[key].shape != tensor.shape:
+            raise ValueError(f"`{key}` has shape {tuple(own[key].shape)}, not {tuple(tensor.shape)}")
+        like, (owner, _, name) = own.get(key, tensor), key.rpartition(".")
+        module = rebuilt.get_submodule(owner)
+        table = module._parameters if name in module._parameters else module._buffers
+        table[name] = like if key in saved else tensor.to(like.device, like.dtype)
+    return rebuilt
