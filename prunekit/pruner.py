@@ -511,7 +511,7 @@ class Pruner:
             return submodel
         with transaction(self._wrappers) as journal:
             self._config.restate(journal, self._models, fields)
-            graph, space = self._config.analyse(submodel.graph, list(submodel.limits))
+            _, space = self._config.analyse(submodel.graph, list(submodel.limits))
             if space.fault:
                 raise PruneError(f"This state is from another model: {space.fault}. Load the weights saved with it.")
         return replace(submodel, space=space)

@@ -63,9 +63,9 @@ class ConfigFit:
         def prove(widths: list[int], fields: Fields) -> str | None:
             return self._fault(space, graph, widths, fields, cuts=True)
 
-        axes, faults = find_axes(space, graph, [n for n in numbers if n not in graph.blocks], dense, prove)
+        space, faults = find_axes(space, graph, [n for n in numbers if n not in graph.blocks], dense, prove)
         outside = [n for n in numbers if n not in graph.blocks and not _is_inside(graph, n, self._path)]
-        axes += [ConfigAxis({}, [number], widths[number]) for number in outside]
+        axes = [*space.axes, *(ConfigAxis({}, [number], widths[number]) for number in outside)]
         described = {n for axis in axes for n in axis.groups}
         described |= {n for stack in space.stacks for blocks in stack.layers.values() for n in blocks}
         reasons = {n: f"{UNDESCRIBED}: at another width, {faults[n]}" if n in faults else UNDESCRIBED for n in numbers}

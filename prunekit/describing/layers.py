@@ -10,9 +10,9 @@ from torch import nn
 
 from ..graph.graph import Graph
 from ..layers.removed import marker
-from ..pretrained.configs import fields_of
+from ..pretrained.configs import fields_of, is_about_tokens
 from ..utils import join, stored_tensors
-from .probing import Outline, is_about_tokens, size_fields
+from .probing import Outline, size_fields
 from .space import ConfigSpace, Stack
 
 MOST_LISTS = 3  # of those with one entry for each layer

@@ -4,7 +4,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..pretrained.configs import Fields, Shapes, attributes_of, field_value, fields_of, list_lengths, on_meta, shapes_of
+from ..pretrained.configs import (
+    Fields,
+    Shapes,
+    attributes_of,
+    field_value,
+    fields_of,
+    is_about_tokens,
+    is_size,
+    list_lengths,
+    on_meta,
+    shapes_of,
+)
 from ..pretrained.models import is_transformers_model
 from ..utils import is_torchs, join
 
@@ -36,17 +47,13 @@ class Outline(NamedTuple):
 
 
 def size_fields(config: Any) -> dict[str, int]:
-    """The whole numbers above 1, also in lists, that are not a token's."""
+    """The whole numbers above 1, also in lists."""
     found = {}
     for path, value in fields_of(config).items():
         is_list = isinstance(value, list | tuple) and len(value) <= LONGEST_LIST
         items = [(f"{path}.{index}", x) for index, x in enumerate(value)] if is_list else [(path, value)]
-        found |= {name: x for name, x in items if type(x) is int and x > 1 and not is_about_tokens(path)}
+        found |= {name: int(x) for name, x in items if is_size(path, x) and x > 1}
     return found
-
-
-def is_about_tokens(path: str) -> bool:
-    return path.endswith(("_id", "_ids", "_tokens", "architectures"))
 
 
 def implied_fields(shell: Any, dense: Outline) -> dict[str, int]:

@@ -27,6 +27,7 @@ def rebuilt_fault(
     try:
         with trial(plan, model), full_precision(model):
             without_adapters(model)
+            _randomise(model)
             expected, again = _results(model, example), _results(model, example)
             drop_layers(Journal(), inner := model.get_submodule(space.path), layers)
             rebuilt = _with_weights_of(inner, on_meta(space.shell, fields))
@@ -38,6 +39,18 @@ def rebuilt_fault(
         return f"a model built from the config fails with {brief(error)}"
     is_same = len(found) == len(expected) and all(map(_agree, expected, again, found))
     return None if is_same else "a model built from the config computes something else with the same weights"
+
+
+def _randomise(model: nn.Module) -> None:
+    """Small or zero weights would hide a difference. Tensors of one shape share their values, which saves memory."""
+    made, generator = dict[Any, Tensor](), torch.Generator().manual_seed(0)
+    for module in model.modules():
+        for name, x in module._parameters.items():
+            if x is not None and x.is_floating_point() and x.numel():
+                if (kind := (x.shape, x.dtype, x.device)) not in made:
+                    noise = torch.randn(x.shape, generator=generator)
+                    made[kind] = (noise.div_(x[0].numel() ** 0.5) if x.dim() > 1 else 0.5 + noise / 4).to(x)
+                module._parameters[name] = made[kind]  # type: ignore[assignment]
 
 
 def _results(model: nn.Module, example: Example) -> list[Tensor]:

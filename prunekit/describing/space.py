@@ -1,5 +1,6 @@
 """The shapes that a config can describe, and the fields that describe each."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,7 +11,10 @@ from ..pretrained.models import base_name
 
 
 class ConfigAxis(NamedTuple):
-    """Fields and groups that all keep the same share, in steps of 1 / `steps`."""
+    """Fields and groups that all keep the same share: `level / steps`, for a whole number `level`.
+
+    Its groups may be among those of another axis, as the MLPs of an `mlp_ratio` are. Their shares then multiply.
+    """
 
     fields: Mapping[str, int]
     groups: Sequence[int]
@@ -43,15 +47,32 @@ class ConfigSpace:
     implied: Fields = field(default_factory=dict)  # sizes that the config derives, unless it states them
     axes: Sequence[ConfigAxis] = ()
     stacks: Sequence[Stack] = ()
+    fixed: Mapping[int, int] = field(default_factory=dict)  # by group: locked channels that its fields count too
     fault: str | None = None  # why the config does not describe the model even as it is
 
     def fields_at(self, graph: Graph, widths: Sequence[int]) -> dict[str, Any]:
         """With all the layers still in place."""
         fields = dict(self.implied)
         for axis in self.axes:
-            for number in [number for number in axis.groups if widths[number]][:1]:
-                fields |= {path: x * widths[number] // graph.groups[number].width for path, x in axis.fields.items()}
+            level = self.level(axis, graph, widths)
+            fields |= {path: value * level // axis.steps for path, value in axis.fields.items()}
         return fields
+
+    def level(self, axis: ConfigAxis, graph: Graph, widths: Sequence[int]) -> int:
+        own = set(axis.groups)
+        inner = {number for other in self.axes if set(other.groups) < own for number in other.groups}
+        outer = (self.level(other, graph, widths) / other.steps for other in self.axes if set(other.groups) > own)
+        for number in (number for number in axis.groups if widths[number] and number not in inner):
+            share = self.counted(number, widths[number]) / self.counted(number, graph.groups[number].width)
+            return round(axis.steps * share / math.prod(outer))
+        return axis.steps
+
+    def counted(self, number: int, width: int) -> int:
+        """A group's width as its fields count it."""
+        return width + self.fixed.get(number, 0)
+
+    def scaled(self, number: int, width: int, new: int, old: int) -> int:
+        return self.counted(number, width) * new // old - self.fixed.get(number, 0)
 
     def gone_at(self, widths: Sequence[int]) -> list[tuple[Stack, set[int]]]:
         removed = ({i for i, blocks in each.layers.items() if not widths[blocks[0]]} for each in self.stacks)

@@ -44,13 +44,14 @@ class Walk:
 
     def narrower(self, axis: ConfigAxis) -> Iterator[Step]:
         """Each that the groups' limits allow, from the widest."""
-        sizes = {n: self.graph.groups[n].width // axis.steps for n in axis.groups if self.widths[n]}
-        for level in range(min((self.widths[n] // size for n, size in sizes.items()), default=0) - 1, 0, -1):
-            if all(_allows(self.limits[n], level * size) for n, size in sizes.items()):
-                yield {n: level * size for n, size in sizes.items()}
+        now, numbers = self.space.level(axis, self.graph, self.widths), [n for n in axis.groups if self.widths[n]]
+        for level in range(now - 1, 0, -1) if numbers else ():
+            step = {number: self.space.scaled(number, self.widths[number], level, now) for number in numbers}
+            if all(_allows(self.limits[n], width, self.space.counted(n, width)) for n, width in step.items()):
+                yield step
 
     def steps(self, axis: ConfigAxis) -> list[Step]:
-        """Its next accepted width. If that skips one, also the skipped one with the step of a finer axis that allows it."""
+        """Its next accepted width. If that skips one, also the skipped one, with a finer axis moved to allow it."""
         found = [next(filter(self.accepts, self.narrower(axis)), {})]
         if (nearest := next(self.narrower(axis), {})) != found[0]:
             for other in (other for other in self.axes if other.steps > axis.steps):
@@ -74,9 +75,9 @@ class Walk:
         return back
 
 
-def _allows(limits: Limits, width: int) -> bool:
+def _allows(limits: Limits, width: int, counted: int) -> bool:
     multiple = limits.multiple if limits.strict else min(limits.multiple, MULTIPLE)
-    return width >= limits.floor and (width % multiple == 0 or (width < multiple and not limits.strict))
+    return width >= limits.floor and (counted % multiple == 0 or (width < multiple and not limits.strict))
 
 
 def least_described(space: ConfigSpace, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits]) -> list[int]:
@@ -107,11 +108,15 @@ def select_described(
     order = {number: np.argsort(values, kind="stable") for number, values in scores.items()}
     lowest = min([0.0, *(float(values.min()) for values in scores.values())])
     lost = {n: np.concatenate([[0], np.cumsum(scores[n][indices] - lowest)]) for n, indices in order.items()}
-    for builds in (False, True):
-        walk = Walk(space, graph, widths, {n: own for n, own in limits.items() if n in scores}, builds)
-        _descend(walk, lost, cost, priority, goal, target, sums)
-        if space.builds(graph, walk.widths, space.fields_at(graph, walk.widths)):
-            break
+    limits = {number: own for number, own in limits.items() if number in scores}
+    # A step here can be large, so an early round takes only those that the last one would keep.
+    for aim in dict.fromkeys([target, goal]):
+        for builds in (False, True):
+            walk = Walk(space, graph, widths, limits, builds)
+            _descend(walk, lost, cost, priority, aim, target, sums)
+            if space.builds(graph, walk.widths, space.fields_at(graph, walk.widths)):
+                break
+        limits = {number: own._replace(floor=walk.widths[number]) for number, own in limits.items()}
     taken = {n: widths[n] - walk.widths[n] for n in scores if all(walk.widths[x] for x in graph.around.get(n, ()))}
     return {number: np.sort(order[number][:count]) for number, count in taken.items() if count}
 

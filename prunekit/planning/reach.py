@@ -10,7 +10,7 @@ def require_reachable(submodel: SubModel) -> None:
     if submodel.space and submodel.space.fault:
         raise PruneError(
             f"fit_config=True needs a model that its config describes as it is, but {submodel.space.fault}. "
-            "To resume a run, load the pruner's state first. Otherwise leave fit_config out, and use pk.save_pretrained."
+            "To resume a run, load the pruner's state first. Otherwise leave it out, and use pk.save_pretrained."
         )
     keep, cost, widths = submodel.settings.keep, submodel.cost, submodel.least_widths()
     dense = submodel.dense[submodel.settings.measure]

@@ -109,9 +109,7 @@ class Settings:
         if plain["score"] is None and not callable(self.score):
             raise PruneError("The saved pruner scored with a callable. Pass it again as `score`.")
         for name in (name for name in _SWITCHES if plain.get(name, False) != getattr(self, name)):
-            raise PruneError(
-                f"The saved pruner had {name}={not getattr(self, name)}. Construct this one with that too."
-            )
+            raise PruneError(f"The saved pruner had {name}={not getattr(self, name)}. Pass that to this one too.")
         target = dict(plain["keep"] or {})
         keep = TARGETS[target.pop("measure")](**target) if target else None
         if isinstance(keep, Latency) and isinstance(self.keep, Latency) and keep.runtime != self.keep.runtime:

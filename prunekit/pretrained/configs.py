@@ -27,6 +27,16 @@ def fields_of(config: Any, prefix: str = "") -> dict[str, Any]:
     return found
 
 
+def is_about_tokens(path: str) -> bool:
+    return path.endswith(("_id", "_ids", "_tokens", "architectures"))
+
+
+def is_size(path: str, value: Any) -> bool:
+    """Whether a field with this value could give a size. An `mlp_ratio` is often written as 4.0."""
+    is_whole = type(value) is int or (type(value) is float and value.is_integer() and "ratio" in path)
+    return is_whole and not is_about_tokens(path)
+
+
 def field_value(config: Any, path: str) -> Any:
     for step in path.split("."):
         config = config[int(step)] if step.isdigit() else getattr(config, step)
@@ -42,7 +52,7 @@ def assignments(config: Any, fields: Fields) -> Iterator[tuple[Any, str, Any]]:
         if index is not None:
             old = getattr(owner, name)
             value = type(old)(value if position == index else item for position, item in enumerate(old))
-        yield owner, name, value
+        yield owner, name, float(value) if type(vars(owner).get(name)) is float else value
 
 
 def changed_config(config: Any, fields: Fields) -> Any:

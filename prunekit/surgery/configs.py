@@ -9,12 +9,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import PruneError
-from ..pretrained.configs import Fields, assignments, attributes_of, fields_of, list_lengths, on_meta, shapes_of
+from ..pretrained.configs import (
+    Fields,
+    assignments,
+    attributes_of,
+    is_about_tokens,
+    is_size,
+    list_lengths,
+    on_meta,
+    shapes_of,
+)
 from ..pretrained.keys import is_marker
 from ..pretrained.models import is_transformers_model, saves_adapters_alone
 from ..pretrained.saving import save_with_base
 from ..rules import SIZE_PREFIX
-from ..utils import find_attribute, join, stored_tensors
+from ..utils import find_attribute, is_a, join, stored_tensors
 from .checkpoints import SAME_MODEL
 from .journal import Journal
 
@@ -60,7 +69,7 @@ def follow_attributes(journal: Journal, model: nn.Module, before: nn.Module, aft
 def following_config(journal: Journal, model: Any, saved: Fields | None, state: Mapping[str, Any]) -> Iterator[None]:
     """Resize the model inside. If a folder's config describes its smaller weights, the model takes those sizes too."""
     shapes = {key: tuple(x.shape) for key, x in state.items() if isinstance(x, Tensor) and not is_marker(key)}
-    fields, after = _other_sizes(model, saved) if saved and is_transformers_model(model) else {}, None
+    fields, after = _other_sizes(model.config, saved) if saved and is_transformers_model(model) else {}, None
     if fields and not _describes(model, shapes):
         with suppress(Exception):  # the config of another family, which the keys will show
             before, after = on_meta(model, {}), on_meta(model, fields)
@@ -79,22 +88,16 @@ def following_config(journal: Journal, model: Any, saved: Fields | None, state: 
     set_fields(journal, model, fields)
 
 
-def _other_sizes(model: Any, saved: Fields) -> dict[str, Any]:
-    def flat(values: Fields, prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in values.items():
-            is_config = any(path.startswith(f"{join(prefix, name)}.") for path in own)
-            yield from (
-                flat(value, join(prefix, name))
-                if is_config and isinstance(value, dict)
-                else [(join(prefix, name), value)]
-            )
-
-    own = fields_of(model.config)
-    sizes = ((path, x) for path, x in flat(saved, "") if type(x) in (int, list))
-    sizes = ((path, x) for path, x in sizes if not path.endswith(("_id", "architectures")))
-    return {
-        path: x for path, x in sizes if x != (list(own[path]) if isinstance(own.get(path), tuple) else own.get(path))
-    }
+def _other_sizes(config: Any, saved: Fields, prefix: str = "") -> dict[str, Any]:
+    """The sizes and lists in which a saved config differs."""
+    found = {}
+    for name, value in saved.items():
+        own = vars(config).get(name)
+        if is_a(own, "PreTrainedConfig") and isinstance(value, dict):
+            found |= _other_sizes(own, value, join(prefix, name))
+        elif is_size(name, value) or (isinstance(value, list) and not is_about_tokens(name)):
+            found |= {join(prefix, name): value} if value != (list(own) if isinstance(own, tuple) else own) else {}
+    return found
 
 
 def _describes(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> bool:
