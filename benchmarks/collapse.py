@@ -64,15 +64,15 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=["yolo", "resnet-once", "resnet-trained"])
     parser.add_argument("folder", help="where the dense YOLO is kept, or the folder with resnet20-*.th")
     parser.add_argument("--data", help="CIFAR-10 as lossless class folders (by default it is downloaded)")
-    parser.add_argument("--keep", nargs="+", default=["macs=0.3", "params=0.15"])
-    parser.add_argument("--floors", nargs="+", type=float, default=[0, 1 / 8, 1 / 4])
+    parser.add_argument("--keep", nargs="+", default=["macs=0.1", "params=0.05"])
+    parser.add_argument("--floors", nargs="+", type=int, default=[0, 8], help="in channels")
     parser.add_argument("--seeds", type=int, default=2)
     given = parser.parse_args(namespace=argparse.Namespace(images=None))
     warnings.simplefilter("ignore")
     for measure, share in (keep.split("=") for keep in given.keep):
         keep = {"macs": pk.Macs, "params": pk.Params}[measure](float(share))
         for floor in given.floors:
-            collapse.SHARES = (floor, floor / 2, floor / 4)
+            collapse.FLOORS = (floor, floor / 2, floor / 4)
             found = [(yolo if given.model == "yolo" else resnet)(given, keep, seed) for seed in range(given.seeds)]
             each = ", ".join(f"{value:.1f}" for value in found)
             print(f"{given.model}, keep={keep}, floor {floor:g}: {statistics.mean(found):.1f} ({each})", flush=True)

@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 
 from .calibration.calibrator import Calibrator
 from .calibration.layout import warn_of_unrepaired
+from .config_fit import ConfigFit
 from .costs.cost import CostContext, Target
 from .costs.latency import disappointment
-from .describing.fit import ConfigFit
+from .describing.analysis import describe_config, whole_space
 from .errors import PruneError, positive_integer, warn
 from .graph.example import Example, Forward
 from .importance.criterion import ScoreInputs
@@ -153,7 +154,8 @@ class Pruner:
             )
         if fit_config and self._wrappers.sharded:
             raise PruneError("fit_config=True cannot rebuild a sharded model. Prune before fully_shard.")
-        self._config = ConfigFit(model, example) if fit_config else None
+        if fit_config:
+            whole_space(model)  # before the analysis, which takes longer
         self._followers, self._optimizers = unwrap_followers(model, followers), gather_optimizers(optimizer, model)
         ignored = read_ignored(model, ignore)
         watched = {entry.module for entry in ignored if entry.module is not None}
@@ -161,8 +163,9 @@ class Pruner:
         if blocks:
             warn_if_no_blocks(graph)
         space = None
-        if self._config:
-            graph, space = self._config.analyse(graph, open_groups(graph, ignored, settings.min_channels))
+        if fit_config:
+            graph, space = describe_config(model, example, graph, open_groups(graph, ignored, settings.min_channels))
+            self._config = ConfigFit(self._models, self._optimizers, example)
         context = CostContext(model, example, graph, self._optimizers, ranks)
         self._submodel = SubModel.whole(context, settings, open_groups(graph, ignored, settings.min_channels), space)
         if repair:
@@ -399,8 +402,9 @@ class Pruner:
             >>> pk.Pruner(model, optimizer, x).load_state_dict(pruner.state_dict())
         """
         submodel, progress, calibrator, distiller = saving.load(state, self._submodel, self._calibrator)
-        if self._config:
-            submodel = self._with_config(submodel, state.get("config", {}))
+        if self._config and submodel.space and submodel.space.fault:
+            with transaction(self._wrappers) as journal:
+                submodel = self._config.resume(journal, submodel, state.get("config", {}))
         if self._distiller and distiller:
             self._distiller.detach()
         elif self._distiller:  # the saved run had no teacher
@@ -453,7 +457,7 @@ class Pruner:
             warn(f"The model already meets keep={settings.keep}, so nothing will be pruned.")
         if self._config and progress.history:  # the model may have been resized after the state was loaded
             with transaction(self._wrappers) as journal:
-                self._follow_config(journal, self._submodel)
+                self._config.follow(journal, self._submodel)
         self._move_to(self._progress.opened(self.done))
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -501,30 +505,12 @@ class Pruner:
     def _models(self) -> list[nn.Module]:
         return [self._wrappers.model, *self._followers.values()]
 
-    def _follow_config(self, journal: Journal, submodel: SubModel) -> None:
-        if self._config and (space := submodel.space):
-            self._config.follow(journal, self._models, space, space.fields_at(submodel.graph, submodel.widths()))
-
-    def _with_config(self, submodel: SubModel, fields: Mapping[str, Any]) -> SubModel:
-        """A model that was resized from a state dict still had the dense config when it was analysed."""
-        if not (self._config and submodel.space and submodel.space.fault):
-            return submodel
-        with transaction(self._wrappers) as journal:
-            self._config.restate(journal, self._models, fields)
-            _, space = self._config.analyse(submodel.graph, list(submodel.limits))
-            if space.fault:
-                raise PruneError(f"This state is from another model: {space.fault}. Load the weights saved with it.")
-        return replace(submodel, space=space)
-
     def _delete_layers(self) -> None:
         """Until the end, a removed layer keeps its place, so that checkpoints and the teacher fit the model."""
-        submodel = self._submodel
-        if self._config and submodel.space and submodel.space.gone_at(widths := submodel.widths()):
-            if submodel.space.fault:
-                return
+        space = self._submodel.space
+        if self._config and space and not space.fault and space.gone_at(self._submodel.widths()):
             with transaction(self._wrappers) as journal:
-                parts = self._models, self._optimizers, submodel.space, submodel.graph, widths
-                self._config.delete_layers(journal, *parts)
+                self._config.delete_layers(journal, self._submodel)
                 journal.assign(self, "_config", None)
                 if self._outer_journal:
                     self._outer_journal.extend(journal.changes())
@@ -597,9 +583,9 @@ class Pruner:
                     apply(plan, model, journal, self._optimizers, self._followers)
                 for each in self._models if plan.cuts else ():
                     note_pruned(journal, each)
-                if self._config and after.space:
-                    self._config.require(after.space, after.graph, after.widths())
-                    self._follow_config(journal, after)
+                if self._config:
+                    self._config.prove(after)
+                    self._config.follow(journal, after)
                 changes = journal.changes() if self._outer_journal else []
                 if distiller := self._distiller:
                     journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))

@@ -91,6 +91,10 @@ def at_least(least: float, kind: type = float, strictly: bool = False) -> Callab
     return parse
 
 
+def _floor(text: str) -> float:
+    return at_least(0, strictly=True)(text) if text.startswith(("0.", ".")) else at_least(1, int)(text)
+
+
 def _numbers(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
     return lambda text: [parse(part) for part in text.split(",")]
 
@@ -125,7 +129,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--score", choices=list(CRITERIA), default="taylor", help="(taylor)")
     add("--allocation", choices=["global", "uniform"], default="global", help="(global)")
     add("--round-to", type=count, help="make widths a multiple of this (by each group's width)")
-    add("--min-channels", type=count, default=1, help="the narrowest width (1)")
+    add("--min-channels", type=_floor, default=1, help="the narrowest width, in channels or as a share (1)")
     add("--blocks", action="store_true", help="whole residual blocks may go too, which saves the most time")
     add("--runtime", choices=list(STOPWATCHES), default="torch", help="where --keep latency=... is measured (torch)")
     add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")

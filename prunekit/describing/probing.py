@@ -34,9 +34,12 @@ class Outline(NamedTuple):
     def built(cls, shell: Any, fields: Fields) -> "Outline | None":
         """None if the family refuses these fields."""
         with suppress(Exception):
-            model = on_meta(shell, fields)
-            return cls(shapes_of(model), attributes_of(model), list_lengths(model))
+            return cls.of(on_meta(shell, fields))
         return None
+
+    @classmethod
+    def of(cls, model: Any) -> "Outline":
+        return cls(shapes_of(model), attributes_of(model), list_lengths(model))
 
     def changed_dims(self, other: "Outline") -> list[tuple[str, int]]:
         pairs = ((key, shape, other.shapes.get(key, shape)) for key, shape in self.shapes.items())
@@ -48,7 +51,7 @@ class Outline(NamedTuple):
 
 def size_fields(config: Any) -> dict[str, int]:
     """The whole numbers above 1, also in lists."""
-    found = {}
+    found = dict[str, int]()
     for path, value in fields_of(config).items():
         is_list = isinstance(value, list | tuple) and len(value) <= LONGEST_LIST
         items = [(f"{path}.{index}", x) for index, x in enumerate(value)] if is_list else [(path, value)]
@@ -72,17 +75,14 @@ def implied_fields(shell: Any, dense: Outline) -> dict[str, int]:
 
 
 def _unstated(shell: Any) -> Iterator[tuple[str, int]]:
-    """The fields that a constructor names and the config lacks, each with the module's own value, or 0."""
+    """The fields that are None, each with 0, and the sizes that modules hold under names which the config lacks."""
     fields, prefixes, outer = fields_of(shell.config), {id(shell.config): ""}, {"": ""}
+    yield from ((path, 0) for path, value in fields.items() if value is None and not is_about_tokens(path))
     for path in sorted({path.rpartition(".")[0] for path in fields} - {""}):
         prefixes[id(field_value(shell.config, path))] = path
     for path, module in shell.named_modules():
         prefix = outer[path.rpartition(".")[0]]
         prefix = outer[path] = prefixes.get(id(module.config), prefix) if is_transformers_model(module) else prefix
-        if is_torchs(module) or not (code := getattr(type(module).__init__, "__code__", None)):
-            continue
-        for name in (name for name in (*code.co_names, *code.co_consts) if isinstance(name, str)):
-            own = value if type(value := vars(module).get(name)) is int else 0
-            is_absent = join(prefix, name) not in fields and name in code.co_consts and own
-            if (is_absent or fields.get(join(prefix, name), 0) is None) and not is_about_tokens(name):
-                yield join(prefix, name), own
+        for name, value in () if is_torchs(module) else vars(module).items():
+            if type(value) is int and name.endswith(("_dim", "_size")) and fields.get(join(prefix, name)) is None:
+                yield join(prefix, name), value

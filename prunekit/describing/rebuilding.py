@@ -1,36 +1,51 @@
 """Prove that the model which transformers builds from a config computes what the pruned one does."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..errors import brief
 from ..graph.example import Example
+from ..graph.graph import Graph
 from ..pretrained.configs import Fields, on_meta, unfilled
 from ..pretrained.models import without_adapters
 from ..surgery.apply import trial
-from ..surgery.configs import Layers, drop_layers
+from ..surgery.configs import drop_layers
 from ..surgery.journal import Journal
-from ..surgery.plan import Plan
+from ..surgery.plan import Plan, plan_between
 from ..utils import full_precision, plain_name, stored_tensors, tensors_in, widened
 from .space import ConfigSpace
 
 TOLERANCE = 1e-6  # both run the same kernels on the same weights
-NO_CUT = Plan({}, [], {})
 
 
 def rebuilt_fault(
-    model: nn.Module, example: Example, space: ConfigSpace, fields: Fields, layers: Layers, plan: Plan = NO_CUT
+    model: nn.Module,
+    example: Example,
+    space: ConfigSpace,
+    graph: Graph,
+    widths: Sequence[int],
+    fields: Fields,
+    cuts: bool = False,
 ) -> str | None:
-    """Shapes are not enough: a config also gives head sizes, scales and rotary tables."""
+    """Shapes are not enough: a config also gives head sizes, scales and rotary tables.
+
+    With `cuts`, the model is as it was traced, and is cut to these widths for the trial. Otherwise it has them.
+    """
+    (counts, layers), plan = space.shortened(widths), Plan({}, [], {})
+    if cuts:
+        kept = [np.arange(group.width) < width for group, width in zip(graph.groups, widths, strict=True)]
+        plan = plan_between(graph, graph.whole(), graph.closed(np.concatenate([*kept, [True]])))
     try:
         with trial(plan, model), full_precision(model):
             without_adapters(model)
             _randomise(model)
             expected, again = _results(model, example), _results(model, example)
             drop_layers(Journal(), inner := model.get_submodule(space.path), layers)
-            rebuilt = _with_weights_of(inner, on_meta(space.shell, fields))
+            rebuilt = _with_weights_of(inner, on_meta(space.shell, {**fields, **counts}))
             owner, _, name = space.path.rpartition(".")
             if space.path:
                 model.get_submodule(owner)._modules[name] = rebuilt

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..layers.removed import BRANCH, NONE, cache_index, marker, marker_of
 from ..rules import SIZE_PREFIX
-from ..utils import stored_tensors
+from ..utils import is_a, stored_tensors
 from .example import Example
 from .graph import Block, BlockEnd
 from .sandbox import Deterministic, intercept, sandbox
@@ -39,10 +39,13 @@ def find_branches(model: nn.Module, example: Example) -> list[tuple[Block, str |
         found = list(recording.branches())
         holders = Counter(position for branch, *_ in found for position in branch)
         # Blocks inside one another may mark the same module, so they must mark it alike.
-        return [
+        blocks = [
             recording.describe(branch, result, needs_copy or any(holders[position] > 1 for position in branch))
             for branch, result, needs_copy in found
         ]
+    # An adapter is added to its layer's result too, but is part of that layer.
+    adapted = tuple(f"{path}." for path, module in model.named_modules() if is_a(module, "BaseTunerLayer"))
+    return [(block, lock) for block, lock in blocks if not any(path.startswith(adapted) for path in block.skips)]
 
 
 class _Recording:

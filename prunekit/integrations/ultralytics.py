@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from ..errors import PruneError, positive_integer
 from ..planning.settings import check_options
 from ..pruner import Pruner
-from ..runtime.wrappers import Wrappers
 from ..surgery.followers import unwrap_followers
 from ..utils import find_attribute, require
 
@@ -206,7 +205,7 @@ def _with_layers_of(pruned: Any, fresh: Any, verbose: bool) -> nn.Module:
             "This pruned checkpoint is fused, or takes images with other channels than this data set's. "
             "Load the checkpoint again, or prune the dense model on this data."
         )
-    layers, trainable = copy.deepcopy(Wrappers(pruned).model.model), dict(fresh.model.named_parameters())
+    layers, trainable = copy.deepcopy(pruned.model), dict(fresh.model.named_parameters())
     old, new, head = pruned.yaml["nc"], fresh.yaml["nc"], layers[-1]
     for path, layer in head.named_modules() if old != new else ():
         other = find_attribute(fresh.model[-1], path)

@@ -7,17 +7,19 @@ from ..errors import some, warn
 from .selection import Limits
 from .submodel import SubModel
 
-SHARES = (1 / 4, 1 / 8, 1 / 16)  # of its dense width that a group keeps: the first that leaves the target in reach
+FLOORS = (8, 4, 2)  # in channels: the first that leaves the target in reach
+MOST_SHARE = 1 / 4  # of a group's dense width
 ROOM = 0.8  # of the target, or the floors would leave the ranking nothing to choose
 THIN_CHANNELS, THIN_SHARE = 4, 1 / 8
 
 
 def protected(submodel: SubModel, scored: Collection[int], target: float) -> dict[int, Limits]:
     """The limits, with a floor for each group that the user gave none. `target` is the cost to reach in the end."""
-    graph, limits = submodel.graph, submodel.limits
+    graph, limits, dense = submodel.graph, submodel.limits, submodel.dense_widths
     numbers = [n for n in limits if n not in submodel.chosen_floors and n not in graph.blocks]
-    for share in SHARES if target else ():
-        floors = {n: max(limits[n].floor, math.floor(share * submodel.dense_widths[n])) for n in numbers}
+    for channels in FLOORS if target else ():
+        units = {n: min(channels / graph.groups[n].channels_per_unit, MOST_SHARE * dense[n]) for n in numbers}
+        floors = {n: max(limits[n].floor, math.floor(units[n])) for n in numbers}
         raised = limits | {n: limits[n]._replace(floor=floor) for n, floor in floors.items()}
         least = submodel.least_within({n: own for n, own in raised.items() if n in scored})
         if submodel.cost.at(least) <= ROOM * target:

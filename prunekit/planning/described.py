@@ -9,84 +9,11 @@ from ..costs.cost import Cost, RunningCost
 from ..describing.space import ConfigAxis, ConfigSpace
 from ..graph.graph import Graph
 from ..importance.criterion import Move, Priority
-from .selection import LEAST_LEFT, Limits
+from .config_steps import Step, Walk
+from .selection import LEAST_LEFT, LEAST_OF_TARGET, Limits
 
-MULTIPLE = 8  # a larger default one leaves too few widths that also divide by the number of heads
-MOST_SKIPPED = 64  # widths that are tried to let another axis take its step
-
-Step = dict[int, int]  # the new width of some groups
-
-
-class Layer(NamedTuple):
-    stack: int
-    blocks: Sequence[int]
-
-
-class Walk:
-    """Widths that the config accepts, changed one step at a time."""
-
-    def __init__(
-        self, space: ConfigSpace, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits], builds: bool
-    ) -> None:
-        """`builds` tests each step by building the model, for a family whose config checks too little."""
-        self.space, self.graph, self.limits, self.builds, self.widths = space, graph, limits, builds, list(widths)
-        self.axes = [axis for axis in space.axes if all(n in limits or not widths[n] for n in axis.groups)]
-        layers = (Layer(n, blocks) for n, stack in enumerate(space.stacks) for blocks in stack.layers.values())
-        self.layers = [x for x in layers if all(n in limits and not limits[n].floor for n in x.blocks)]
-        self._accepted: dict[str, bool] = {}
-
-    def accepts(self, step: Step) -> bool:
-        widths = [step.get(number, width) for number, width in enumerate(self.widths)]
-        if (key := repr(fields := self.space.fields_at(self.graph, widths))) not in self._accepted:
-            is_valid = self.space.accepts(fields)
-            self._accepted[key] = is_valid and (not self.builds or self.space.builds(self.graph, widths, fields))
-        return self._accepted[key]
-
-    def narrower(self, axis: ConfigAxis) -> Iterator[Step]:
-        """Each that the groups' limits allow, from the widest."""
-        now, numbers = self.space.level(axis, self.graph, self.widths), [n for n in axis.groups if self.widths[n]]
-        for level in range(now - 1, 0, -1) if numbers else ():
-            step = {number: self.space.scaled(number, self.widths[number], level, now) for number in numbers}
-            if all(_allows(self.limits[n], width, self.space.counted(n, width)) for n, width in step.items()):
-                yield step
-
-    def steps(self, axis: ConfigAxis) -> list[Step]:
-        """Its next accepted width. If that skips one, also the skipped one, with a finer axis moved to allow it."""
-        found = [next(filter(self.accepts, self.narrower(axis)), {})]
-        if (nearest := next(self.narrower(axis), {})) != found[0]:
-            for other in (other for other in self.axes if other.steps > axis.steps):
-                pairs = (nearest | step for step, _ in zip(self.narrower(other), range(MOST_SKIPPED), strict=False))
-                found.append(next(filter(self.accepts, pairs), {}))
-        return list(filter(None, found))
-
-    def removals(self) -> Iterator[Step]:
-        """Of the layers that may go. One of each stack stays."""
-        gone = {stack.field: len(indices) for stack, indices in self.space.gone_at(self.widths)}
-        for layer in self.layers:
-            stack = self.space.stacks[layer.stack]
-            if self.widths[layer.blocks[0]] and stack.count_in(self.space.shell.config) - gone.get(stack.field, 0) > 1:
-                yield dict.fromkeys(layer.blocks, 0)
-
-    def take(self, step: Step) -> Step:
-        """Returns the step that takes it back."""
-        back = {number: self.widths[number] for number in step}
-        for number, width in step.items():
-            self.widths[number] = width
-        return back
-
-
-def _allows(limits: Limits, width: int, counted: int) -> bool:
-    multiple = limits.multiple if limits.strict else min(limits.multiple, MULTIPLE)
-    return width >= limits.floor and (counted % multiple == 0 or (width < multiple and not limits.strict))
-
-
-def least_described(space: ConfigSpace, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits]) -> list[int]:
-    walk = Walk(space, graph, widths, limits, builds=False)
-    for axis in sorted(walk.axes, key=lambda axis: axis.steps) * 2:
-        walk.take(next(filter(walk.accepts, reversed(list(walk.narrower(axis)))), {}))
-    while step := next(walk.removals(), None):
-        walk.take(step)
-    return walk.widths
+COARSE = 0.02  # of the cost: an axis whose step saves more is also tried at other widths than the greedy one
+NEIGHBOURS = 2
 
 
 def select_described(
@@ -101,69 +28,114 @@ def select_described(
     target: float,
     sums: bool,
 ) -> dict[int, np.ndarray]:
-    """As `select`. Each group loses its own lowest units, and as many as the others on its axis.
-
-    `sums` says whether the priorities of a step's groups add up, or are averaged.
-    """
+    """As `select`. Each group loses its own lowest units, and as many as the others on its axis."""
     order = {number: np.argsort(values, kind="stable") for number, values in scores.items()}
     lowest = min([0.0, *(float(values.min()) for values in scores.values())])
     lost = {n: np.concatenate([[0], np.cumsum(scores[n][indices] - lowest)]) for n, indices in order.items()}
+    search = _Search(graph, widths, lost, cost, priority, target, sums)
     limits = {number: own for number, own in limits.items() if number in scores}
-    # A step here can be large, so an early round takes only those that the last one would keep.
-    for aim in dict.fromkeys([target, goal]):
-        for builds in (False, True):
-            walk = Walk(space, graph, widths, limits, builds)
-            _descend(walk, lost, cost, priority, aim, target, sums)
-            if space.builds(graph, walk.widths, space.fields_at(graph, walk.widths)):
-                break
-        limits = {number: own._replace(floor=walk.widths[number]) for number, own in limits.items()}
-    taken = {n: widths[n] - walk.widths[n] for n in scores if all(walk.widths[x] for x in graph.around.get(n, ()))}
+    for builds in (False, True):
+        found = last = search.best(Walk(space, graph, widths, limits, builds))
+        if goal > target:  # a step can be large, so an early round takes only those that the last one would keep
+            floors = {number: own._replace(floor=last[number]) for number, own in limits.items()}
+            found = search.descend(Walk(space, graph, widths, floors, builds), goal)
+        if space.builds(graph, found, space.fields_at(graph, found)):
+            break
+    taken = {n: widths[n] - found[n] for n in scores if all(found[block] for block in graph.around.get(n, ()))}
     return {number: np.sort(order[number][:count]) for number, count in taken.items() if count}
 
 
-def _descend(
-    walk: Walk, lost: Mapping[int, np.ndarray], cost: Cost, priority: Priority, goal: float, target: float, sums: bool
-) -> None:
-    """`lost` gives each group's summed scores, by the number of units that it has lost."""
-    graph, start, running = walk.graph, list(walk.widths), RunningCost(cost, walk.widths)
+class _Search(NamedTuple):
+    graph: Graph
+    start: Sequence[int]
+    lost: Mapping[int, np.ndarray]  # each group's summed scores, by the number of units that it has lost
+    cost: Cost
+    priority: Priority
+    target: float
+    sums: bool  # whether the priorities of several groups add up
 
-    def take(step: Step) -> Step:
-        for number, width in step.items():
-            running.shrink(number, walk.widths[number] - width)
-        return walk.take(step)
+    def best(self, walk: Walk) -> list[int]:
+        """The greedy widths, improved by holding each coarse axis at the widths beside its own."""
+        found = self.descend(walk.copy(), self.target)
+        for axis in walk.axes:
+            tried = {walk.space.level(axis, self.graph, found)}
+            while others := list(self._held_nearby(walk, axis, found, tried)):
+                found = min([found, *others], key=self._badness)
+        return found
 
-    def total_after(step: Step) -> float:
-        back, total = take(step), running.total
-        take(back)
-        return total
+    def _held_nearby(self, walk: Walk, axis: ConfigAxis, found: list[int], tried: set[int]) -> Iterator[list[int]]:
+        steps, now = [{}, *walk.narrower(axis)], walk.space.level(axis, self.graph, found)
+        if len(steps) < 2 or self.cost.at(_after(walk.widths, steps[1])) > (1 - COARSE) * self.cost.at(walk.widths):
+            return
+        levels = [walk.space.level(axis, self.graph, _after(walk.widths, step)) for step in steps]
+        at = int(np.argmin([abs(level - now) for level in levels]))
+        for level, step in list(zip(levels, steps, strict=True))[max(at - NEIGHBOURS, 0) : at + NEIGHBOURS + 1]:
+            for first in walk.allowing(axis, step) if level not in tried else ():
+                held = walk.copy()
+                held.take(first)
+                held.axes = [other for other in walk.axes if other is not axis]
+                yield self.descend(held, self.target)
+            tried.add(level)
 
-    def move(number: int, width: int, saving: float) -> Move:
-        now = walk.widths[number]
-        score = lost[number][start[number] - width] - lost[number][start[number] - now]
-        inside = (lost[n][start[n] - walk.widths[n]] for n in graph.inner.get(number, ()) if n in lost)
-        return Move(number, now, now - width, max(score - sum(inside), LEAST_LEFT * score), saving)
+    def _badness(self, widths: Sequence[int]) -> tuple[float, ...]:
+        """Meeting the target comes first, then using the budget, then the scores."""
+        size, changed = self.cost.at(widths), [n for n in self.lost if widths[n] != self.start[n]]
+        moves = [self._move(n, self.start, widths[n], 1) for n in self._present(changed, widths)]
+        loss = sum(map(self.priority, moves)) if self.sums else max(map(self.priority, moves), default=0)
+        return max(size - self.target, 0), max(LEAST_OF_TARGET * self.target - size, 0), loss
 
-    def rank(step: Step) -> float:
-        useful = running.total - max(total_after(step), target)  # what it saves beyond the target is of no use
-        present = [n for n in step if all(walk.widths[block] for block in graph.around.get(n, ()))]
-        if useful < 1e-9 * running.total or not present:
-            return np.inf
-        return sum(priority(move(number, step[number], useful)) for number in present) / (1 if sums else len(present))
+    def _present(self, numbers: Sequence[int], widths: Sequence[int]) -> list[int]:
+        return [number for number in numbers if all(widths[block] for block in self.graph.around.get(number, ()))]
 
-    offers, made = dict[int, list[Step]](), []
-    while round(running.total) > goal:
-        offers = {n: offers[n] if n in offers else walk.steps(axis) for n, axis in enumerate(walk.axes)}
-        steps = [*(step for own in offers.values() for step in own), *walk.removals()]
-        best, step = min(((rank(step), step) for step in steps), key=lambda pair: pair[0], default=(np.inf, {}))
-        if best == np.inf:
-            break
-        if walk.accepts(step):  # another axis may have moved since it was offered
-            made.append(take(step))
-        offers = {n: own for n, own in offers.items() if own and all(step.keys().isdisjoint(x) for x in own)}
-    # A large last step leaves room to take earlier ones back, the dearest first.
-    settled = set[int]()
-    for back in reversed(made) if goal == target else ():
-        if not settled.isdisjoint(back) or round(total_after(back)) > goal:
-            settled |= back.keys()
-        elif walk.accepts(back):
+    def _move(self, number: int, widths: Sequence[int], width: int, saving: float) -> Move:
+        def lost(number: int, width: int) -> float:
+            return self.lost[number][self.start[number] - width]
+
+        score = lost(number, width) - lost(number, widths[number])
+        inside = sum(lost(n, widths[n]) for n in self.graph.inner.get(number, ()) if n in self.lost)
+        return Move(number, widths[number], widths[number] - width, max(score - inside, LEAST_LEFT * score), saving)
+
+    def descend(self, walk: Walk, goal: float) -> list[int]:
+        """Take the step with the lowest priority until the goal is met."""
+        running = RunningCost(self.cost, walk.widths)
+
+        def take(step: Step) -> Step:
+            for number, width in step.items():
+                running.shrink(number, walk.widths[number] - width)
+            return walk.take(step)
+
+        def total_after(step: Step) -> float:
+            back, total = take(step), running.total
             take(back)
+            return total
+
+        def rank(step: Step) -> float:
+            useful = running.total - max(total_after(step), self.target)  # to save more is of no use
+            if useful < 1e-9 * running.total or not (present := self._present(list(step), walk.widths)):
+                return np.inf
+            total = sum(self.priority(self._move(number, walk.widths, step[number], useful)) for number in present)
+            return total if self.sums else total / len(present)
+
+        offers, made = dict[int, list[Step]](), []
+        while round(before := running.total) > goal:
+            offers = {n: offers[n] if n in offers else walk.steps(axis) for n, axis in enumerate(walk.axes)}
+            steps = [*(step for own in offers.values() for step in own), *walk.removals()]
+            best, step = min(((rank(step), step) for step in steps), key=lambda pair: pair[0], default=(np.inf, {}))
+            if best == np.inf:
+                break
+            if walk.accepts(step):  # another axis may have moved since it was offered
+                made.append(take(step))
+            offers = {n: own for n, own in offers.items() if own and all(step.keys().isdisjoint(x) for x in own)}
+            offers = {} if running.total < (1 - COARSE) * before else offers
+        # A large last step leaves room to take earlier ones back, the dearest first.
+        settled = set[int]()
+        for back in reversed(made) if goal == self.target else ():
+            if not settled.isdisjoint(back) or round(total_after(back)) > goal:
+                settled |= back.keys()
+            elif walk.accepts(back):
+                take(back)
+        return walk.widths
+
+
+def _after(widths: Sequence[int], step: Step) -> list[int]:
+    return [step.get(number, width) for number, width in enumerate(widths)]

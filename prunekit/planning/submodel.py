@@ -16,7 +16,7 @@ from ..graph.graph import Graph
 from ..records import Group
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Cut, Plan, emptying, plan_between
-from .described import least_described
+from .config_steps import least_described
 from .selection import Limits
 from .settings import Settings
 

@@ -18,11 +18,11 @@ _PLAIN = (int, float, str, type(None))
 
 def fields_of(config: Any, prefix: str = "") -> dict[str, Any]:
     """Its own and those of the configs inside it. A list is one field."""
-    found = {}
+    found = dict[str, Any]()
     for name, value in vars(config).items():
         if is_a(value, "PreTrainedConfig"):
             found |= fields_of(value, join(prefix, name))
-        elif not name.startswith("_"):
+        elif name.isidentifier() and not name.startswith("_"):
             found[join(prefix, name)] = value
     return found
 

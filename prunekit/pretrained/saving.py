@@ -1,5 +1,6 @@
 """Write a Hugging Face folder for a model of any widths."""
 
+import inspect
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import PruneError, brief
+from ..errors import PruneError, brief, closest
 from ..runtime.wrappers import Wrappers
 from ..utils import is_a, require
 from .configs import on_meta, shapes_of
@@ -22,6 +23,7 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # transformers and PEFT refuse this as the value of these fields, and quote it.
 GUARD = "This model is pruned to widths that its config cannot describe. Load it with prunekit.from_pretrained."
 GUARDED_FIELD, GUARDED_ADAPTER_FIELD = "transformers_weights", "peft_type"
+_OPTIONS = ("max_shard_size", "safe_serialization", "state_dict", "variant")
 _WEIGHTS = r"(model{}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{}\.json|adapter_model\.(safetensors|bin))"
 
 
@@ -56,6 +58,14 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike, **options: Any)
         raise PruneError("This model is sharded. Gather its full state dict, and pass that as `state_dict`.")
     if options.get("push_to_hub"):
         raise PruneError("pk.save_pretrained only writes a folder. Upload that with huggingface_hub.upload_folder.")
+    known = [*inspect.signature(type(model).save_pretrained).parameters, *_OPTIONS]  # type: ignore[attr-defined]
+    for name in options.keys() - known:
+        raise PruneError(f"Unknown option {name!r}. {closest(name, known)}")
+    if any(is_a(module, "BaseTunerLayer") and module.merged for module in model.modules()):
+        raise PruneError(
+            "This model's adapters are merged, and would count twice once loaded. "
+            "Call unmerge_adapter() first, or save what merge_and_unload() returns."
+        )
     if not options.pop("is_main_process", True):
         return
     try:
@@ -90,9 +100,9 @@ def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
 
     _write_weights(state, folder, options)
     prefix = next(path for path, module in model.named_modules() if module is base)
-    dense = {key: dense.get(base_name(key).removeprefix(f"{prefix}.")) for key in shapes}
+    before = {key: dense.get(base_name(key).removeprefix(f"{prefix}.")) for key in shapes}
     manifest = {"format": FORMAT, "version": VERSION, "shapes": shapes}
-    manifest["dense_shapes"] = {key: shape for key, shape in dense.items() if shape}
+    manifest["dense_shapes"] = {key: shape for key, shape in before.items() if shape}
     if has_adapters:
         configs = {name: config.to_dict() for name, config in model.peft_config.items()}
         active = model.active_adapters() if model is base else model.active_adapters
@@ -118,7 +128,7 @@ def _described_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
 def _write_weights(state: dict[str, Any], folder: Path, options: dict[str, Any]) -> None:
     """Under the keys of `state_dict()`, since a family's conversions assume the widths of its config."""
     variant = f".{options['variant']}" if options.get("variant") else ""
-    distinct = {}
+    distinct = dict[Any, str]()
     for key, tensor in state.items():  # a tied tensor is stored once
         distinct.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else key, key)
     state = {key: state[key] for key in distinct.values()}

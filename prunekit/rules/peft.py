@@ -1,6 +1,7 @@
 """Rules for PEFT's adapters, matched by name so that it need not be installed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -28,6 +29,12 @@ def lora(layer: Any) -> list[Axis]:
     outputs += [At(path, int(gain.dim() > 1)) for path, gain in gains]
     sides = [(inputs, "in_features"), (outputs, "out_features")]
     axes = [Axis(getattr(layer, name), tensors=tensors, attributes=[name]) for tensors, name in sides]
+    if gains and base.weight.dim() == 2 and not isinstance(base, nn.Embedding):
+        # DoRA divides by the norm of each output's weights, which it computes from those of its parts.
+        axes = [
+            replace(axes[0], inputs=[At(0, -1)], columns=inputs[:1], tensors=inputs[1:], exact=False),
+            replace(axes[1], outputs=[At(0, -1)], filters=outputs[:1], tensors=outputs[1:]),
+        ]
     return [*axes[isinstance(base, nn.Embedding) :], *_ranks(layer, downs)]
 
 

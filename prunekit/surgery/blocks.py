@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..layers.removed import PREFIX, Skip, described, marker_of
-from ..utils import get_attribute, stored_tensors
+from ..utils import get_attribute, own_methods, stored_tensors
 from .journal import Journal
 
 Layouts = Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # by key: a shape, and its dimensions in memory order
@@ -17,7 +17,8 @@ def skip_modules(journal: Journal, model: nn.Module, skips: Mapping[str, str]) -
     device = next(model.parameters()).device
     for path, name in skips.items():
         module = model.get_submodule(path)
-        journal.assign(module, "forward", Skip(module, name))
+        for method in _forward_methods(module):
+            journal.assign(module, method, Skip(module, name))
         journal.assign(module, "extra_repr", described)
         journal.on_undo(lambda module=module, name=name: module._buffers.pop(name, None))  # type: ignore[misc]
         module.register_buffer(name, torch.empty(0, device=device))
@@ -28,6 +29,11 @@ def skip_modules(journal: Journal, model: nn.Module, skips: Mapping[str, str]) -
         ):
             fast = "use_nested_tensor" if isinstance(module, nn.TransformerEncoder) else "activation_relu_or_gelu"
             journal.assign(module, fast, False)
+
+
+def _forward_methods(module: nn.Module) -> list[str]:
+    """Code may put another in the place of `forward`, as Ultralytics does with `forward_fuse`."""
+    return ["forward", *(name for name in own_methods(type(module)) if name.startswith("forward_"))]
 
 
 def skips_in(keys: Iterable[str]) -> dict[str, str]:
@@ -41,6 +47,8 @@ def restore_modules(model: nn.Module, paths: Iterable[str], layouts: Layouts) ->
     for module in map(model.get_submodule, paths):
         if name := marker_of(module):
             del module._buffers[name], module.forward, module.extra_repr
+            for method in _forward_methods(module):
+                vars(module).pop(method, None)
     for key in layouts.keys() & stored_tensors(model).keys():
         if not (tensor := get_attribute(model, key)).numel():
             tensor.set_(torch.empty_permuted(*layouts[key], dtype=tensor.dtype, device=tensor.device).zero_())

@@ -36,17 +36,15 @@ def note_pruned(journal: Journal, model: nn.Module) -> None:
     for module in model.modules():
         if saves_adapters_alone(module) and "save_pretrained" not in vars(module):
             journal.assign(module, "save_pretrained", partial(save_with_base, module))
-        if any(map(is_marker, unsaved := vars(module).get(UNSAVED) or ())):
-            journal.assign(module, UNSAVED, {key for key in unsaved if not is_marker(key)})
+        if getattr(module, UNSAVED, None):
+            journal.assign(module, UNSAVED, set())
 
 
 def set_fields(journal: Journal, model: Any, fields: Fields) -> None:
     """The config then tells the sizes that were recorded in buffers, so a folder needs none of those."""
     for assignment in assignments(model.config, fields):
         journal.assign(*assignment)
-    unsaved = {key for key in getattr(model, UNSAVED) or () if not is_marker(key)}
-    if markers := {key for key in stored_tensors(model) if SIZE_PREFIX in key}:
-        journal.assign(model, UNSAVED, unsaved | markers)
+    journal.assign(model, UNSAVED, {key for key in stored_tensors(model) if SIZE_PREFIX in key})
 
 
 def drop_layers(journal: Journal, model: nn.Module, layers: Layers) -> None:
@@ -90,7 +88,7 @@ def following_config(journal: Journal, model: Any, saved: Fields | None, state: 
 
 def _other_sizes(config: Any, saved: Fields, prefix: str = "") -> dict[str, Any]:
     """The sizes and lists in which a saved config differs."""
-    found = {}
+    found = dict[str, Any]()
     for name, value in saved.items():
         own = vars(config).get(name)
         if is_a(own, "PreTrainedConfig") and isinstance(value, dict):
