@@ -30,7 +30,7 @@ TRAINING |= {"optimizer": "AdamW", "lr0": 0.002, "plots": False, "device": "cpu"
 
 
 def yolo(given, keep, seed):
-    """mAP50-95 after two epochs, with a prune at steps 10 and 20."""
+    """mAP50-95 after two epochs, or six from random weights, with a prune at steps 10 and 20."""
     from ultralytics import YOLO
 
     from prunekit.integrations.ultralytics import attach
@@ -39,10 +39,25 @@ def yolo(given, keep, seed):
     if not (dense := folder / "dense/weights/best.pt").exists():
         data = str(scattered_digits.write(folder / "data"))
         YOLO("yolo11n.yaml").train(data=data, epochs=20, warmup_epochs=1, project=folder, name="dense", **TRAINING)
-    attach(model := YOLO(dense), every=10, keep=keep)
+    attach(
+        model := YOLO("yolo11n.yaml" if given.model == "yolo-untrained" else dense),
+        every=10,
+        keep=keep,
+        score=given.score,
+    )
     with tempfile.TemporaryDirectory() as runs:
         data = str(folder / "data/data.yaml")
-        return 100 * model.train(data=data, epochs=2, warmup_epochs=0, seed=seed, project=runs, **TRAINING).box.map
+        return (
+            100
+            * model.train(
+                data=data,
+                epochs=2 if given.model == "yolo" else 6,
+                warmup_epochs=0,
+                seed=seed,
+                project=runs,
+                **TRAINING,
+            ).box.map
+        )
 
 
 def resnet(given, keep, seed):
@@ -53,19 +68,20 @@ def resnet(given, keep, seed):
     model = cifar.published(given.folder, 20)
     if given.model == "resnet-once":
         batches = [x for x, _ in cifar.batches(seen, seed, 16, augment=False)]
-        pk.prune_once(model, batches[0][:2], batches, keep=keep, refine=0)
+        pk.prune_once(model, batches[0][:2], batches, keep=keep, refine=0, score=given.score)
     else:
-        published_resnets.train(model, seen, seed, keep, "prunekit", steps=150)
+        published_resnets.train(model, seen, seed, keep, "prunekit", steps=150, score=given.score)
     return cifar.accuracy(model, unseen)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["yolo", "resnet-once", "resnet-trained"])
+    parser.add_argument("model", choices=["yolo", "yolo-untrained", "resnet-once", "resnet-trained"])
     parser.add_argument("folder", help="where the dense YOLO is kept, or the folder with resnet20-*.th")
     parser.add_argument("--data", help="CIFAR-10 as lossless class folders (by default it is downloaded)")
     parser.add_argument("--keep", nargs="+", default=["macs=0.1", "params=0.05"])
     parser.add_argument("--floors", nargs="+", type=int, default=[0, 8], help="in channels")
+    parser.add_argument("--score", default="taylor")
     parser.add_argument("--seeds", type=int, default=2)
     given = parser.parse_args(namespace=argparse.Namespace(images=None))
     warnings.simplefilter("ignore")
@@ -73,6 +89,9 @@ if __name__ == "__main__":
         keep = {"macs": pk.Macs, "params": pk.Params}[measure](float(share))
         for floor in given.floors:
             collapse.FLOORS = (floor, floor / 2, floor / 4)
-            found = [(yolo if given.model == "yolo" else resnet)(given, keep, seed) for seed in range(given.seeds)]
+            found = [(yolo if "yolo" in given.model else resnet)(given, keep, seed) for seed in range(given.seeds)]
             each = ", ".join(f"{value:.1f}" for value in found)
-            print(f"{given.model}, keep={keep}, floor {floor:g}: {statistics.mean(found):.1f} ({each})", flush=True)
+            print(
+                f"{given.model}, {given.score}, keep={keep}, floor {floor:g}: {statistics.mean(found):.1f} ({each})",
+                flush=True,
+            )

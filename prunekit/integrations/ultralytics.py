@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import PruneError, positive_integer
+from ..layers.removed import running_modules
 from ..planning.settings import check_options
 from ..pruner import Pruner
 from ..surgery.followers import unwrap_followers
@@ -117,6 +118,7 @@ class _Pruning:
         if event := self.pruner.prune_every(self.every):
             self.ema._pairs = None  # its views of the old tensors
             model.yaml = _guarded(model.yaml)
+            _leave_removed_unfused(self.ema.ema)
             self._forget_best()
             _ultralytics.utils.LOGGER.info(f"\nprunekit: {event.params:,} parameters and {event.macs:,} MACs remain")
 
@@ -173,6 +175,12 @@ def _predictions(model: nn.Module, images: Tensor) -> Any:
         return [without_features(item) for item in value] if isinstance(value, list | tuple) else value
 
     return without_features(model(images))
+
+
+def _leave_removed_unfused(model: nn.Module) -> None:
+    """Ultralytics merges parallel convs before it predicts, which fails on the empty weights of a removed block."""
+    for module in set(model.modules()) - running_modules(model).keys():
+        vars(module).update({name: tuple for name in ("fuse", "fuse_convs") if hasattr(module, name)})  # a no-op
 
 
 def _guarded(yaml: dict[str, Any]) -> dict[str, Any]:
