@@ -582,7 +582,7 @@ class Pruner:
                 with refitting(journal, self._models, statistics, plan):
                     apply(plan, model, journal, self._optimizers, self._followers)
                 for each in self._models if plan.cuts else ():
-                    note_pruned(journal, each)
+                    note_pruned(journal, each, plan.cuts)
                 if self._config:
                     self._config.prove(after)
                     self._config.follow(journal, after)

@@ -63,7 +63,7 @@ def main(arguments=None):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--out", type=Path, default=Path("small"))
     parser.add_argument("--keep", type=float, default=0.8, help="the share of the parameters")
-    parser.add_argument("--rows", type=int, default=128, help=f"of {LENGTH} tokens, to prune with")
+    parser.add_argument("--rows", type=int, default=64, help=f"of {LENGTH} tokens, to prune with")
     parser.add_argument("--refine", type=int, help="steps after the fit")
     parser.add_argument("--blocks", action="store_true", help="whole layers may go too")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

@@ -17,7 +17,7 @@ from ultralytics.data.utils import IMG_FORMATS, check_det_dataset
 import prunekit as pk
 from prunekit.integrations.ultralytics import attach
 
-ROUNDS, PRUNING_SHARE = 4, 0.15  # of the run; the rest trains the model at its final size
+PRUNING_SHARE = 0.15  # of the run; the rest trains the model at its final size
 
 
 def report(label, yolo, data, size, **options):
@@ -29,8 +29,7 @@ def report(label, yolo, data, size, **options):
     return f"{label}: {parameters:,} parameters, {macs:,} MACs, {scores}, {metrics.speed['inference']:.1f} ms an image"
 
 
-def count_images(data):
-    sources = check_det_dataset(data)["train"]
+def count_images(sources):
     sources = map(Path, sources if isinstance(sources, list) else [sources])
     names = (
         x for path in sources for x in (path.rglob("*") if path.is_dir() else path.read_text("utf-8").splitlines())
@@ -45,16 +44,25 @@ def main(arguments=None):
     parser.add_argument("settings", nargs="*", metavar="name=value")
     parser.add_argument("--keep", type=float, default=0.5, help="the share of the MACs")
     parser.add_argument("--every", type=int, help="optimizer steps between two prunes")
+    parser.add_argument("--rounds", type=int, default=4, help="how many prunes reach that share")
     parser.add_argument("--split", default="val", help="the split to report on")
     given = parser.parse_intermixed_args(arguments)
     if wrong := [word for word in given.settings if "=" not in word]:
         parser.error(f"{wrong[0]!r} is not of the form name=value")
 
+    if not (splits := check_det_dataset(given.data)).get(given.split):
+        parser.error(f"{given.data} has no split named {given.split}")
+
     yolo = YOLO(given.weights)
     settings = {"epochs": 30, "imgsz": yolo.overrides.get("imgsz", 640), "warmup_epochs": 0}
     settings |= {name: yaml.safe_load(value) for name, _, value in (word.partition("=") for word in given.settings)}
-    steps = settings["epochs"] * count_images(given.data) / max(settings.get("nbs", 64), settings.get("batch", 16))
-    attach(yolo, given.every or math.ceil(PRUNING_SHARE * steps / ROUNDS), keep=pk.Macs(given.keep), rounds=ROUNDS)
+    steps = settings["epochs"] * count_images(splits["train"]) / max(settings.get("nbs", 64), settings.get("batch", 16))
+    attach(
+        yolo,
+        given.every or math.ceil(PRUNING_SHARE * steps / max(given.rounds, 1)),
+        keep=pk.Macs(given.keep),
+        rounds=given.rounds,
+    )
 
     shared = {name: settings[name] for name in ("device", "batch", "plots", "project") if name in settings}
     dense = report("dense", YOLO(given.weights), given.data, settings["imgsz"], split=given.split, **shared)
@@ -68,5 +76,5 @@ def main(arguments=None):
 if __name__ == "__main__":
     try:
         main()
-    except pk.PruneError as error:
+    except (pk.PruneError, FileNotFoundError) as error:
         raise SystemExit(error) from error

@@ -45,12 +45,16 @@ def test_adapters_keep_their_rank_merge_and_load(case, tmp_path):
     assert_same_logits(copy.deepcopy(model).merge_and_unload(), model, 1e-4)
 
 
-def test_the_same_groups_are_open_as_without_adapters():
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("llama", "all-linear"), ("llama", ["q_proj", "v_proj"]), ("bert", ["query"]), ("gpt2", ["c_attn"])],
+)
+def test_the_same_groups_are_open_as_without_adapters(family, targets):
     def open_widths(model):
         groups = pk.Pruner(model, None, TOKENS, blocks=True).groups
         return sorted((group.width, group.is_block) for group in groups if not group.locked)
 
-    assert open_widths(adapted()) == open_widths(build())
+    assert open_widths(adapted(family, target_modules=targets)) == open_widths(build(family))
 
 
 @pytest.mark.parametrize("idle", ["merged", "inactive"])

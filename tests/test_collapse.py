@@ -54,5 +54,5 @@ def test_a_share_is_of_the_dense_width_also_after_resuming(floor):
 
 @pytest.mark.parametrize("floor", [0, 1.0, 2.5, -0.5, float("nan"), True, "8", {"0": 1.5}])
 def test_other_floors_are_refused(floor):
-    with pytest.raises(pk.PruneError, match="or a share between 0 and 1"):
+    with pytest.raises(pk.PruneError, match="or a share below 1"):
         pk.Pruner(chain(4), None, images(), min_channels=floor)

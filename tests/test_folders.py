@@ -161,6 +161,42 @@ def test_a_folder_that_does_not_fit_is_refused(pruned, tmp_path, file, change, m
         pk.from_pretrained(CAUSAL, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("fresh", "message"),
+    [
+        (lambda: build(tie_word_embeddings=True), "`lm_head.weight` is tied to .* but was saved with other values"),
+        (lambda: build(num_attention_heads=8, num_key_value_heads=4, head_dim=4), "config.json has .*head"),
+        (lambda: build("smollm3", tie_word_embeddings=False), "config.json has model_type='llama'"),
+    ],
+)
+def test_a_model_that_only_has_the_same_shapes_is_refused(tmp_path, fresh, message):
+    pk.Pruner(saved := build(), None, TOKENS).remove("model.layers.0.mlp.gate_proj", [0])
+    pk.save_pretrained(saved, tmp_path)
+    with pytest.raises(pk.PruneError, match=message):
+        pk.load_state_dict(model := fresh(), tmp_path)
+    assert_same(model.state_dict(), fresh().state_dict())
+
+
+def test_a_loaded_model_loses_a_block_for_good_whatever_its_kernels_do(tmp_path):
+    build().save_pretrained(tmp_path)
+    models = build(), CAUSAL.from_pretrained(tmp_path)
+    for model in models:
+        pk.Pruner(model, None, TOKENS, blocks=True).remove("model.layers.1.mlp (block)", [0])
+    assert_same_logits(*(model.train().eval() for model in models))
+
+
+def test_heads_that_a_generation_config_names_are_dropped_once_they_move():
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.BartConfig(vocab_size=50, d_model=8, **sizes)
+    model = transformers.BartForConditionalGeneration(config)
+    model.generation_config.alignment_heads = [[1, 1]]
+    with pytest.warns(pk.PruneWarning, match="alignment_heads"):
+        pk.Pruner(model, None, TOKENS).remove("model.decoder.layers.1.encoder_attn.q_proj", [0])
+    assert not hasattr(model.generation_config, "alignment_heads")
+
+
 def test_no_head_starts_from_random_weights(pruned, tmp_path):
     pk.save_pretrained(pruned, tmp_path)
     with pytest.raises(pk.PruneError, match=r"lacks score\.weight"):

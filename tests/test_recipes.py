@@ -1,17 +1,24 @@
 """The scripts in recipes/ that have a loop of their own."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import distill_segmentation
 import external_loss
+import language_model
 import pytest
 import seq2seq
 import swin3d
 import torch
+import transformers
 from obvious import example_by_example
+from small_transformers import build
 from support import assert_same
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 
 def printed_by(recipe):
@@ -59,3 +66,22 @@ def test_the_segmentation_student_shrinks_and_learns():
 def test_the_swin_loses_heads_and_memory(own):
     result = swin3d.main(own, 6)
     assert sum(result["heads"][1]) < sum(result["heads"][0]) and result["peak"] < 0.7 * result["dense_peak"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_language_model_recipe_reads_text_as_editors_save_it(tmp_path, capsys):
+    words = Tokenizer(WordLevel({str(number): number for number in range(50)}, "0"))
+    words.pre_tokenizer = Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "dense")
+    build(max_position_embeddings=128).save_pretrained(tmp_path / "dense")
+    text, printed = "\n".join(map(str, torch.randint(3, 50, (1300,)).tolist())), []
+    for name, saved in (("clean", text.encode()), ("windows", text.replace("\n", "\r\n").encode("utf-8-sig"))):
+        (tmp_path / "text.txt").write_bytes(saved)
+        arguments = [f"{tmp_path}/text.txt", f"--model={tmp_path}/dense", "--refine=0"]
+        language_model.main([*arguments, f"--out={tmp_path / name}"])
+        printed.append(re.findall(r"([\d,]+) parameters, perplexity ([\d.]+)", capsys.readouterr().out))
+    dense, pruned = (int(size.replace(",", "")) for size, _ in printed[0])
+    assert printed[0] == printed[1] and pruned <= 0.8 * dense
+    (tmp_path / "text.txt").write_text(text, "utf-16")
+    with pytest.raises(SystemExit, match="as UTF-8"):
+        language_model.main([*arguments, f"--out={tmp_path}/other"])

@@ -45,7 +45,8 @@ def with_lora():
 CASES = {
     "shards": (lambda: build("gpt_neox"), {"kind": InShards}),
     "adafactor": (build, {"optim": "adafactor"}),
-    "lora": (with_lora, {}),
+    "lora": (with_lora, {"options": {"allocation": "uniform", "min_channels": 0.5}}),
+    "blocks": (with_lora, {"options": {"blocks": True, "min_channels": 0.99, "repair": False}}),
     "fit_config": (lambda: build("phi3"), {"options": {"fit_config": True}}),
 }
 

@@ -129,7 +129,8 @@ def test_a_run_resumes_between_its_prunes(finished, tmp_path, options):
 
 @pytest.mark.parametrize(("data", "attaches"), [("data", False), ("more", True)])
 def test_a_pruned_checkpoint_trains_further_at_its_widths(root, finished, tmp_path, data, attaches):
-    start, yolo = YOLO(finished[1] / "best.pt").model, YOLO(finished[1] / "best.pt")
+    start = YOLO(best := finished[1] / "best.pt").model
+    yolo = YOLO(root / "small.yaml").load(best) if attaches else YOLO(best)
     if attaches:
         attach(yolo)
     result = YOLO(train(yolo, root, tmp_path, data, epochs=1, optimizer="SGD", lr0=1e-6, warmup_epochs=0) / "best.pt")

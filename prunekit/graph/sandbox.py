@@ -54,6 +54,8 @@ def sandbox(model: nn.Module, fused: bool = False) -> Iterator[None]:
             table[name] = stand_ins[id(real)][1]
         replace_plain_tensors(model, lambda _, tensor: tensor.detach().clone())
         for module in model.modules():
+            if vars(module).get("_use_kernels"):  # or transformers resets each `forward` when the mode changes
+                vars(module)["_use_kernels"] = False
             for hooks in (module._forward_pre_hooks, module._forward_hooks):
                 for key in [key for key, hook in hooks.items() if _gathers_shards(hook)]:
                     del hooks[key]

@@ -10,8 +10,10 @@ from torch import nn
 
 from ..errors import positive_integer
 from ..pruner import Pruner
+from ..runtime.wrappers import Wrappers
 from ..surgery.checkpoints import read_weights
 from ..surgery.folders import holds_adapters_alone
+from ..surgery.journal import transaction
 from ..surgery.loading import load_state_dict
 from ..utils import map_tensors, require
 
@@ -47,6 +49,10 @@ class PruningCallback(_Callback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self._trainer
+        if emptied := [p for p in trainer.model.parameters() if p.requires_grad and not p.numel()]:
+            with transaction(Wrappers(trainer.model_wrapped)) as journal:
+                for parameter in emptied:
+                    journal.assign(parameter, "requires_grad", False)
         example = map_tensors(lambda tensor: tensor.to(args.device), self._example)
         options = {"scaler": trainer.accelerator.scaler, **self._options}
         self.pruner = Pruner(trainer.model_wrapped, trainer.optimizer, example, **options)
@@ -112,7 +118,11 @@ def _is_own_to_load(trainer: Any, folder: str) -> bool:
 
 def _load_checkpoint(trainer: Any, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
     if _is_own_to_load(trainer, resume_from_checkpoint):
-        load_state_dict(trainer.model if model is None else model, resume_from_checkpoint)
+        model = trainer.model if model is None else model
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        load_state_dict(model, resume_from_checkpoint)
+        for parameter in trainable:  # those of removed blocks keep their places in the optimizer that is built next
+            parameter.requires_grad_()
     else:
         type(trainer)._load_from_checkpoint(trainer, resume_from_checkpoint, model)
 

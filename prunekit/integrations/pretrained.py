@@ -45,7 +45,8 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
     folder = _local(folder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
     folder /= options.pop("subfolder", "")
     saved = Saved.read(folder, options.pop("variant", None))
-    read_json(folder / CONFIG)
+    classes = read_json(folder / CONFIG).get("architectures") or []
+    options.pop("is_trainable", None)  # adapters always are
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
     if options.get("quantization_config"):
         raise PruneError("pk.from_pretrained cannot quantise while it loads. Quantise the loaded model.")
@@ -66,7 +67,12 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
         ) from error
     for key, tensor in stored_tensors(model).items() if dtype == "auto" and saved.manifest else ():
         tensor.data = tensor.data.to(saved.state.get(key, tensor).dtype)
-    load_saved(model, saved, undo=False)
+    try:
+        load_saved(model, saved, undo=False)
+    except PruneError as error:
+        if not classes or any(type(module).__name__ in classes for module in model.modules()):
+            raise
+        raise PruneError(f"{error} The folder holds a {classes[0]}, so load it as that class.") from error
     return model.eval()
 
 

@@ -49,7 +49,8 @@ def attach(yolo: Any, every: int | None = None, **options: Any) -> None:
         ...     yolo.train(data="data.yaml", epochs=30)
     """
     if not isinstance(yolo, _ultralytics.engine.model.Model) or not isinstance(yolo.model, nn.Module):
-        raise PruneError(f"attach takes a YOLO made from a .pt or .yaml file, not this {type(yolo).__name__}.")
+        given = getattr(yolo, "model_name", type(yolo).__name__)
+        raise PruneError(f"attach takes a YOLO that was made from a .pt or .yaml file, not {given}.")
     if every is None and options:
         raise PruneError("attach needs `every`, the number of optimizer steps between two prunes, to use its options.")
     check_options(Pruner, options)
@@ -69,6 +70,9 @@ def _listed(value: Any) -> list[Any]:
 def _train(yolo: Any, every: int | None, options: dict[str, Any], /, trainer: Any = None, **arguments: Any) -> Any:
     base, model = trainer or yolo.task_map[yolo.task]["trainer"], yolo.model
     kind = type(base.__name__, (_Pruning, base), {"every": every, "options": options, "attached": True})
+    loaded = (yolo.ckpt or {}).get("ema") or (yolo.ckpt or {}).get("model")
+    if FIRST_LAYER in getattr(loaded, "yaml", ()) and FIRST_LAYER not in model.yaml:
+        arguments.setdefault("pretrained", yolo.ckpt_path)  # `YOLO(yaml).load(file)` took only the weights that fit
     try:
         result = type(yolo).train(yolo, trainer=kind, **arguments)
     except PruneError:

@@ -122,7 +122,7 @@ def _floor(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
         if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1:
             return int(value)
-        raise PruneError(f"{name} must be a whole number of at least 1, or a share between 0 and 1, not {value!r}.")
+        raise PruneError(f"{name} must be a whole number of at least 1, or a share below 1, not {value!r}.")
     return float(value)
 
 

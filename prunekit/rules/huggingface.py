@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..utils import is_a
 from .rule import At, Axis, present, register
 from .storage import shape_of
 
@@ -18,6 +19,8 @@ def transposed_linear(layer: Any) -> list[Axis]:
 @register("transformers.models.*Attention")
 def attention(block: Any) -> list[Axis]:
     """Models copy one of a few layouts under their own names, so the children tell which it is."""
+    if _has_adapters(block):
+        return []
     if present(block, "output.dense") and len(present(block, "self.query.weight", "self.all_head_size")) == 2:
         return [_bert_heads(block)]
     if len(present(block, "c_attn", "c_proj.nf", "split_size", "num_heads")) == 4:
@@ -26,6 +29,11 @@ def attention(block: Any) -> list[Axis]:
     if len(present(block, "q_proj", "k_proj.out_features", "v_proj", "o_proj", "head_dim")) == 5:
         return [_llama_heads(block)]
     return []
+
+
+def _has_adapters(block: Any) -> bool:
+    """Its weights are then not where these rules look, so its operators are traced."""
+    return any(is_a(module, "BaseTunerLayer") for module in block.modules())
 
 
 def _bert_heads(block: Any) -> Axis:
@@ -67,7 +75,7 @@ def gpt2(model: Any) -> list[Axis]:
 
 @register("transformers.models.*MLP")
 def gated_mlp(block: Any) -> list[Axis]:
-    if len(present(block, "up_proj.weight", "intermediate_size", "hidden_size")) < 3:
+    if len(present(block, "up_proj.weight", "intermediate_size", "hidden_size")) < 3 or _has_adapters(block):
         return []
     shape, sizes = block.up_proj.weight.shape, [("intermediate_size", 0), ("hidden_size", 1)]
     return [Axis(shape[dim], tensors=[At("up_proj.weight", dim)], attributes=[name]) for name, dim in sizes]

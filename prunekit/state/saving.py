@@ -211,7 +211,7 @@ def _leaving_unreached(present: SubModel, mask: np.ndarray, model: nn.Module) ->
 def _names_if_traced_now(submodel: SubModel) -> dict[int, str]:
     """A group is named after its first layer, which may have gone with a block."""
     groups = {n: group for n, group in enumerate(submodel.present.groups) if submodel.mask[group.units].any()}
-    layers = submodel.graph.layers
+    groups, layers = {n: group for n, group in groups.items() if group.block or group.axes}, submodel.graph.layers
     names = [block_name(g.block) if g.block else group_name(g.axes[0].layer, layers) or g.name for g in groups.values()]
     return dict(zip(groups, unique_names(names), strict=True))
 

@@ -32,8 +32,12 @@ def skip_modules(journal: Journal, model: nn.Module, skips: Mapping[str, str]) -
 
 
 def _forward_methods(module: nn.Module) -> list[str]:
-    """Code may put another in the place of `forward`, as Ultralytics does with `forward_fuse`."""
-    return ["forward", *(name for name in own_methods(type(module)) if name.startswith("forward_"))]
+    """Code may put another in the place of `forward`, as Ultralytics does with `forward_fuse`.
+
+    Hugging Face's kernels set `forward` again at each change of mode, so there the whole call is replaced too.
+    """
+    others = [name for name in own_methods(type(module)) if name.startswith("forward_")]
+    return ["forward", *others, *["_call_impl"] * hasattr(type(module), "kernel_layer_name")]
 
 
 def skips_in(keys: Iterable[str]) -> dict[str, str]:
@@ -46,7 +50,7 @@ def restore_modules(model: nn.Module, paths: Iterable[str], layouts: Layouts) ->
     """With zeros for weights, and no undo: for a copy of the model, or for stand-ins."""
     for module in map(model.get_submodule, paths):
         if name := marker_of(module):
-            del module._buffers[name], module.forward, module.extra_repr
+            del module._buffers[name], module.extra_repr
             for method in _forward_methods(module):
                 vars(module).pop(method, None)
     for key in layouts.keys() & stored_tensors(model).keys():

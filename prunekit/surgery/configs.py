@@ -1,18 +1,19 @@
 """Keep a Hugging Face model's config, and what it saves, in step with its shapes."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import PruneError
+from ..errors import PruneError, warn
 from ..pretrained.configs import (
     Fields,
     assignments,
     attributes_of,
+    fields_of,
     is_about_tokens,
     is_size,
     list_lengths,
@@ -21,19 +22,26 @@ from ..pretrained.configs import (
 )
 from ..pretrained.keys import is_marker
 from ..pretrained.models import is_transformers_model, saves_adapters_alone
-from ..pretrained.saving import save_with_base
+from ..pretrained.saving import CONFIG, GUARDED_FIELD, save_with_base
 from ..rules import SIZE_PREFIX
 from ..utils import find_attribute, is_a, join, stored_tensors
 from .checkpoints import SAME_MODEL
 from .journal import Journal
+from .plan import Cut
 
 UNSAVED = "_keys_to_ignore_on_save"
 Layers = Mapping[str, Collection[int]]  # by the path of a ModuleList
 
 
-def note_pruned(journal: Journal, model: nn.Module) -> None:
+def note_pruned(journal: Journal, model: nn.Module, cuts: Iterable[Cut]) -> None:
     """From now on, `save_pretrained` must write all that a fresh model would lack."""
+    loses_heads = any(cut.dim == 0 and "encoder_attn.q_proj" in cut.key for cut in cuts)
     for module in model.modules():
+        generation: Any = vars(module).get("generation_config")
+        if loses_heads and getattr(generation, "alignment_heads", None):
+            warn("The generation config's alignment_heads name heads by position, so they are dropped. Find them anew.")
+            journal.on_undo(partial(setattr, generation, "alignment_heads", generation.alignment_heads))
+            del generation.alignment_heads
         if saves_adapters_alone(module) and "save_pretrained" not in vars(module):
             journal.assign(module, "save_pretrained", partial(save_with_base, module))
         if getattr(module, UNSAVED, None):
@@ -68,12 +76,14 @@ def following_config(journal: Journal, model: Any, saved: Fields | None, state: 
     """Resize the model inside. If a folder's config describes its smaller weights, the model takes those sizes too."""
     shapes = {key: tuple(x.shape) for key, x in state.items() if isinstance(x, Tensor) and not is_marker(key)}
     fields, after = _other_sizes(model.config, saved) if saved and is_transformers_model(model) else {}, None
-    if fields and not _describes(model, shapes):
+    if fields and saved and GUARDED_FIELD not in saved and not _describes(model, shapes):
         with suppress(Exception):  # the config of another family, which the keys will show
             before, after = on_meta(model, {}), on_meta(model, fields)
     if after is None or not _describes(after, shapes):
         yield
+        _require_same_kind(model, saved or {}, fields)
         return
+    _require_same_kind(model, saved or {}, {})
     lengths = list_lengths(model)
     layers = {path: range(n, lengths[path]) for path, n in list_lengths(after).items() if n < lengths.get(path, 0)}
     drop_layers(journal, model, layers)
@@ -84,6 +94,19 @@ def following_config(journal: Journal, model: Any, saved: Fields | None, state: 
             raise PruneError(f"`{key}` has shape {shape} by the folder's config, and {own[key]} here. {SAME_MODEL}")
     follow_attributes(journal, model, before, after)
     set_fields(journal, model, fields)
+
+
+def _require_same_kind(model: Any, saved: Fields, others: Fields) -> None:
+    """Another family, or the same weights in other heads, can have the same keys and shapes."""
+    if not is_transformers_model(model):
+        return
+    kinds = [each.get("model_type") for each in (saved, *saved.values()) if isinstance(each, dict)]
+    own = fields_of(model.config)
+    faults = [(path, x, own[path]) for path, x in others.items() if "head" in path and own.get(path) is not None]
+    if any(kinds) and model.config.model_type not in kinds:
+        faults.insert(0, ("model_type", kinds[0], model.config.model_type))
+    for path, theirs, ours in faults[:1]:
+        raise PruneError(f"{CONFIG} has {path}={theirs!r}, and this model has {ours!r}. {SAME_MODEL}")
 
 
 def _other_sizes(config: Any, saved: Fields, prefix: str = "") -> dict[str, Any]:

@@ -69,7 +69,7 @@ def load_state_dict(
 def load_saved(
     model: nn.Module, saved: Saved, example: Example | None = None, entry: str | None = None, undo: bool = True
 ) -> None:
-    config = read_json(saved.config) if saved.config and not saved.manifest else None
+    config = read_json(saved.config) if saved.config else None
     with saved.naming_files():
         state = saved.for_model(Wrappers(model).model)
         with resized(model, state, example, entry, config, undo) as (unwrapped, values):
@@ -137,11 +137,11 @@ def _resize(journal: Journal, model: nn.Module, state: Mapping[str, Any], exampl
     for tensor in shapes.changed:
         if tensor.is_leaf and tensor.grad is not None:
             journal.assign(tensor, "grad", None)
-    apply(shapes.plan(model, sizes, stated), model, journal)
+    apply(plan := shapes.plan(model, sizes, stated), model, journal)
     for tensor, key in shapes.changed.items():
         journal.replace(tensor, values[key])
     if shapes.changed or skips_in(state):
-        note_pruned(journal, model)
+        note_pruned(journal, model, plan.cuts)
     values._metadata = own._metadata  # type: ignore[attr-defined]
     return values, shapes
 
@@ -175,6 +175,10 @@ class _Shapes:
                 raise self.mismatch(key, "pruning cannot give that")
             if self.after[first] != new:
                 raise self.mismatch(key, f"it is tied to `{first}`, of shape {self.after[first]}")
+            if not _are_equal(values[key], values[first]):
+                raise PruneError(
+                    f"`{key}` is tied to `{first}` in the model, but was saved with other values. {SAME_MODEL}"
+                )
         self.changed = {tensor: key for tensor, key in self.keys.items() if self.after[key] != self.before[key]}
 
     def plan(self, model: nn.Module, sizes: Mapping[LayerAxis, int], stated: Mapping[str, int]) -> Plan:
@@ -234,6 +238,10 @@ class _Shapes:
             if key not in channel_dims and not is_explained and not trust_free_tensors:
                 raise self.mismatch(key, "no layer shrank like that (pass `example` to have it tried)")
         return sizes
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return first is second or first.allclose(second.to(first), 0, 0, equal_nan=True)
 
 
 def _check_outputs(model: nn.Module, example: Example, dense: list[tuple[int, ...]], shapes: _Shapes) -> None:
