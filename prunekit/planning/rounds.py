@@ -18,7 +18,7 @@ from ..runtime.ranks import Ranks
 from ..surgery.plan import Plan
 from .collapse import protected
 from .described import select_described
-from .selection import largest_share, round_goal, search, select, wary_of_narrowing
+from .selection import LEAST_OF_TARGET, Limits, largest_share, round_goal, search, select, wary_of_narrowing
 from .submodel import Removal, SubModel
 
 SPARING, FEWEST_BLOCKS = 3, 0.4  # the power of the share of blocks that stay, and the least share that counts
@@ -109,12 +109,20 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
 
     scores, inner, overhead = ranking.discounted, submodel.graph.inner, None if settings.round_to else cost.overhead
 
-    def choose(goal: float, target: float, most: float) -> Removal:
-        limits = protected(submodel, scores, target)
+    def within(limits: Mapping[int, Limits], goal: float, target: float, most: float) -> Removal:
         if submodel.space:
             parts = submodel.space, submodel.graph, scores, widths, limits, cost, priority
             return select_described(*parts, goal, target, sums=settings.allocation == "global")
         return select(scores, widths, limits, cost, priority, goal, most, inner, target, overhead)
+
+    def overshoots(removal: Removal, target: float) -> bool:
+        return cost.at(submodel.widths(submodel.without(removal))) < LEAST_OF_TARGET * target
+
+    def choose(goal: float, target: float, most: float) -> Removal:
+        removal = within(protected(submodel, scores, target), goal, target, most)
+        if overshoots(removal, target):  # the floors may have left only a coarse unit to take
+            return free if not overshoots(free := within(submodel.limits, goal, target, most), target) else removal
+        return removal
 
     if settings.keep and ranking.exact and inner:
         last = cost.at(widths) * budget / size
