@@ -1,7 +1,7 @@
 """Prune with a few hundred examples and no training."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -14,11 +14,13 @@ from .calibration.samples import SampleRecorder
 from .costs.cost import Target
 from .errors import PruneError, brief
 from .graph.example import Example
+from .graph.snapshots import guarded
+from .layers.removed import running_modules
 from .pruner import Pruner
 from .recovery.matching import View, random_probe
 from .recovery.reconstruction import evaluating, prepare
-from .surgery.apply import set_values
-from .surgery.journal import Journal, transaction
+from .surgery.apply import rederive
+from .surgery.journal import Journal, undo_all
 from .surgery.plan import plan_between
 from .utils import map_tensors, progress, stored_tensors, tensors_in, widened
 
@@ -74,42 +76,53 @@ def prune_once(
     if not (batches := list(batches)):
         raise PruneError("prune_once needs at least one batch, for the model or for loss(model, batch).")
     pruner = Pruner(model, None, example, keep=keep, rounds=rounds, **options)
-    wrappers, graph = pruner._wrappers, pruner._submodel.graph
+    journal = pruner._outer_journal = Journal(pruner._wrappers)
+    flags = {parameter: (parameter.requires_grad, parameter.grad) for parameter in model.parameters()}
     score = loss or partial(_output_loss, Example(example, options.get("forward")), torch.Generator().manual_seed(0))
+
+    def undo() -> None:
+        """Or running the call again, as after Ctrl-C in a notebook, would prune a model that is already smaller."""
+        pruner.__exit__(BaseException)
+        undo_all(pruner._wrappers, journal)
+        for parameter, (trains, gradient) in flags.items():
+            parameter.requires_grad, parameter.grad = trains, gradient
+
+    rounds_of = partial(_run, model, pruner, batches, score, bool(loss), options["repair"], refine)
+    guarded(model, rounds_of, undo)
+    journal.forget()
+    del pruner._outer_journal
+    return pruner
+
+
+def _run(
+    model: nn.Module, pruner: Pruner, batches: list[Any], score: Any, is_loss: bool, repair: Any, refine: int | None
+) -> None:
+    wrappers, graph, journal = pruner._wrappers, pruner._submodel.graph, pruner._outer_journal
     recorder, reconstruction = SampleRecorder(wrappers.model), None
-    with evaluating(model), _undone_on_error(pruner) as journal, pruner:
+    with evaluating(model), pruner:
         while not pruner.done:
-            reconstructs = options["repair"] and not pruner.history
-            with pruner.scoring(), _levelling(wrappers.model) if loss and options["repair"] else nullcontext():
+            reconstructs = repair and not pruner.history
+            with pruner.scoring(), _levelling(wrappers.model) if is_loss and repair else nullcontext():
                 for batch in progress(batches, f"scoring, round {len(pruner.history) + 1}"):
                     call = partial(_call, score, batch)
                     with recorder.recording(call) if reconstructs else nullcontext():
-                        _backward(model, call, _OWN_LOSS if loss else _NO_LOSS)
+                        _backward(model, call, _OWN_LOSS if is_loss else _NO_LOSS)
             if reconstructs:
                 reconstruction = prepare(model, graph, recorder.samples)
-                if reconstruction:  # this undo comes last, and takes the rounding out of the others
-                    journal.on_undo(partial(set_values, wrappers.model, stored_tensors(reconstruction.dense)))
+                if reconstruction and journal:  # this undo comes last, and takes the rounding out of the others
+                    dense = stored_tensors(reconstruction.dense)
+                    journal.on_undo(partial(_copy_values, stored_tensors(wrappers.model), dense, wrappers.model))
             pruner.prune()
         if reconstruction:
             reconstruction.run(plan_between(graph, graph.whole(), pruner._submodel.mask), refine)
             reconstruction.align_norms()
             wrappers.ranks.broadcast(stored_tensors(wrappers.model).values())
-    return pruner
 
 
-@contextmanager
-def _undone_on_error(pruner: Pruner) -> Iterator[Journal]:
-    """Or running the call again, as after Ctrl-C in a notebook, would prune a model that is already smaller."""
-    journal = pruner._outer_journal = Journal(pruner._wrappers)
-    try:
-        yield journal
-    except BaseException:
-        with transaction(pruner._wrappers):
-            journal.undo()
-        raise
-    finally:
-        journal.forget()
-        del pruner._outer_journal
+def _copy_values(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor], model: nn.Module) -> None:
+    for key, tensor in tensors.items():
+        tensor.copy_(values[key])
+    rederive(running_modules(model))
 
 
 def _check(batches: Any, loss: Any, refine: Any, options: Mapping[str, Any]) -> None:

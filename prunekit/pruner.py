@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from .costs.latency import disappointment
 from .describing.analysis import describe_config, whole_space
 from .errors import PruneError, positive_integer, warn
 from .graph.example import Example, Forward
+from .graph.snapshots import guarded
 from .importance.criterion import ScoreInputs
 from .planning.collapse import warn_of_thin_groups
 from .planning.ignoring import open_groups, read_ignored
@@ -35,6 +36,7 @@ from .recovery.features import find_features, kept_after
 from .recovery.in_loop import reconstructing
 from .recovery.refit import refitting
 from .runtime.compiling import require_scorable
+from .runtime.devices import raise_if_out_of_memory
 from .runtime.gauges import LeakDetector
 from .runtime.ranks import Ranks
 from .runtime.wrappers import Wrappers
@@ -46,9 +48,12 @@ from .surgery.apply import Located, apply, locate
 from .surgery.configs import note_pruned
 from .surgery.followers import unwrap_followers
 from .surgery.journal import Journal, transaction
+from .surgery.listeners import announce
 from .surgery.optimizers import gather_optimizers, state_cuts
 from .surgery.plan import Plan
-from .utils import full_precision
+from .surgery.stepping import SteppingOptimizers
+from .utils import full_precision, leave_inference_mode
+from .verification.changes import Members, changed_paths, members_of, require_same_groups
 from .verification.proof import analyse
 from .verification.recheck import Recheck
 
@@ -107,6 +112,7 @@ class Pruner:
     _distiller: Distiller | None = None
     _recheck: Recheck | None = None
     _config: ConfigFit | None = None
+    _members: Members | None = None
     _state_is_checked = False
     _in_with_block = False
     _outer_journal: Journal | None = None  # prune_once's, which can undo all its rounds
@@ -143,7 +149,7 @@ class Pruner:
             keep, rounds, units, score, allocation, round_to, min_channels, window, repair, blocks, fit_config
         )
         self._wrappers = Wrappers(model)
-        model, ranks, example = self._wrappers.model, self._wrappers.ranks, Example(example, forward)
+        model, example = self._wrappers.model, Example(example, forward)
         if self._wrappers.compiled and settings.statistic:
             require_scorable()
         if distill and self._wrappers.sharded:
@@ -157,13 +163,23 @@ class Pruner:
         if fit_config:
             whole_space(model)  # before the analysis, which takes longer
         self._followers, self._optimizers = unwrap_followers(model, followers), gather_optimizers(optimizer, model)
+        for each in self._models:
+            leave_inference_mode(each)
+        try:
+            guarded(model, partial(self._analyse, example, settings, ignore, scaler, distill))
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            raise
+
+    def _analyse(self, example: Example, settings: Settings, ignore: Any, scaler: Any, distill: bool) -> None:
+        model, ranks, repair, blocks = self._wrappers.model, self._wrappers.ranks, settings.repair, settings.blocks
         ignored = read_ignored(model, ignore)
         watched = {entry.module for entry in ignored if entry.module is not None}
         graph, self._recheck = analyse(model, example, watched, ranks, blocks)
         if blocks:
             warn_if_no_blocks(graph)
         space = None
-        if fit_config:
+        if settings.fit_config:
             graph, space = describe_config(model, example, graph, open_groups(graph, ignored, settings.min_channels))
             self._config = ConfigFit(self._models, self._optimizers, example)
         context = CostContext(model, example, graph, self._optimizers, ranks)
@@ -173,7 +189,9 @@ class Pruner:
         self._progress = Progress(ranks.first(torch.initial_seed()), settings.window)
         self._calibrator = Calibrator(model, graph, settings.statistic, repair, bool(settings.rounds), scaler, ranks)
         self._calibrator.keeps_inputs = settings.keeps_inputs
-        self._forward, self._leaks, self._scoring_blocks = forward, LeakDetector(), 0
+        self._forward, self._leaks, self._scoring_blocks = example.forward, LeakDetector(), 0
+        self._members = members_of(model)
+        self._stepping.watch(True)
         if distill:
             self._distiller = Distiller(model, graph, find_features(model, graph, partial(example.run, training=False)))
             self._distiller.attach()
@@ -238,6 +256,8 @@ class Pruner:
             return None
         try:
             self._check_new_state()
+            if self._calibrator.was_stopped or self._progress.step % n == max(n - self._progress.window - 1, 0):
+                self._check_model()  # before the window opens
             self._calibrator.end_step(of_optimizer=bool(self._optimizers))
             self._move_to(self._progress.stepped(n))
             return self._prune_if_ready() if self._progress.phase is Phase.DUE else None
@@ -263,6 +283,7 @@ class Pruner:
         """
         start = time.perf_counter()
         self._calibrator.end_step()
+        self._calibrator.share_inputs()
         return self._apply(*self._next_round(self._wrappers.ranks), start, is_round=True)
 
     def plan(self) -> PruneEvent:
@@ -307,6 +328,9 @@ class Pruner:
         if self._submodel.settings.repair and not self._calibrator.has_inputs():
             raise PruneError(NOTHING_TO_FIT)
         self._touchable(plan)
+        self._check_model()
+        if self._submodel.settings.repair:
+            self._calibrator.share_inputs()
         require_proven(self._submodel, plan, self._wrappers.ranks, self._recheck)
         return self._apply(plan, Ranking({}, {}, {}), start, is_round=False)
 
@@ -347,11 +371,14 @@ class Pruner:
             >>> pruner.scores()["0"].shape
             torch.Size([32])
         """
-        inputs = self._ranker.required_inputs()
         self._touchable()
+        inputs = self._ranker.required_inputs()
         ranking = self._warn_of_skipped(rank(self._submodel, inputs))
         dtype = torch.promote_types(next(self._wrappers.model.parameters()).dtype, torch.float32)
-        return {self._submodel.name(n): torch.tensor(scores, dtype=dtype) for n, scores in ranking.scores.items()}
+        return {
+            self._submodel.name(n): torch.tensor(scores, dtype=dtype, device="cpu")
+            for n, scores in ranking.scores.items()
+        }
 
     @contextmanager
     def scoring(self) -> Iterator["Pruner"]:
@@ -367,6 +394,8 @@ class Pruner:
             ...     F.cross_entropy(model(x), y).backward()
         """
         self._calibrator.flush()
+        if self._calibrator.was_stopped or not self.done:
+            self._check_model()
         self._scoring_blocks += 1
         try:
             self._move_to(self._progress.scored_by_hand())
@@ -478,6 +507,10 @@ class Pruner:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrate(state))
 
+    @cached_property
+    def _stepping(self) -> SteppingOptimizers:
+        return SteppingOptimizers(self._wrappers.model, self._optimizers)
+
     def _move_to(self, progress: Progress) -> None:
         """Enter a phase. Hooks are on in the phases that score, and inside `scoring()`."""
         by_hand, phase = self._scoring_blocks > 0, progress.phase
@@ -488,6 +521,7 @@ class Pruner:
             self._distiller.follow(
                 phase.is_open, phase is Phase.CLOSED, started=bool(progress.step or progress.history)
             )
+        self._stepping.watch(by_hand or phase is not Phase.CLOSED)
         active = by_hand or (phase.is_open and phase is not Phase.DONE)
         self._wrappers.expect_changes(self._touchable if active else None)
         if by_hand or phase.scores:
@@ -509,11 +543,22 @@ class Pruner:
         """Until the end, a removed layer keeps its place, so that checkpoints and the teacher fit the model."""
         space = self._submodel.space
         if self._config and space and not space.fault and space.gone_at(self._submodel.widths()):
-            with transaction(self._wrappers) as journal:
+            with transaction(self._wrappers, self._outer_journal) as journal:
                 self._config.delete_layers(journal, self._submodel)
                 journal.assign(self, "_config", None)
-                if self._outer_journal:
-                    self._outer_journal.extend(journal.changes())
+
+    def _check_model(self) -> None:
+        """Refuse one that was resized elsewhere, and prove the groups again if its layers have changed."""
+        self._touchable()
+        self._calibrator.was_stopped = False
+        model, submodel = self._wrappers.model, self._submodel
+        if self._members and self._recheck and (paths := changed_paths(self._members, now := members_of(model))):
+            narrower = submodel.without({n: [0] for n in submodel.shrinkable_by_one()})
+            params = submodel.costs["params"].at(submodel.widths())
+            require_same_groups(model, paths, submodel.graph, submodel.mask, narrower, self._recheck, params)
+            self._members = now
+            self._calibrator.follow_layers()
+            self._move_to(self._progress)
 
     def _check_new_state(self) -> None:
         """An optimizer has no state before its first step, so only then can it be refused."""
@@ -524,11 +569,12 @@ class Pruner:
     def _prune_if_ready(self) -> PruneEvent | None:
         start, waited, ranks = time.perf_counter(), self._progress.waited, self._wrappers.ranks
         if (inputs := self._ranker.inputs()) is None:
-            if waited > 1 and not self._calibrator.begin_gradients().passes:
+            if waited >= _PATIENCE and not self._calibrator.saw_backward:
                 raise PruneError(NO_SCORES)
             if waited == _PATIENCE:
                 warn(f"A prune has waited {waited} steps for finite gradients. Check the loss and the learning rate.")
-            return None  # the scope has only just opened, or every step overflowed
+            return None  # the scope has only just opened, or every step overflowed or was skipped
+        self._calibrator.share_inputs()
         ranking = self._ranking(ranks, inputs)
         try:
             plan = proven_round(self._submodel, ranking, self._progress.rounds + 1, ranks, self._recheck)
@@ -544,8 +590,8 @@ class Pruner:
         return Ranker(self._wrappers.model, self._submodel, self._calibrator, self._progress)
 
     def _ranking(self, ranks: Ranks, inputs: ScoreInputs | None = None) -> Ranking:
+        self._check_model()
         inputs = inputs or self._ranker.required_inputs()
-        self._touchable()
         return self._warn_of_skipped(self._ranker.for_planning(inputs).shared(ranks))
 
     def _warn_of_skipped(self, ranking: Ranking) -> Ranking:
@@ -568,6 +614,9 @@ class Pruner:
         model, after = self._wrappers.model, self._submodel.after(plan, self._wrappers.ranks)
         event = describe(self._submodel, plan, after, ranking, self._progress.step)
         self._calibrator.detach()
+        optimizers = self._stepping.to_shrink(tensors := self._touchable(plan))
+        for each in self._models:
+            leave_inference_mode(each)
         if self._distiller:
             self._distiller.copy_teacher()
         repairs = is_round or after.settings.repair
@@ -578,23 +627,21 @@ class Pruner:
                     self._distiller.detach()
                 parts = self._wrappers, self._followers, self._submodel.present
                 stack.enter_context(reconstructing(*parts, recent.samples(), plan, bool(after.settings.repair)))
-            with transaction(self._wrappers) as journal, full_precision(model):
+            with transaction(self._wrappers, self._outer_journal) as journal, full_precision(model):
                 with refitting(journal, self._models, statistics, plan):
-                    apply(plan, model, journal, self._optimizers, self._followers)
+                    apply(plan, model, journal, optimizers, self._followers)
                 for each in self._models if plan.cuts else ():
                     note_pruned(journal, each, plan.cuts)
                 if self._config:
                     self._config.prove(after)
                     self._config.follow(journal, after)
-                changes = journal.changes() if self._outer_journal else []
+                journal.assign(self, "_members", members_of(model))
                 if distiller := self._distiller:
                     journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))
                 journal.assign(self, "_submodel", after)
                 journal.assign(self, "_progress", self._progress.pruned(event, is_round, after.done))
-                for gathered in ("gradients", "inputs", "recent"):
-                    journal.assign(self._calibrator, gathered, None)
-                if self._outer_journal:
-                    self._outer_journal.extend(changes)
+                self._calibrator.clear()
+                announce(tensors)
         del statistics, recent
         event = replace(event, seconds=time.perf_counter() - start)
         self._progress = replace(self._progress, history=(*self._progress.history[:-1], event))

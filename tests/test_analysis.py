@@ -159,11 +159,11 @@ def test_importing_loads_no_extra():
 
 @pytest.mark.parametrize(
     ("capability", "layout", "least"),
-    [("AVX2", torch.channels_last, 8), ("AVX2", torch.contiguous_format, 1), ("AVX512", torch.channels_last, 1)],
+    [("AVX2", torch.channels_last, 8), ("AVX2", torch.contiguous_format, 1), ("AVX512", torch.channels_last, 16)],
 )
 def test_a_strided_pointwise_conv_stays_wide_where_torch_trains_it_wrongly(monkeypatch, capability, layout, least):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    model = nn.Sequential(nn.Conv2d(3, 12, 3), nn.Conv2d(12, 4, 1, stride=2)).to(memory_format=layout)
+    model = nn.Sequential(nn.Conv2d(3, 20, 3), nn.Conv2d(20, 4, 1, stride=2)).to(memory_format=layout)
     pruner = pk.Pruner(model, None, images(), units=20, score="l2")
     assert pruner.prune().widths["0"] == least
     with pytest.raises(pk.PruneError, match="strided 1x1" if least > 1 else "min_channels"):

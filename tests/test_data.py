@@ -112,3 +112,14 @@ def test_cifar_is_downloaded_and_read_without_pickle(tmp_path, monkeypatch, name
     assert (len(data.train), labels.tolist(), images[0, :, 5, 5].tolist()) == (len(training), label[-1:], [1, 2, 3])
     with pytest.raises(pk.PruneError, match=rf"{archive}.*pickle"):
         datasets.load(name, tmp_path)
+
+
+def test_an_image_or_a_nesting_past_the_limit_is_refused(tmp_path):
+    for name in ("a/1.png", "b/1.png"):
+        picture(tmp_path / name)
+    Image.new("1", (9000, 9000)).save(tmp_path / "a/huge.png")
+    with pytest.raises(pk.PruneError, match=r"huge\.png.*9000 x 9000 pixels"):
+        folders.load(tmp_path, 8)
+    picture(tmp_path.joinpath("a", *"x" * 33, "1.png"))
+    with pytest.raises(pk.PruneError, match="more than 32 folders below"):
+        folders.load(tmp_path, 8)

@@ -11,6 +11,7 @@ import prunekit as pk
 from prunekit.utils import tensors_in
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
 
 
 class HostCalls(TorchFunctionMode):
@@ -123,19 +124,20 @@ def test_cuda_scored_steps_do_not_synchronise():
         assert len(pruner.scores()) == 3
 
 
-@cuda
-def test_cuda_weights_stay_on_the_device_and_memory_never_rises():
-    model, (x, y) = Residual().cuda(), (tensor.cuda() for tensor in batch(0))
+@on_each_device
+def test_weights_stay_on_their_device_and_memory_never_rises(device):
+    """It runs on the CPU too, so that what it expects cannot fall behind where there is no GPU."""
+    model, (x, y) = Residual().to(device), (tensor.to(device) for tensor in batch(0))
     optimizer, allocated = torch.optim.Adam(model.parameters(), fused=True), []
-    with pk.Pruner(model, optimizer, x) as pruner:
+    with pk.Pruner(model, optimizer, x, repair=False) as pruner:
         for _ in range(20):
             cuda_step(model, optimizer, x, y)
             with HostCalls() as calls:
                 pruner.prune_every(1)
             assert calls.sizes == [2 * (8 + 6 + 12 + 5 + 1)]
-            allocated.append(torch.cuda.memory_allocated())
+            allocated.append(torch.cuda.memory_allocated() if device == "cuda" else pruner.history[-1].bytes)
     assert allocated == sorted(allocated, reverse=True)
-    assert all(p.is_cuda and optimizer.state[p]["exp_avg"].is_cuda for p in model.parameters())
+    assert {x.device.type for p in model.parameters() for x in (p, optimizer.state[p]["exp_avg"])} == {device}
 
 
 @cuda

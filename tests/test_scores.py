@@ -256,7 +256,7 @@ def test_no_scores_is_an_error_with_the_remedy():
     for ask in (pruner.prune, pruner.plan, pruner.scores):
         with pytest.raises(pk.PruneError, match=r"scoring\(\)"):
             ask()
-    assert pruner.prune_every(1) is None
+    assert [pruner.prune_every(1) for _ in range(24)] == [None] * 24
     with pytest.raises(pk.PruneError, match="no scores"):
         pruner.prune_every(1)
 

@@ -2,17 +2,20 @@
 
 import math
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from ..graph.graph import Graph
 from ..runtime.ranks import Ranks
+from ..surgery.listeners import listeners
+from ..utils import stored_tensors
 from .attachment import Attachment
 from .collector import Collector
 from .gradients import GradientStatistics, Statistic
@@ -36,10 +39,13 @@ class Calibrator:
     scaler: Any
     ranks: Ranks
     keeps_inputs: bool = False
+    saw_backward: bool = False
+    was_stopped: bool = False  # because something else resized the model
     recent: RecentInputs | None = None
     gradients: GradientStatistics | None = None
     inputs: InputStatistics | None = None
     _collector: Collector | None = None
+    _mask: np.ndarray | None = None  # the units that the hooks expect
     _stepped: set[int] = field(default_factory=set)  # the optimizers that have stepped since the last step ended
     _step_hook: RemovableHandle | None = None
     _hooks: dict[ConsumerHooks, Attachment] = field(default_factory=dict)
@@ -66,6 +72,8 @@ class Calibrator:
             hooks = [each for each in hooks if absent.isdisjoint(self.graph.blocks_of(each.consumer.layer.name))]
             units = {axis: x for each in hooks for axis, x in each.units(self.graph, mask).items()}
             self._collector = Collector(gradients, self.begin_inputs(mask, groups), units)
+            self._mask = mask
+            listeners.add(self)
             note = self._stepped.add
             self._step_hook = register_optimizer_step_post_hook(lambda optimizer, *_: note(id(optimizer)))
             for each in hooks:
@@ -103,6 +111,22 @@ class Calibrator:
         if self._step_hook:
             self._step_hook.remove()
         self._collector = self._step_hook = None
+        listeners.discard(self)
+
+    def resized(self, tensors: Container[Tensor]) -> None:
+        """By another pruner, or by loading. The hooks must not meet shapes that they do not know."""
+        own, mask = stored_tensors(self.model), self._mask
+        if mask is None or not any(tensor in tensors for tensor in own.values()):
+            return
+        dims = ((own.get(key), *item) for key, layout in self.graph.at(mask).layouts.items() for item in layout.items())
+        if any(x is not None and x.shape[dim] != mask[units].sum() for x, dim, units in dims):
+            self.clear()
+            self.was_stopped = True
+
+    def follow_layers(self) -> None:
+        """Hook the modules that the model holds now."""
+        self.detach()
+        self._hooks = {}
 
     def clear(self) -> None:
         self.detach()
@@ -121,13 +145,18 @@ class Calibrator:
             self.recent.end_step(stepped or not (self.gradients and self.gradients.by_step))
         if self.gradients and (force or self.gradients.pending_step):
             had_backward, stepped = self.gradients.pending_step, stepped or not self.gradients.by_step
+            self.saw_backward |= had_backward
             counts = self.gradients.end_step(self.ranks.sum, stepped)
             if self.inputs:
                 self.inputs.steps += had_backward
                 self.inputs.commit(counts, stepped)
-                self.inputs.share(self.ranks.sum)
         elif self.inputs:
             self.inputs.commit()
+
+    def share_inputs(self) -> None:
+        """Every rank calls this, once before a prune."""
+        if self.inputs:
+            self.inputs.share(self.ranks.sum)
 
     def means(self) -> np.ndarray | None:
         """The mean for each unit, or None if no backward pass counted. This is the one host sync."""

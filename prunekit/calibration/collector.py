@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..rules import LayerAxis
 from ..runtime.autograd import accumulates_gradients, backward_pass_id
+from ..runtime.devices import from_host
 from .gradients import GradientStatistics
 from .inputs import InputStatistics, Rows, Source
 
@@ -31,8 +32,8 @@ class Collector:
         self.gradients, self.inputs = gradients, inputs
         self.any_mode = False  # whether eval-mode passes count as training
         self.backward_pass = -1
-        together = torch.from_numpy(np.concatenate([*units.values(), np.zeros(0, int)]))
-        parts = together.to(gradients.device, non_blocking=True).split(list(map(len, units.values())))
+        together = from_host(np.concatenate([*units.values(), np.zeros(0, int)]), gradients.device)
+        parts = together.split(list(map(len, units.values())))
         self.units = dict(zip(units, parts, strict=True))
         self._waiting: dict[LayerAxis, _Entry] = {}
         self._floats, self._counts = 0, False

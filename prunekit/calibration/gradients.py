@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.devices import from_host
+
 
 class Statistic(NamedTuple):
     """The mean of `size(s)`, where s is a unit's input x gradient, summed over one example or over one batch."""
@@ -22,25 +24,26 @@ class GradientStatistics:
 
     Contributions wait in `_pending` until their backward pass is over, since an example's sum runs
     over all of a group's consumers before it is squared. Row 0 of the sums is for training passes.
-    Row 1 is for those that may be something else (eval mode, `autograd.grad`, a step that the loop skipped), and
-    counts only alone.
+    Row 1 is for those that may be something else (eval mode, `autograd.grad`, a step that the loop skipped or that had
+    a NaN in another pass), and counts only alone.
     """
 
     def __init__(self, pooled: np.ndarray, statistic: Statistic, device: torch.device, scaler: Any, ranks: int) -> None:
         self.statistic = statistic
         self.device = device
-        self.by_step = False  # the passes of a step stand or fall together
+        self.by_step = False  # whether a scaler or an optimizer that skips a step takes all its passes out
         self.unscored: dict[int, str] = {}  # groups with a consumer that could not be read
         self.passes = 0
         dtype = torch.float32 if device.type == "mps" else torch.float64
         self.sums = torch.zeros(2, len(pooled), dtype=dtype, device=device)
-        self._pooled = torch.from_numpy(pooled | (not statistic.per_example)).to(device, non_blocking=True)
+        self._pooled = from_host(pooled | (not statistic.per_example), device)
         self._scaler = scaler
         self._ranks = ranks
         self._scale: Tensor | None = None
         self._turns: Counter[Any] = Counter()
         self._pending: dict[bool, dict[tuple[int, int], Tensor]] = defaultdict(dict)
         self._step: Tensor | None = None
+        self._is_whole: Any = True  # whether every pass of that step was finite
 
     @property
     def pending_step(self) -> bool:
@@ -68,7 +71,8 @@ class GradientStatistics:
             return
         nothing = torch.zeros_like(self.sums[0])
         sums = torch.stack([self._reduce(self._pending[k]) if k in self._pending else nothing for k in (True, False)])
-        sums = sums if self.by_step else self._counted(sums)
+        self._is_whole = sums.isfinite().all() & self._is_whole
+        sums = self._counted(sums, by_scale=not self.by_step)
         self._step = sums if self._step is None else self._step + sums
         self.passes += 1
         self._pending.clear()
@@ -81,8 +85,11 @@ class GradientStatistics:
         """
         self.end_pass()
         step = torch.zeros_like(self.sums) if self._step is None else self._step
-        step = sum_over_ranks(step if stepped else F.pad(step.sum(0, keepdim=True), (0, 0, 1, 0)))
-        step = self._counted(step) if self.by_step else step
+        doubtful = F.pad(step.sum(0, keepdim=True), (0, 0, 1, 0))
+        if self.by_step and self._step is not None:
+            step = torch.where(self._is_whole, step, doubtful)
+        step, self._is_whole = sum_over_ranks(step if stepped else doubtful), True
+        step = self._counted(step, by_scale=True) if self.by_step else step
         self.sums, self._step, self._scale = self.sums + step, None, None
         return step[:, -1].any() if self.by_step else None
 
@@ -102,9 +109,9 @@ class GradientStatistics:
         sums[-1:].mul_(0).add_(count)  # it held the channels of no group, and stays non-finite if they were
         return sums
 
-    def _counted(self, sums: Tensor) -> Tensor:
+    def _counted(self, sums: Tensor, by_scale: bool) -> Tensor:
         counts = sums.isfinite().all(1, keepdim=True)
-        if self._scale is not None:  # a scaler backs off exactly when it skips a step
+        if by_scale and self._scale is not None:  # a scaler backs off exactly when it skips a step
             counts = counts & (self._present_scale() >= self._scale)
         return torch.where(counts, sums, 0)
 

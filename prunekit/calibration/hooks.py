@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..graph.graph import BlockEnd, Consumer, ConsumerInput, Graph
 from ..rules import At, Axis, Layer, LayerAxis, Span
 from ..runtime.autograd import backward_pass_id, is_transforming
+from ..runtime.compiling import is_exporting
 from ..utils import floats_in, get_attribute, widened
 from .attachment import Attachment
 from .collector import AxisUnits, Collector
@@ -43,7 +44,7 @@ class ConsumerHooks:
         self.readers = {(r.axis, r.port.where): _Reader(self, r) for r in consumer.readings}
         self.keys = {where: reader.key for (_, where), reader in self.readers.items()}
         self.keys |= {name: self.keys[n] for n, name in enumerate(consumer.layer.arguments) if n in self.keys}
-        self.anchor = torch.zeros((), requires_grad=True)
+        self.anchor = torch.zeros((), requires_grad=True, device="cpu")
 
     def units(self, graph: Graph, mask: np.ndarray) -> AxisUnits:
         return {axis: graph.present(axis, mask) % len(mask) for axis in self.consumer.axes}
@@ -57,7 +58,7 @@ class ConsumerHooks:
     def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.compiler.is_compiling():
             self._observe(module, args, kwargs)
-        if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+        if not torch.is_grad_enabled() or is_exporting():
             return None
         if torch.compiler.is_compiling():
             args = tuple(self._wrap_traceably(module, position, x) for position, x in enumerate(args))
@@ -73,7 +74,7 @@ class ConsumerHooks:
         seen = {x.grad_fn for x in floats_in((args, kwargs))}
         nodes, found = [x.grad_fn for x in floats_in(result)], set()
         while nodes:
-            node = nodes.pop()
+            node: Any = nodes.pop()
             if node is None or node in seen:
                 continue
             seen.add(node)
@@ -83,7 +84,10 @@ class ConsumerHooks:
                 if id(weight) in weights:
                     found.add(id(weight))
                     place = weight, *weights[id(weight)], slot
-                    node.register_hook(partial(_report_weight, self.collector, *place, module.training))
+                    # Autocast casts a weight once for all calls, and that node gets the sum of their gradients.
+                    if node.metadata.get(key := (id(self), slot)) is not self.collector:
+                        node.metadata[key] = self.collector
+                        node.register_hook(partial(_report_weight, self.collector, *place, module.training))
         if len(found) < len(weights):
             self.skip("is frozen, and its weights are the only place to read gradients")
 
@@ -154,7 +158,7 @@ class BlockHooks(ConsumerHooks):
 
     def wrap(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> Any:
         x = result[self.end.position] if isinstance(result, tuple) else result
-        if not isinstance(x, Tensor) or not x.requires_grad or torch.compiler.is_exporting():
+        if not isinstance(x, Tensor) or not x.requires_grad or is_exporting():
             return None
         if torch.compiler.is_compiling():
             x = TraceableIdentity.apply(x, self.anchor, self.keys[0], module.training)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..runtime.devices import from_host
 from ..runtime.foreach import add_all, multiply_all
 from ..utils import get_attribute, join
 from .layout import InputLayout
@@ -63,7 +64,7 @@ class _Batch:
     def __init__(self, layers: Sequence[Rows], places: Sequence[int]) -> None:
         self.layers, self.counts = layers, [rows.features.shape[2] for rows in layers]
         self.features = F.pad(torch.cat([rows.features for rows in layers], 2), (0, 1), value=1)
-        self.owners = torch.from_numpy(np.repeat(places, self.counts)).to(self.features.device, non_blocking=True)
+        self.owners = from_host(np.repeat(places, self.counts), self.features.device)
 
     def mean_squares(self) -> Tensor:
         """[blocks, examples]: the squared length of a row."""
@@ -91,7 +92,7 @@ class InputStatistics:
         self.steps = 0  # that had a backward pass; each samples other positions
         self.source = Source.FORWARD if forward else Source.OTHER_BACKWARD
         self._model, self._ranks = model, ranks
-        self._sums: dict[str, Tensor] = {}  # the mean over the ranks
+        self._sums: dict[str, Tensor] = {}  # this rank's, and the mean over the ranks once they are shared
         self._staged: dict[str, Tensor] = {}  # those of the step that is under way
         self._earlier: dict[str, Tensor] = {}  # the sums before the last step, until the next one begins
         self._staged_source = Source.FORWARD
@@ -165,13 +166,20 @@ class InputStatistics:
             self._usual[name] = size, seen + 1
         return _weights(sizes, usual[:, None])
 
+    @torch.inference_mode(False)
     def share(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
-        if self._ranks > 1 and self.layouts:
-            sums = [self._sums_of(layout) for layout in self.layouts.values()]
-            together = sum_over_ranks(torch.cat([part.flatten() for part in sums])) / self._ranks
-            for part, values in zip(sums, together.split([part.numel() for part in sums]), strict=True):
-                part.copy_(values.view_as(part))
-            self._correlations = None
+        """Give every rank the mean of their sums, also of those before the last step, so that all fit alike."""
+        if self._ranks == 1 or not self.layouts:
+            return
+        now = [self._sums_of(layout) for layout in self.layouts.values()]
+        parts = [*now, *(self._earlier.get(name, torch.zeros_like(self._sums[name])) for name in self.layouts)]
+        together = sum_over_ranks(torch.cat([part.flatten() for part in parts])) / self._ranks
+        for part, values in zip(parts, together.split([part.numel() for part in parts]), strict=True):
+            part.copy_(values.view_as(part))
+        earlier = dict(zip(self.layouts, parts[len(now) :], strict=True))
+        rows = to_host([sums[:1, -1, -1] for sums in earlier.values()])
+        self._earlier = {name: earlier[name] for name, count in zip(earlier, rows, strict=True) if count > 0}
+        self._correlations = None
 
     def correlations(self) -> dict[InputLayout, Correlation]:
         """For the consumers that saw any input."""

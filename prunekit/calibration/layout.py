@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import some, warn
 from ..graph.graph import Consumer, ConsumerInput, Graph
+from ..runtime.devices import from_host
 from ..utils import get_attribute, is_stock, join
 
 # A channel is fitted from the others in its block, which keeps memory and time linear in the width.
@@ -104,7 +104,7 @@ class InputLayout:
         x = windows(x, conv.kernel_size, conv.stride, conv.padding, conv.dilation)
         grid = x.shape[1 : 1 + len(conv.kernel_size)]
         chosen = np.unravel_index(np.arange(grid.numel())[self._positions(grid.numel(), step)], grid)
-        places: Any = torch.from_numpy(np.stack(chosen)).to(x.device, non_blocking=True)
+        places: Any = from_host(np.stack(chosen), x.device)
         return x[(slice(None), *places)].flatten(2)
 
 

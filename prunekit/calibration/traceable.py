@@ -9,6 +9,7 @@ from torch import Tensor
 
 _listeners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _keys = itertools.count()
+_TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 
 def listen(listener: Any) -> int:
@@ -18,16 +19,16 @@ def listen(listener: Any) -> int:
     return key
 
 
-@torch.library.custom_op("prunekit::report", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+@torch.library.custom_op("prunekit::report", mutates_args=(), **_TAGS)
 def _report(x: Tensor, gradient: Tensor, key: int, training: bool) -> Tensor:
     if listener := _listeners.get(key):
         listener.report(x, gradient, training)
-    return torch.zeros(())
+    return torch.zeros((), device="cpu")
 
 
 @_report.register_fake
 def _(x: Tensor, gradient: Tensor, key: int, training: bool) -> Tensor:
-    return torch.zeros(())
+    return torch.zeros((), device="cpu")
 
 
 class TraceableIdentity(torch.autograd.Function):

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import PruneError, brief, some
 from ..surgery.loading import load_state_dict
+from ..utils.files import write_atomically
 from . import output
 from .config import Config
 from .job import Job
@@ -40,7 +41,7 @@ class Saver:
             "optimizer": job.optimizer.state_dict(),
             "pruner": job.pruner.state_dict(),
         }
-        output.write_atomically(self.path, lambda path: torch.save(state, path))
+        write_atomically(self.path, lambda path: torch.save(state, path))
         self.due = start + max(LEAST_SECONDS_APART, (time.monotonic() - start) / MOST_SHARE_OF_TIME)
 
 

@@ -13,7 +13,7 @@ from ..errors import PruneError, brief, some, warn
 from ..utils import require
 from .data import Data, Split
 
-CACHED_BYTES = 4 << 30
+CACHED_BYTES, MOST_PIXELS, DEEPEST_FOLDER = 4 << 30, 80_000_000, 32
 _HELD_OUT = ("val", "valid", "validation", "test", "testing")
 _TRAINING = ("train", "training")
 _PICTURES = set(".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif".split())
@@ -61,10 +61,12 @@ def _classes(folder: Path) -> dict[str, list[Path]]:
     return {name: files for name, files in found.items() if files}
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, depth: int = 0) -> list[Path]:
     """Its own, then those of its subfolders."""
+    if depth > DEEPEST_FOLDER:
+        raise PruneError(f"{folder} lies more than {DEEPEST_FOLDER} folders below its class. Move its images up.")
     paths = _visible(folder)
-    below = [file for path in paths if path.is_dir() and not path.is_symlink() for file in _files_in(path)]
+    below = [file for path in paths if path.is_dir() and not path.is_symlink() for file in _files_in(path, depth + 1)]
     return [path for path in paths if not path.is_dir()] + below
 
 
@@ -94,6 +96,8 @@ class _Files:
         pillow, operations = require("PIL.Image"), require("PIL.ImageOps")
         try:
             with pillow.open(path) as file:
+                if file.width * file.height > MOST_PIXELS:  # the header says so, before anything is decoded
+                    raise ValueError(f"it has {file.width} x {file.height} pixels, and the limit is {MOST_PIXELS:,}")
                 image = operations.exif_transpose(file)
                 if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
                     image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
@@ -101,4 +105,4 @@ class _Files:
                 image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image).convert("RGB")
                 return np.asarray(operations.fit(image, (self.size, self.size)))
         except Exception as error:
-            raise PruneError(f"Cannot read the image {path} ({brief(error)}). Repair or remove it.") from error
+            raise PruneError(f"Cannot read the image {path} ({brief(error)}). Repair, shrink or remove it.") from error

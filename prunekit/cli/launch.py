@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,19 +27,29 @@ class Process(NamedTuple):
 def launched(device_name: str | None) -> Iterator[Process]:
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
     try:
-        device = torch.device(device_name or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        device = torch.device(device_name or _best_device())
         if ranks > 1 and device.type != "cpu":
             device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
-            torch.accelerator.set_device_index(device)
+            torch.get_device_module(device).set_device(device)
         torch.ones(1, device=device).item()
     except Exception as error:
         raise PruneError(f"Cannot use --device {device_name}: {brief(error)}. Try --device cpu.") from error
     if ranks == 1:
         yield Process(0, 1, device)
         return
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    dist.init_process_group(backend_for(device))
     try:
         yield Process(dist.get_rank(), ranks, device)
     finally:
         gc.collect()  # a wrapper that outlived the group would leave its threads running as the interpreter exits
         dist.destroy_process_group()
+
+
+def _best_device() -> Any:
+    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+
+
+def backend_for(device: torch.device) -> str:
+    """Windows has CUDA but no NCCL, and Gloo works there."""
+    usual = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    return usual if dist.is_backend_available(usual) else "gloo"

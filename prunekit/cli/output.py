@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ..errors import PruneError
 from ..inspection import REPORT_VERSION
 from ..reporting.page import page
 from ..utils import require
+from ..utils.files import write_atomically
 from .config import Config
 
 WEIGHTS, DENSE, REPORT, ONNX, CHECKPOINT = "model.safetensors", "dense.pt", "report.json", "model.onnx", "checkpoint.pt"
@@ -47,15 +48,6 @@ def abandon_earlier_run(folder: Path) -> None:
     """Its weights stay until new ones replace them, since this run may have started from them."""
     for name in (REPORT, CHECKPOINT, ONNX, PAGE):
         (folder / name).unlink(missing_ok=True)
-
-
-def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
-    """A reader finds the old file or the new one, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.partial")
-    write(partial)
-    with open(partial, "rb+") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def host_copy(model: nn.Module) -> dict[str, Tensor]:

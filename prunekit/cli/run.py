@@ -8,6 +8,7 @@ from ..errors import PruneError, warn
 from ..integrations import onnx
 from ..reporting.page import comparison, speed_advice
 from ..utils import require, table
+from ..utils.files import write_atomically
 from . import checkpoints, output
 from .config import Config
 from .job import Job
@@ -45,7 +46,7 @@ def _run(config: Config, process: Process) -> None:
             return
         if config.onnx:
             example = job.batches.example(2)
-            output.write_atomically(folder / output.ONNX, lambda path: onnx.export(job.model, example, path))
+            write_atomically(folder / output.ONNX, lambda path: onnx.export(job.model, example, path))
         report = job.report() | {"seconds": round(time.perf_counter() - start, 1)}
         output.write_results(folder, job.model, output.host_copy(job.dense_model), report)
     print(table(comparison(report)))

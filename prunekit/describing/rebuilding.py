@@ -12,6 +12,7 @@ from ..graph.example import Example
 from ..graph.graph import Graph
 from ..pretrained.configs import Fields, on_meta, unfilled
 from ..pretrained.models import without_adapters
+from ..runtime.devices import raise_if_out_of_memory
 from ..surgery.apply import trial
 from ..surgery.configs import drop_layers
 from ..surgery.journal import Journal
@@ -51,6 +52,7 @@ def rebuilt_fault(
                 model.get_submodule(owner)._modules[name] = rebuilt
             found = _results(model if space.path else rebuilt, example)
     except Exception as error:
+        raise_if_out_of_memory(error)
         return f"a model built from the config fails with {brief(error)}"
     is_same = len(found) == len(expected) and all(map(_agree, expected, again, found))
     return None if is_same else "a model built from the config computes something else with the same weights"
@@ -63,7 +65,7 @@ def _randomise(model: nn.Module) -> None:
         for name, x in module._parameters.items():
             if x is not None and x.is_floating_point() and x.numel():
                 if (kind := (x.shape, x.dtype, x.device)) not in made:
-                    noise = torch.randn(x.shape, generator=generator)
+                    noise = torch.randn(x.shape, generator=generator, device="cpu")
                     made[kind] = (noise.div_(x[0].numel() ** 0.5) if x.dim() > 1 else 0.5 + noise / 4).to(x)
                 module._parameters[name] = made[kind]  # type: ignore[assignment]
 

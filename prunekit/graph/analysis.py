@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import nn
 from ..errors import PruneError, brief
 from ..layers.freed import free_blocks
 from ..rules import At, Layer, LayerAxis, layers_of
+from ..runtime.devices import raise_if_out_of_memory, unless_it_fails
 from ..utils import stored_tensors
 from .branches import find_branches
 from .example import Example
@@ -89,9 +89,10 @@ def _record(
     except PruneError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         fault = error
     # Some code insists on a plain int, or on its config's own class.
-    with sandbox(model), suppress(Exception):
+    with sandbox(model), unless_it_fails():
         recorder = Recorder(model, layers, watched, owned, constants)
         return recorder.record(example), replace(recorder.usage, reads_sizes=True, used_sizes=None)
     raise PruneError(
@@ -107,7 +108,8 @@ def _two_batch_sizes(
     resized = example.resized(2 if example.size > 2 else 3)
     try:
         found = profile(model, layers, resized)
-    except Exception:  # the model insists on its batch size
+    except Exception as error:  # the model insists on its batch size
+        raise_if_out_of_memory(error)
         return example, given, example.size
     if found.macs.total() * example.size != given.macs.total() * resized.size and found.shapes == given.shapes:
         return example, given, example.size

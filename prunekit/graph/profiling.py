@@ -9,17 +9,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import ExampleError, PruneError, brief
 from ..rules import At, Layer, LayerAxis, layers_of
+from ..runtime.devices import as_on_other_devices, raise_if_out_of_memory
 from ..utils import stored_tensors, tensors_in
+from ..utils.limits import require_shallow_model, require_shallow_value
+from .batches import find_batch
 from .example import Example, Forward
 from .operators import attention_macs
 from .sandbox import Deterministic, intercept, sandbox
+from .snapshots import guarded
 from .trace import operator_name
 from .weights import GROUPED
 
@@ -47,7 +50,8 @@ def count(model: nn.Module, example: Any, *, forward: Forward | None = None) -> 
         >>> pk.count(nn.Linear(4, 3), torch.ones(2, 4))
         Count(macs=12, params=15)
     """
-    found, batch = profile_example(model, layers_of(model), Example(example, forward))
+    require_shallow_model(model)
+    found, batch = guarded(model, lambda: profile_example(model, layers_of(model), Example(example, forward)))
     return Count(round(found.macs.total() / batch.size), sum(p.numel() for p in model.parameters()))
 
 
@@ -70,16 +74,18 @@ def note_shapes(shapes: dict[tuple[str, At], tuple[int, ...]], layer: Layer, arg
 
 def profile_example(model: nn.Module, layers: dict[str, Layer], example: Example) -> tuple[Profile, Example]:
     """Profile the user's own example, and work out how many examples it holds."""
+    require_shallow_value(example.value, "The example")
     try:
         found = profile(model, layers, example)
     except PruneError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise ExampleError(
             f"The model does not run on the example: {brief(error)}. Pass a batch as the model takes it, on its "
             "device: a tensor, a tuple of arguments or a mapping of keywords. Or pass forward(model, example)."
         ) from error
-    size, batch_dim = _batch(model, example.value, found)
+    size, batch_dim = find_batch(model, example, found.shapes)
     return found, replace(example, size=max(size, 1), batch_dim=batch_dim)
 
 
@@ -132,26 +138,6 @@ def profile(
     return found
 
 
-def _batch(model: nn.Module, value: Any, found: Profile) -> tuple[int, int]:
-    """The batch size and its dimension: the first, unless the layers that read the input say otherwise."""
-    argument = value[0] if type(value) is tuple and value else value
-    if isinstance(argument, PackedSequence):
-        return int(argument.batch_sizes[0]), 0
-    first = next((tensor for tensor in tensors_in(value) if tensor.dim()), None)
-    if first is None:
-        return 1, 0
-    for position, ((name, _), shape) in enumerate(found.shapes.items()):
-        module = model.get_submodule(name)
-        if position == 0 and isinstance(module, nn.modules.conv._ConvNd):
-            if len(shape) == len(module.kernel_size) + 1:
-                return 1, 0
-            if len(shape) > first.dim():
-                return shape[0], 0
-        if getattr(module, "batch_first", True) is False and len(shape) == 3 and shape[:2] == first.shape[:2]:
-            return shape[1], 1
-    return (1 if first.dim() == 1 and first.is_floating_point() else len(first)), 0
-
-
 class _MacCounter(TorchDispatchMode):
     def __init__(self, model: nn.Module, layers: dict[str, Layer], macs: Counter[str | LayerAxis | None]) -> None:
         super().__init__()
@@ -163,12 +149,16 @@ class _MacCounter(TorchDispatchMode):
         self.weights = sorted((weight.data_ptr(), weight.data_ptr() + weight.nbytes, key) for key, weight in weights)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if (result := as_on_other_devices(self, func, args, kwargs or {})) is not None:
+            return result
         result = func(*args, **(kwargs or {}))
         packet = getattr(func, "overloadpacket", None)
         if func.__name__.startswith("_scaled_dot_product"):
             self.macs[self._source(())] += attention_macs(*(tensor.shape for tensor in args[:3]))
         elif packet and operator_name(func) in GROUPED:
             self.macs[self._source(args)] += result.numel() * args[0].shape[-1]
+        elif func.__name__.startswith("_lstm_mps"):
+            self.macs[self._source(())] += args[0].shape[:-1].numel() * sum(x.numel() for x in args[2] if x.dim() > 1)
         elif packet in flop_registry:
             self.macs[self._source(args)] += flop_registry[packet](*args, **(kwargs or {}), out_val=result) // 2
         return result

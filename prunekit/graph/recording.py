@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import PruneError, brief
 from ..rules import At, Layer, has_further_tensors
+from ..runtime.devices import as_on_other_devices, raise_if_out_of_memory, unless_it_fails
 from ..utils import find_attribute, floats_in, is_torchs, map_floats, own_methods, slots, tensors_in
 from .example import Example
 from .plain import unfit_plain_tensor
@@ -113,6 +114,7 @@ class Recorder(TorchDispatchMode):
             except PruneError:
                 raise
             except Exception as error:
+                raise_if_out_of_memory(error)
                 self.usage.training_error = brief(error)
                 for step in self._steps[count:]:
                     step.is_end = False
@@ -209,7 +211,7 @@ class Recorder(TorchDispatchMode):
         for tensor in floats_in(result)[:1] if is_first else ():
             self.note(Boundary(name, is_result=True), self.ref(tensor))
         for other in others if is_first else ():
-            with self._acting(Role.ASIDE), suppress(Exception):  # it may need a state that the model is not in
+            with self._acting(Role.ASIDE), unless_it_fails():  # it may need a state that the model is not in
                 copies = map_floats(torch.clone, (args, kwargs))
                 self._end(Watched(""), other(*copies[0], **copies[1]))
         return result
@@ -293,6 +295,8 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._hidden:
             return func(*args, **kwargs)
+        if (result := as_on_other_devices(self, func, args, kwargs)) is not None:
+            return result
         inputs: list[Ref] = []
         positional = self._with_refs(args, inputs)
         named = {name: self._with_refs(value, inputs) for name, value in kwargs.items() if name != "out"}

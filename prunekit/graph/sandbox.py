@@ -4,7 +4,6 @@ The model is borrowed, not copied: a copy would double its memory and fails for 
 """
 
 import random
-from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,6 +19,7 @@ from ..errors import PruneError
 from ..runtime.distributed import is_sharded
 from ..utils import floats_in, join, map_floats, slots
 from .bounds import require_valid_indices
+from .snapshots import snapshot
 
 MOST_OPERATIONS = 500_000
 
@@ -30,7 +30,7 @@ _DRAWS = {
     **dict.fromkeys([aten.rand, aten.rand_like, aten.uniform_], 0.96875),
     **dict.fromkeys([aten.randn, aten.randn_like, aten.normal_], 0.5),
 }
-_CONTAINERS = (dict, OrderedDict, list, set, deque)
+_GROUPED = getattr(aten, "_grouped_mm", NotImplemented)  # torch 2.6 has none
 _HOLDERS = (Tensor, list, tuple, dict)
 _BOOKKEEPING = {*vars(nn.Module()), "_flat_weights"}
 
@@ -108,7 +108,7 @@ class Deterministic(TorchDispatchMode):
         packet = getattr(func, "overloadpacket", None)
         if packet is aten.native_dropout:
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
-        if packet is aten._grouped_mm and self.dtype and (args[0].dim(), args[1].dim()) == (2, 3):
+        if packet is _GROUPED and self.dtype and (args[0].dim(), args[1].dim()) == (2, 3):
             # The kernel has no float64, and refuses most widths. Planning keeps to those that it takes.
             parts = args[0].tensor_split(args[2][:-1].tolist())
             return torch.cat([rows @ matrix for rows, matrix in zip(parts, args[1], strict=True)])
@@ -130,25 +130,6 @@ class Deterministic(TorchDispatchMode):
         return placeholder or target.untyped_storage().data_ptr() in self.shared
 
 
-def snapshot(model: nn.Module) -> Callable[[], None]:
-    """A function that puts back each module's class and attributes, and which tensors it holds."""
-    attributes = [(module, type(module), dict(vars(module))) for module in model.modules()]
-    values = (value for *_, saved in attributes for value in saved.values())
-    return partial(_restore, attributes, [(x, x.copy() if x else ()) for x in values if type(x) in _CONTAINERS])
-
-
-def _restore(attributes: list[Any], containers: list[Any]) -> None:
-    for module, kind, saved in attributes:
-        if type(module) is not kind:
-            module.__class__ = kind
-        vars(module).clear()
-        vars(module).update(saved)
-    for container, contents in containers:
-        if container or contents:
-            container.clear()
-            (container.extend if isinstance(container, list | deque) else container.update)(contents)
-
-
 @contextmanager
 def kept_random_state(model: nn.Module) -> Iterator[None]:
     devices = {parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"}
@@ -165,8 +146,8 @@ def _plain_kernels(model: nn.Module) -> Iterator[None]:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         if "apply" not in vars(CheckpointFunction):  # reentrant checkpointing would hide its block from the trace
-            stack.callback(delattr, CheckpointFunction, "apply")
             CheckpointFunction.apply = lambda run, _, *args: run(*args)
+            stack.callback(delattr, CheckpointFunction, "apply")
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             for backend in (torch.backends.cudnn, torch.backends.mkldnn):
                 stack.callback(setattr, backend, "enabled", backend.enabled)

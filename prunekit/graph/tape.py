@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..utils import tensors_in
+from ..utils import map_leaves, tensors_in
 
 CHOICES = ("topk", "argmax", "max", "sort", "argsort", "multinomial")  # by which a router picks experts
 SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
@@ -33,13 +33,12 @@ class Operation(NamedTuple):
     name: str
     function: Callable[..., Any]
     leaves: list[Any]  # of (args, kwargs), with slots for activations
-    spec: Any
+    nested: Any  # the same, as (args, kwargs)
     reads: list[Slot]
     writes: list[Slot]
 
     def arguments(self, values: Mapping[Slot, Tensor] | None = None) -> tuple[tuple, dict[str, Any]]:
-        leaves = (values[x] if values is not None and isinstance(x, Slot) else x for x in self.leaves)
-        return tree_unflatten(leaves, self.spec)
+        return map_leaves(lambda x: values[x] if values is not None and isinstance(x, Slot) else x, self.nested)
 
 
 class Tape(TorchFunctionMode):
@@ -59,9 +58,9 @@ class Tape(TorchFunctionMode):
         self._slots = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        leaves, spec = tree_flatten((args, kwargs or {}))
+        leaves = tree_leaves(given := (args, kwargs or {}))
         versions = {x: x._version for x in leaves if isinstance(x, Tensor) and not x.is_inference()}
-        leaves = list(map(self.slot, leaves))
+        leaves, nested = list(map(self.slot, leaves)), map_leaves(self.slot, given)
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         changed = [y for x, version in versions.items() if x._version != version for y in (x, x._base) if y is not None]
         self.overwritten.update(filter(None, map(self._slots.get, changed)))
@@ -79,7 +78,7 @@ class Tape(TorchFunctionMode):
                 is_held = self._holds_choices and name in CHOICES and not tensor.is_floating_point()
                 if not is_held and not isinstance(tensor, nn.Parameter):  # a layer may write to its weight
                     self._slots[tensor] = writes[-1]
-            self.operations.append(Operation(name, func, leaves, spec, reads, writes))
+            self.operations.append(Operation(name, func, leaves, nested, reads, writes))
         return result
 
     def slot(self, value: Any) -> Any:

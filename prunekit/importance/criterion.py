@@ -67,7 +67,7 @@ def ask(score: Callable[[Group], Any], inputs: ScoreInputs, number: int) -> np.n
     group = inputs.view(number)
     result = score(group)
     try:
-        scores = torch.as_tensor(result).detach().cpu().double().numpy()
+        scores = torch.as_tensor(result, device="cpu").detach().cpu().double().numpy()
     except (TypeError, ValueError, RuntimeError) as error:
         raise PruneError(f"score must return a tensor, but for `{group.name}` did not: {brief(error)}.") from error
     if scores.shape != (group.width,):

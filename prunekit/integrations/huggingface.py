@@ -16,6 +16,7 @@ from ..surgery.folders import holds_adapters_alone
 from ..surgery.journal import transaction
 from ..surgery.loading import load_state_dict
 from ..utils import map_tensors, require
+from ..utils.files import write_atomically
 
 _Callback: Any = require("transformers", "huggingface").TrainerCallback
 _KEY = "prunekit"
@@ -94,6 +95,7 @@ class PruningCallback(_Callback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A checkpoint may follow, and takes trainer_state.json with it."""
         if self.pruner and (control.should_save or control.should_evaluate):
+            self.pruner._calibrator.share_inputs()  # every rank comes here, and one of them saves
             saved = state.stateful_callbacks[_KEY] = self.pruner.state_dict()
             if teacher := saved.get("distillation", {}).get("teacher"):  # too large for JSON, and never changes
                 if self._teacher_file is None:
@@ -101,7 +103,7 @@ class PruningCallback(_Callback):
                     self._teacher_file = Path(args.output_dir, f"prunekit-teacher-{uuid4().hex[:8]}.pt").absolute()
                     if args.should_save:
                         self._teacher_file.parent.mkdir(parents=True, exist_ok=True)
-                        torch.save(teacher, self._teacher_file)
+                        write_atomically(self._teacher_file, partial(torch.save, teacher))
                 saved["distillation"]["teacher"] = str(self._teacher_file)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

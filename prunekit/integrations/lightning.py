@@ -52,6 +52,7 @@ class PruningCallback(_Callback):
         self._resizing.close()
         state, self._saved = self.state_dict(), {}
         example = map_tensors(lambda tensor: tensor.to(module.device), self._example)
+        example = trainer.precision_plugin.convert_input(example)
         options = {"scaler": getattr(trainer.precision_plugin, "scaler", None), **self._options}
         self.pruner = Pruner(trainer.strategy.model, trainer.optimizers, example, **options)
         if state:
@@ -81,6 +82,12 @@ class PruningCallback(_Callback):
         self._resizing.close()
         if self.pruner:
             self.pruner.__exit__(type(exception))
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Every rank comes here, and one of them saves."""
+        if self.pruner and trainer.world_size > 1 and self.state_key in checkpoint.get("callbacks", ()):
+            self.pruner._calibrator.share_inputs()
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         return self._saved or (self.pruner.state_dict() if self.pruner else {})

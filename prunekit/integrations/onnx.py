@@ -15,8 +15,8 @@ def export(model: nn.Module, example: Tensor, path: Path) -> None:
     """One self-contained file that takes `images` in batches of any size and gives `logits`."""
     options = {"input_names": ["images"], "output_names": ["logits"], "dynamic_shapes": ({0: "batch"},)}
     try:
-        path.write_bytes(onnx_program(model, (example,), **options).model_proto.SerializeToString())
-        session = require("onnxruntime", "onnx").InferenceSession(str(path), providers=["CPUExecutionProvider"])
+        exported = onnx_program(model, (example,), **options).model_proto.SerializeToString()
+        session = require("onnxruntime", "onnx").InferenceSession(exported, providers=["CPUExecutionProvider"])
         got = session.run(None, {"images": example.cpu().numpy()})[0]
     except Exception as error:
         raise PruneError(f"The ONNX export failed: {brief(error)}. Finish with --resume and no --onnx.") from error
@@ -24,3 +24,4 @@ def export(model: nn.Module, example: Tensor, path: Path) -> None:
         want = next(tensors_in(model(example))).cpu().numpy()
     if not np.allclose(got, want, atol=1e-2 * np.abs(want).max()):  # accelerators may multiply in TF32
         raise PruneError("ONNX Runtime computes other logits than torch. Finish with --resume and no --onnx.")
+    path.write_bytes(exported)

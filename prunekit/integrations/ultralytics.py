@@ -141,7 +141,7 @@ class _Pruning:
         if self.every is None:
             self.every, options = saved["progress"]["period"], {"blocks": saved["settings"].get("blocks", False)}
         shape = 1, self.data.get("channels", 3), self.args.imgsz, self.args.imgsz
-        example = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(self.device)
+        example = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(self.device)
         options = {"forward": _predictions, "scaler": self.scaler, "followers": [self.ema.ema], **options}
         pruner = Pruner(self.model, self.optimizer, example, **options)
         if saved:

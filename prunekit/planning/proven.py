@@ -35,7 +35,7 @@ def require_proven(submodel: SubModel, plan: Plan, ranks: Ranks, recheck: Rechec
 
 
 def _fault(submodel: SubModel, plan: Plan, ranks: Ranks, recheck: Recheck | None) -> Fault | None:
-    if recheck is None:
+    if recheck is None or not recheck.each_cut:
         return None
     after = submodel.mask_after(plan)
     if not (fault := ranks.first(recheck.fault(submodel.graph, submodel.mask, after))):

@@ -172,6 +172,11 @@ class SubModel:
             return least_described(self.space, self.graph, self.widths(), limits)
         return [limits[n].least(width) if n in limits else width for n, width in enumerate(self.widths())]
 
+    def shrinkable_by_one(self) -> list[int]:
+        """The groups of channels that were proven at the next smaller width."""
+        groups, widths = self.graph.groups, self.widths()
+        return [number for number in self.limits if not groups[number].block and widths[number] > groups[number].least]
+
     def units(self, number: int) -> np.ndarray:
         """A group's present units."""
         group = self.graph.groups[number]

@@ -110,7 +110,7 @@ def unfilled(shell: Any, dtype: torch.dtype, /, **options: Any) -> Any:
     """
     left_out = {*(shell._keys_to_ignore_on_save or ()), *getattr(shell, "all_tied_weights_keys", ())}
     parameters = shell.named_parameters(remove_duplicate=False)
-    state = {key: torch.empty(x.shape, dtype=dtype) for key, x in parameters if key not in left_out}
+    state = {key: torch.empty(x.shape, dtype=dtype, device="cpu") for key, x in parameters if key not in left_out}
     with quiet_transformers(), torch.random.fork_rng([]):
         model = type(shell).from_pretrained(None, config=shell.config, state_dict=state, dtype=dtype, **options)
     vars(model).pop("_weight_conversions", None)  # those that this load used, which a later save would go by

@@ -25,9 +25,9 @@ def _mirror(x: Tensor, generator: torch.Generator) -> Tensor:
 def _shift(x: Tensor, generator: torch.Generator) -> Tensor:
     """By up to an eighth of each side."""
     (height, width), (down, right) = x.shape[2:], (side // 8 for side in x.shape[2:])
-    top, left = (torch.randint(2 * reach + 1, (len(x),), generator=generator) for reach in (down, right))
+    top, left = (torch.randint(2 * reach + 1, (len(x),), generator=generator, device="cpu") for reach in (down, right))
     windows = F.pad(x, (right, right, down, down), "reflect").unfold(2, height, 1).unfold(3, width, 1)
-    return windows[torch.arange(len(x)), :, top, left]
+    return windows[torch.arange(len(x), device="cpu"), :, top, left]
 
 
 def _splice(x: Tensor, generator: torch.Generator) -> Tensor:
@@ -58,7 +58,7 @@ def augmented(sample: Sample, changes: Sequence[Augmentation], generator: torch.
     def augment(x: Tensor) -> Tensor:
         result = x.clone()  # in the same memory format
         for change in changes:
-            chosen = torch.rand(len(x), 1, 1, 1, generator=generator).to(x.device) < 0.5
+            chosen = torch.rand(len(x), 1, 1, 1, generator=generator, device="cpu").to(x.device) < 0.5
             result.copy_(torch.where(chosen, change(result, generator), result))
         return result
 
@@ -78,8 +78,8 @@ def recombined(samples: Sequence[Sample], generator: torch.Generator) -> Sample:
     columns = list(zip(*(tensors_in(sample.arguments) for sample in samples), strict=True))
     (rows, length), total = columns[0][0].shape, sum(x.numel() for x in columns[0])
     piece = math.ceil(length / PIECES)
-    starts = torch.randint(total - piece + 1, (rows, PIECES, 1), generator=generator)
-    index = (starts + torch.arange(piece)).flatten(1)[:, :length]
+    starts = torch.randint(total - piece + 1, (rows, PIECES, 1), generator=generator, device="cpu")
+    index = (starts + torch.arange(piece, device="cpu")).flatten(1)[:, :length]
     made = {column[0]: torch.cat([x.flatten() for x in column])[index] for column in columns}
     return replace(samples[0], arguments=map_tensors(made.__getitem__, samples[0].arguments))
 

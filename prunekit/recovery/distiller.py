@@ -22,7 +22,7 @@ from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan, plan_between
 from ..surgery.stated_sizes import forget_sizes, sizes_in
 from ..surgery.unsaved import make_persistent
-from ..utils import get_attribute, plain_slots, stored_tensors, tensors_in
+from ..utils import as_scalar, get_attribute, plain_slots, stored_tensors, tensors_in
 from .distillation import Teacher
 from .features import Feature, capturing, kept_after
 from .matching import View, distances
@@ -138,7 +138,7 @@ class Distiller:
             raise PruneError("The teacher's results have other shapes than the model's. Pass the x that the model got.")
         weight = FEATURE_WEIGHT * (WITH_BLOCKS if self.graph.blocks else 1)
         # The logarithm bounds the gradient where the model is far from its teacher.
-        return OUTPUT_WEIGHT * torch.as_tensor(outer).log1p() + weight * torch.as_tensor(inner).log1p()
+        return OUTPUT_WEIGHT * as_scalar(outer).log1p() + weight * as_scalar(inner).log1p()
 
     def state(self) -> dict[str, Any]:
         teacher = self.teacher and self.teacher.model

@@ -49,8 +49,8 @@ class _Pass:
         x = ours.inputs(self.replays[0].run_to(ours.start))
         shape = x.shape[: 1 - ours.matrix.dim()]
         real = None if ours.is_conv else real_rows(x, self.sample.masks)
-        candidates = torch.arange(shape.numel()) if real is None else real.nonzero()[:, 0].cpu()
-        chosen = candidates[torch.randperm(len(candidates), generator=generator)[:most]].sort().values
+        candidates = torch.arange(shape.numel(), device="cpu") if real is None else real.nonzero()[:, 0].cpu()
+        chosen = candidates[torch.randperm(len(candidates), generator=generator, device="cpu")[:most]].sort().values
         index = torch.unravel_index(chosen.to(x.device), shape) if shape else (None,)
         count = min(len(ours.results), len(theirs.results))
         got, want = (

@@ -68,7 +68,7 @@ def random_probe(result: Any, attention_mask: Any, generator: torch.Generator) -
     """A loss whose squared change, on average, is the change in the outputs: KL for logits, else squared error."""
     view, total = View.of(result, {}), []
     for x in (x for x in view.outputs if x.requires_grad):
-        direction = torch.randn(x.shape, generator=generator).to(x.device)
+        direction = torch.randn(x.shape, generator=generator, device="cpu").to(x.device)
         if view.are_logits:  # with the softmax's Fisher matrix as its covariance
             p = widened(x.detach()).softmax(-1)
             direction = direction * p.sqrt()

@@ -17,7 +17,7 @@ from ..graph.graph import Graph
 from ..runtime.wrappers import Wrappers
 from ..surgery.apply import set_values, trial
 from ..surgery.plan import Plan
-from ..utils import stored_tensors, tensors_in
+from ..utils import as_scalar, stored_tensors, tensors_in
 from .augmentation import augmented, harmless_augmentations, is_running_text, recombined
 from .batch_norms import adjustable_norms, adopt_moments, input_moments
 from .distillation import Teacher
@@ -129,7 +129,7 @@ class Reconstruction:
                 self.seen[0].run(self.dense)
             steps = min(max(int(2 * effort * macs / (counter.get_total_flops() or 1)), LEAST_STEPS), most)
         generator = torch.Generator().manual_seed(0)
-        orders = (torch.randperm(len(self.seen), generator=generator).tolist() for _ in itertools.count())
+        orders = (torch.randperm(len(self.seen), generator=generator, device="cpu").tolist() for _ in itertools.count())
         samples = (augmented(self.seen[n], changes, generator) for order in orders for n in order)
         view = self._view(self.dense, self.seen[0])
         if is_text := is_running_text(self.seen[0], view) and not any(sample.masks for sample in self.seen):
@@ -161,7 +161,7 @@ class Reconstruction:
         if cached and (len(self._targets) + 1) * sum(x.nbytes for x in tensors_in(target)) <= CACHED_BYTES:
             self._targets[id(sample)] = target
         outer, inner = distances(self._view(self.model, sample), target, self.features, self.kept, sample.masks)
-        return torch.as_tensor((LOGITS_WEIGHT if target.are_logits else OUTPUT_WEIGHT) * outer + inner)
+        return as_scalar((LOGITS_WEIGHT if target.are_logits else OUTPUT_WEIGHT) * outer + inner)
 
 
 def host_copy(model: nn.Module) -> dict[str, Tensor]:
@@ -192,7 +192,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             _set_trainable(parameter, parameter.is_floating_point())
         model.eval()
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # it has no backward pass in eval mode
+            # cuDNN has no backward pass in eval mode. Its `flags` would also read and reset the user's TF32 settings.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         yield
 
 

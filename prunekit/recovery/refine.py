@@ -41,7 +41,8 @@ def refine(model: nn.Module, loss: Loss, samples: Iterator[Sample], steps: int, 
     for _, sample in zip(progress(range(steps), "refining"), samples, strict=False):
         for master, gradient in zip(masters, gradients(sample), strict=True):
             master.grad = gradient
-        optimizer.step()
+        with torch.device("cpu"):  # where Adam counts its steps, whatever the default device
+            optimizer.step()
         schedule.step()
         publish()
 

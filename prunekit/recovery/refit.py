@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..calibration.inputs import Correlation, InputStatistics
 from ..calibration.layout import InputLayout
+from ..runtime.devices import solve_with_factor
 from ..runtime.distributed import gathered
 from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan
@@ -65,10 +66,10 @@ def _fit(layout: InputLayout, correlation: Correlation, stays: np.ndarray) -> Fi
     system = matrix * (mask & mask.mT)
     system.diagonal(0, 2, 3).add_(~mask[..., 0])
     factor, failed = torch.linalg.cholesky_ex(system)
-    solution = torch.cholesky_solve(covariances, factor)
+    solution = solve_with_factor(factor, covariances)
     # With rows to spare, take the ridge's bias out again, so that an exact copy is restored exactly.
     for _ in range(min(int(correlation.rows_a_feature / 2) - 1, MOST_REFINEMENTS)):
-        solution = torch.cholesky_solve(covariances + ridge[..., None] * solution, factor)
+        solution = solve_with_factor(factor, covariances + ridge[..., None] * solution)
 
     usable = torch.from_numpy(needed).to(matrix.device)[..., None] & (failed == 0)[..., None, None]
     slopes = solution.mT * deviation.gather(2, index)[..., None] / deviation[:, :, None]

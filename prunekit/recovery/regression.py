@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..calibration.inputs import SHARED_RIDGE
+from ..runtime.devices import solve_with_factor
 
 RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # as shares of each feature's variance
 LARGEST_PULL = 3.0  # times the median row's length
@@ -45,7 +46,7 @@ def regress(
         system = covariance.clone()
         system.diagonal(0, 1, 2).add_(ridge)
         factor, failed = torch.linalg.cholesky_ex(system)
-        slopes = torch.cholesky_solve(cross, factor) * scale
+        slopes = solve_with_factor(factor, cross) * scale
         found = error(test_y - mean_y - (test_x - mean_x) @ slopes)
         if failed.any() or not found < previous:
             break

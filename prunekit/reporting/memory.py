@@ -265,10 +265,10 @@ def peak(device: str | torch.device = "cpu") -> Iterator[Peak]:
     """
     result, device = Peak(), torch.device(device)
     if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats(device)
-        before = torch.accelerator.memory_allocated(device)
+        torch.get_device_module(device).reset_peak_memory_stats(device)
+        before = torch.get_device_module(device).memory_allocated(device)
         yield result
-        result.bytes = torch.accelerator.max_memory_allocated(device) - before
+        result.bytes = torch.get_device_module(device).max_memory_allocated(device) - before
         return
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would print its every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

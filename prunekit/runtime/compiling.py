@@ -19,6 +19,8 @@ _SETTINGS = {
 }
 Changing = Mapping[Tensor, tuple[str, Iterable[int]]]  # each tensor's key, and its dimensions that will shrink
 _MARK = "_dynamo_weak_dynamic_indices"
+# torch 2.6 cannot tell the two apart, and there compiled code is not scored anyway.
+is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -39,6 +41,7 @@ def allow_changing_shapes(dims: Changing) -> ExitStack:
         torch.compiler.reset()  # old entries would ignore new hooks, and count toward the recompile limit
         stack.callback(torch.compiler.reset)  # the finished model deserves code for its exact shapes
         for name, value in _SETTINGS.items():
+            name = name if hasattr(torch._dynamo.config, name) else name.replace("recompile", "cache_size")  # torch 2.6
             stack.callback(setattr, torch._dynamo.config, name, getattr(torch._dynamo.config, name))
             setattr(torch._dynamo.config, name, value)
         for tensor, (_, changing) in dims.items():

@@ -1,5 +1,9 @@
 """Cheap memory figures, and a warning when they keep rising."""
 
+import ctypes
+import math
+import sys
+
 import psutil
 import torch
 from torch import nn
@@ -9,7 +13,8 @@ from ..errors import warn
 MIB = 1 << 20
 # What a figure must gain to be taken for a leak. Resident memory wanders, while an allocator's count is exact.
 _LEAST_GAIN = {"resident": 32 * MIB, "allocated": MIB}
-_RISES = 5
+_RISES, _SLACK = 5, 2 * MIB
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _CAUSES = (
     "Likely causes are `total += loss` without .item(), a list of outputs, a hook that keeps activations, or an old "
     "optimizer. Subtract two prunekit.memory.census() results to see which."
@@ -31,6 +36,8 @@ class LeakDetector:
 
     def read(self, model: nn.Module) -> dict[str, int]:
         figures = _figures(model)
+        if figures["resident"] > self._lowest.get("resident", math.inf) + _SLACK and _trim_heap():
+            figures = _figures(model)
         for name, value in figures.items():
             self._lowest[name] = min(value, self._lowest.get(name, value))
             self._rises[name] = self._rises.get(name, 0) + 1 if value > self._last.get(name, value) else 0
@@ -43,9 +50,14 @@ class LeakDetector:
         return figures
 
 
+def _trim_heap() -> bool:
+    """Ever smaller tensors leave gaps in glibc's heap, which stay resident until it is asked to give them back."""
+    return bool(_MALLOC_TRIM and _MALLOC_TRIM(0))
+
+
 def _figures(model: nn.Module) -> dict[str, int]:
     """The process's resident bytes, and those allocated on the model's accelerators."""
     found = {"resident": psutil.Process().memory_info().rss}
     if devices := {p.device for p in model.parameters() if p.device.type in ("cuda", "xpu")}:
-        found["allocated"] = sum(torch.accelerator.memory_allocated(device) for device in devices)
+        found["allocated"] = sum(torch.get_device_module(device).memory_allocated(device) for device in devices)
     return found

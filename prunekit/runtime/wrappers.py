@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import PruneError
 from ..utils import is_a
+from ..utils.limits import require_shallow_model
 from . import distributed
 from .compiling import Changing, allow_changing_shapes, is_compiled
 from .ranks import Ranks
@@ -30,6 +31,7 @@ class Wrappers:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise PruneError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        require_shallow_model(model)
         self.compiled = is_compiled(model)
         self._replicated = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
         self._sharded: list[Any] = [module for module in model.modules() if is_a(module, "FSDPModule")]

@@ -2,17 +2,25 @@
 
 import argparse
 import os
+import re
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from pathlib import PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from ..errors import PruneError, brief, some
 from ..rules import SIZE_PREFIX
-from ..utils import plain_name, require
+from ..utils import join, plain_name, require
+from ..utils.limits import require_room_for
 from .blocks import skips_in
 
+DEEPEST_ENTRY = 3  # of the dicts and lists around a state dict
 SAME_MODEL = "Build the model as it was before pruning."
 ADAPTERS_ALONE = (
     "holds adapters alone, which say nothing of how their base was pruned. "
@@ -23,10 +31,11 @@ ADAPTERS_ALONE = (
 def read_weights(path: str | os.PathLike) -> Any:
     """A file from `torch.save` or safetensors, told apart by content."""
     try:
+        require_room_for(path)
         with open(path, "rb") as file:
             if file.read(9)[8:] != b"{":
                 file.seek(0)
-                with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their options
+                with torch.serialization.safe_globals(_plain_types()):
                     return torch.load(file, map_location="cpu", weights_only=True)
         return require("safetensors.torch").load_file(path)
     except PruneError:
@@ -34,30 +43,61 @@ def read_weights(path: str | os.PathLike) -> Any:
     except OSError as error:
         raise PruneError(f"Cannot read {os.fspath(path)}: {error.strerror or error}. Check the path.") from error
     except Exception as error:
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        why = f"it holds a {refused[1]}, which could run code" if refused else brief(error).partition(". ")[0]
         raise PruneError(
-            f"{os.fspath(path)} holds no plain weights ({brief(error)[:120]}). "
+            f"{os.fspath(path)} holds no plain weights ({why}). "
             "Write it with torch.save(model.state_dict(), path) or with safetensors."
         ) from error
 
 
+def _plain_types() -> list[Any]:
+    """What training scripts save beside the weights: their options, paths, NumPy's scores and its random state."""
+    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
+    numpy = [np.dtype, np.ndarray, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    numpy += [(x, f"numpy.{core}.multiarray.{x.__name__}") for x in (scalar, array) for core in ("core", "_core")]  # type: ignore[union-attr]
+    kinds = {"PosixPath": PurePosixPath, "WindowsPath": PureWindowsPath}  # a pure path can be made on any system
+    paths = [(kind, f"{module}.{name}") for name, kind in kinds.items() for module in ("pathlib", "pathlib._local")]
+    allowed = torch.serialization.get_safe_globals()  # leaving the block would take away those that the user added
+    return [
+        x for x in (argparse.Namespace, SimpleNamespace, TorchVersion, datetime, *numpy, *paths) if x not in allowed
+    ]
+
+
 def find_weights(own: Mapping[str, Any], state: Any, key: str | None) -> dict[str, Any]:
-    """The state dict, under plain names. It may be one entry of a training checkpoint."""
-    if not _is_table(state):
+    """The state dict, under plain names. It may be one entry of a training checkpoint, or the keys under a prefix."""
+    if not _is_table(state) and not (isinstance(state, list | tuple) and any(map(_is_table, state))):
         raise PruneError(f"state must be a state dict or the path of one, not {type(state).__name__}.")
     names = {plain_name(name): name for name in own}
-    if key is not None and not _is_table(state.get(key)):
-        raise PruneError(f"The checkpoint has no state dict under {key!r}. Its keys are {some(state)}.")
-    found = _unprefixed(state if key is None else state[key], names)
-    if found.keys().isdisjoint(names):
-        parts = {name: _unprefixed(part, names) for name, part in found.items() if _is_table(part)}
-        parts = {name: part for name, part in parts.items() if not part.keys().isdisjoint(names)}
-        if len(parts) > 1:
-            raise PruneError(
-                f"The checkpoint holds weights for this model under {' and '.join(map(repr, parts))}. Choose one with "
-                f"key={next(iter(parts))!r}, or with --weights-key on the command line."
-            )
-        found = next(iter(parts.values()), found)
-    return found
+    parts = dict(_parts_that_fit(state, names, "", DEEPEST_ENTRY))
+    if key is not None:
+        parts = {name: part for name, part in parts.items() if f"{name}.".startswith(f"{key}.")}
+        keys = list(state) if _is_table(state) else range(len(state))
+        if not _is_table(state := state[key] if key in keys else None) and not parts:
+            raise PruneError(f"The checkpoint has no state dict under {key!r}. Its keys are {some(keys)}.")
+    if len(parts) > 1:
+        raise PruneError(
+            f"The checkpoint holds weights for this model under {' and '.join(map(repr, parts))}. Choose one with "
+            f"key={next(iter(parts))!r}, or with --weights-key on the command line."
+        )
+    found = next(iter(parts.values()), None) or _unprefixed(state if _is_table(state) else {}, names)
+    return {name: x for name, x in found.items() if name in names or not isinstance(x, int | float | str)}
+
+
+def _parts_that_fit(value: Any, names: Mapping[str, str], path: str, depth: int) -> Iterator[tuple[str, dict]]:
+    entries = dict(zip(map(str, range(len(value))), value, strict=True)) if isinstance(value, list | tuple) else value
+    if not _is_table(entries):
+        return
+    if not (table := _unprefixed(entries, names)).keys().isdisjoint(names):
+        yield path, table
+        return
+    last = next((name for name in reversed(list(names)) if name.endswith("weight")), "")
+    for prefix in (key.removesuffix(last) for key in table if key.endswith(f".{last}")):
+        part = {key.removeprefix(prefix): x for key, x in table.items() if key.startswith(prefix)}
+        if 2 * len(part.keys() & names) > len(names):
+            yield join(path, prefix[:-1]), part
+    for name, entry in entries.items() if depth else ():
+        yield from _parts_that_fit(entry, names, join(path, name), depth - 1)
 
 
 def match_keys(own: Mapping[str, Any], found: Mapping[str, Any]) -> "OrderedDict[str, Any]":

@@ -1,8 +1,6 @@
 """In-place changes that can be taken back."""
 
 import inspect
-import signal
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.distributed import gathered, is_sharded
+from ..runtime.interrupts import interrupts_deferred
 from ..runtime.wrappers import Wrappers
 from .plan import Cut
 
@@ -22,21 +21,33 @@ _ABSENT = object()
 
 
 @contextmanager
-def transaction(wrappers: Wrappers) -> Iterator["Journal"]:
-    """An exception undoes every change, and Ctrl-C waits for the end. Either way the wrappers fit afterwards."""
+def transaction(wrappers: Wrappers, outer: "Journal | None" = None) -> Iterator["Journal"]:
+    """An exception undoes every change, and Ctrl-C waits for the end. Either way the wrappers fit afterwards.
+
+    The changes go into `outer`, if there is one, which can then undo them later too.
+    """
     wrappers.reshard()
-    journal = Journal(wrappers)
-    with _interrupts_deferred(), torch.inference_mode(False), torch.no_grad():
+    journal = outer or Journal(wrappers)
+    earlier = journal.count
+    with interrupts_deferred(), torch.inference_mode(False), torch.no_grad():
         try:
             journal.on_undo(wrappers.rebuild)
             yield journal
             wrappers.rebuild()
         except BaseException:
-            journal.undo()
+            journal.undo(earlier)
             raise
         finally:
-            journal.forget()
+            if outer is None:
+                journal.forget()
             torch.clear_autocast_cache()  # it holds casts of the old weights
+
+
+def undo_all(wrappers: Wrappers, journal: "Journal") -> None:
+    """For a journal that outlasts the transactions in which it was written."""
+    with transaction(wrappers):
+        journal.undo()
+    journal.forget()
 
 
 class Journal:
@@ -55,15 +66,12 @@ class Journal:
         if self._wrappers:
             self._undo.append(action)
 
-    def changes(self) -> list[Callable[[], Any]]:
-        """The undo of each change so far, for a journal that outlasts this one."""
-        return list(self._undo)
+    @property
+    def count(self) -> int:
+        return len(self._undo)
 
-    def extend(self, changes: list[Callable[[], Any]]) -> None:
-        self._undo += changes
-
-    def undo(self) -> None:
-        while self._undo:
+    def undo(self, leaving: int = 0) -> None:
+        while len(self._undo) > leaving:
             self._undo.pop()()
 
     def forget(self) -> None:
@@ -143,19 +151,3 @@ def _select(tensor: Tensor, order: tuple[int, ...], dim: int, indices: Tensor) -
     """`index_select` in memory order. Fused optimizers go silently wrong if strides come to differ."""
     picked = tensor.permute(order).index_select(order.index(dim), indices)
     return picked.permute([order.index(d) for d in range(len(order))])
-
-
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    received: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received.pop())

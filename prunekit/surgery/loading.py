@@ -2,9 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from fractions import Fraction
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -13,17 +13,20 @@ from torch.utils.hooks import RemovableHandle
 from ..errors import PruneError, brief, some
 from ..graph.example import Example, Forward
 from ..graph.profiling import profile, profile_example
+from ..graph.snapshots import guarded
 from ..layers.adapting import adaptations, prunable_equal
 from ..layers.removed import marker_of, running_modules
 from ..rules import Layer, LayerAxis, layers_of
+from ..runtime.devices import raise_if_out_of_memory
 from ..runtime.wrappers import Wrappers
-from ..utils import find_attribute, get_attribute, plain_name, stored_tensors
+from ..utils import find_attribute, get_attribute, leave_inference_mode, plain_name, stored_tensors
 from .apply import apply, rederive
 from .blocks import skips_in
 from .checkpoints import SAME_MODEL, find_weights, match_keys
 from .configs import following_config, note_pruned
 from .folders import Saved, read_json
-from .journal import Journal, transaction
+from .journal import Journal, transaction, undo_all
+from .listeners import announce
 from .plan import Cut, Plan
 from .stated_sizes import inferred_sizes, record_sizes, saved_sizes, sizes_in
 from .unsaved import make_persistent
@@ -71,9 +74,7 @@ def load_saved(
 ) -> None:
     config = read_json(saved.config) if saved.config else None
     with saved.naming_files():
-        state = saved.for_model(Wrappers(model).model)
-        with resized(model, state, example, entry, config, undo) as (unwrapped, values):
-            unwrapped.load_state_dict(values, strict=False)
+        _load(model, saved.for_model(Wrappers(model).model), example, entry, config, undo)
 
 
 def resize_on_load(model: nn.Module) -> RemovableHandle:
@@ -87,35 +88,42 @@ def _resize_hook(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: An
     held = {key for key in state if key in own or isinstance(find_attribute(model, key), Tensor)}
     state = {key: value for key, value in state.items() if key in held or skips_in([key]) or sizes_in({key: value})}
     if any(key not in own or (isinstance(x, Tensor) and x.shape != own[key].shape) for key, x in state.items()):
-        with resized(model, state, None):
-            pass
+        _load(model, state, copies=False)
 
 
-@contextmanager
-def resized(
+def _load(
     model: nn.Module,
     state: Mapping[str, Any],
-    example: Example | None,
+    example: Example | None = None,
     entry: str | None = None,
     config: Mapping[str, Any] | None = None,
     undo: bool = True,
-) -> Iterator[tuple[nn.Module, Mapping[str, Any]]]:
-    """The unwrapped model at the state's shapes, and the state under its keys. An error undoes the resize."""
+    copies: bool = True,
+) -> None:
+    """Without `copies`, only the tensors that shrink get their values."""
     wrappers = Wrappers(model)
-    model = wrappers.model
+    model, journal = wrappers.model, Journal(wrappers if undo else None)
     if wrappers.sharded:
         raise PruneError("This model is sharded. Load the full state dict first, and call fully_shard afterwards.")
     state = find_weights(model.state_dict(), state, entry)
-    dense = None if example is None else profile_example(model, layers_of(model), example)[0].outputs
+    leave_inference_mode(model)
 
-    with transaction(wrappers) as journal:
-        journal = journal if undo else Journal()
-        with following_config(journal, model, config, state):
-            values, shapes = _resize(journal, model, state, example)
-        if example is not None and dense is not None:
-            _check_outputs(model, example, dense, shapes)
-        yield model, values
-        rederive(running_modules(model))
+    def load() -> None:
+        dense = None if example is None else profile_example(model, layers_of(model), example)[0].outputs
+        with transaction(wrappers, journal):
+            with following_config(journal, model, config, state):
+                values, shapes = _resize(journal, model, state, example)
+            if example is not None and dense is not None:
+                _check_outputs(model, example, dense, shapes)
+            for tensor in (x for x in shapes.keys if x not in shapes.changed) if copies and undo else ():
+                journal.on_undo(partial(tensor.copy_, tensor.to("cpu", copy=True)))
+            if copies:
+                model.load_state_dict(values, strict=False)
+            rederive(running_modules(model))
+            announce(shapes.keys)
+
+    guarded(model, load, partial(undo_all, wrappers, journal))
+    journal.forget()
 
 
 def _resize(journal: Journal, model: nn.Module, state: Mapping[str, Any], example: Example | None) -> tuple[Any, Any]:
@@ -251,6 +259,7 @@ def _check_outputs(model: nn.Module, example: Example, dense: list[tuple[int, ..
         outputs = profile(model, layers, example, reached).outputs
         fault = None if outputs == dense else f"its outputs go from shapes {some(dense)} to {some(outputs)}"
     except Exception as error:
+        raise_if_out_of_memory(error)
         fault = f"it fails on the example with {brief(error)}"
     if fault:
         keys = (span.key for name in reversed(reached) for axis in layers[name].axes for span in axis.spans)

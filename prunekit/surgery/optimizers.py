@@ -28,8 +28,12 @@ def gather_optimizers(given: Any, model: nn.Module) -> list[Optimizer]:
                 "The arguments are Pruner(model, optimizer, example)."
             )
     own = set(map(id, model.parameters()))
-    if pending and not any(id(parameter) in own for optimizer in pending for parameter in _parameters(optimizer)):
+    if pending and not any(id(parameter) in own for optimizer in pending for parameter in parameters_of(optimizer)):
         raise PruneError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
+    return distinct_optimizers(pending)
+
+
+def distinct_optimizers(pending: list[Optimizer]) -> list[Optimizer]:
     found: list[Optimizer] = []
     while pending:
         optimizer = pending.pop(0)
@@ -49,7 +53,7 @@ def state_cuts(
 ) -> Iterator[tuple[Tensor, Cuts]]:
     """The state tensors to cut along with these parameters. Refuses state that it cannot interpret."""
     for optimizer in optimizers:
-        if isinstance(optimizer, LBFGS) or not any(parameter in cuts for parameter in _parameters(optimizer)):
+        if isinstance(optimizer, LBFGS) or not any(parameter in cuts for parameter in parameters_of(optimizer)):
             continue
         kind = type(optimizer).__name__
         shared: list[Any] = [(key, value) for key, value in optimizer.state.items() if not isinstance(key, Tensor)]
@@ -57,7 +61,7 @@ def state_cuts(
         for name, value in shared:
             if any(not _is_scalar(leaf) for leaf in _leaves(value) if isinstance(leaf, Tensor | np.ndarray)):
                 raise PruneError(f"{kind} keeps {name!r}, which belongs to no one parameter. {_REMEDY}")
-        for parameter in _parameters(optimizer):
+        for parameter in parameters_of(optimizer):
             if parameter not in cuts:
                 continue
             key, kept = cuts[parameter]
@@ -81,7 +85,7 @@ def state_cuts(
 def restart_curvature(journal: Journal, optimizers: Iterable[Optimizer], cuts: Mapping[Tensor, Any]) -> None:
     """LBFGS's history describes the old space as a whole, so it starts again."""
     for optimizer in optimizers:
-        if isinstance(optimizer, LBFGS) and any(parameter in cuts for parameter in _parameters(optimizer)):
+        if isinstance(optimizer, LBFGS) and any(parameter in cuts for parameter in parameters_of(optimizer)):
             journal.assign(optimizer, "_numel_cache", None)
             for state in optimizer.state.values():
                 old = dict(state)
@@ -102,7 +106,7 @@ def release(journal: Journal, optimizers: Iterable[Optimizer], parameters: set[n
             optimizer.state.pop(parameter, None)
 
 
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 

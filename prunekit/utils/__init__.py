@@ -9,6 +9,7 @@ from .modules import (
     is_stock,
     is_torchs,
     join,
+    leave_inference_mode,
     own_methods,
     plain_name,
     plain_slots,
@@ -16,4 +17,4 @@ from .modules import (
     stored_tensors,
 )
 from .tables import Rows, html_table, table
-from .tensors import floats_in, map_floats, map_tensors, take, tensors_in, widened
+from .tensors import as_scalar, floats_in, map_floats, map_leaves, map_tensors, take, tensors_in, widened

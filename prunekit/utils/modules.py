@@ -49,6 +49,18 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {key: table[name] for key, table, name in slots(model)}
 
 
+@torch.inference_mode(False)
+def leave_inference_mode(model: nn.Module) -> None:
+    """A tensor that was made under inference_mode cannot be resized or trained. Each keeps its identity and values."""
+    for tensor in {
+        table[name] for _, table, name in (*slots(model), *plain_slots(model)) if table[name].is_inference()
+    }:
+        copy = tensor.detach().clone()
+        copy = nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+        vars(copy).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, copy)
+
+
 @contextmanager
 def full_precision(model: nn.Module) -> Iterator[None]:
     """Switch off the user's autocast on the model's devices."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import SUPPORTED_NODES, _get_node_type, tree_leaves
 
 _INSIDES = ("hidden_states", "attentions", "_last_hidden_state", "_model_output")
 
@@ -40,7 +40,15 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return function(value)
     if type(value) is tuple and all(type(item) is int for item in value):  # each conv holds several
         return value
-    return tree_map(partial(_map_leaf, function), value, is_leaf=_is_opaque)
+    return map_leaves(partial(_map_leaf, function), value)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """As torch's `tree_map`, which leaves behind a reference cycle that holds the leaves."""
+    if not (node := SUPPORTED_NODES.get(_get_node_type(value))) or _is_opaque(value):
+        return function(value)
+    parts, context = node.flatten_fn(value)
+    return node.unflatten_fn([map_leaves(function, part) for part in parts], context)
 
 
 def map_floats(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -82,7 +90,8 @@ def _map_leaf(function: Callable[[Tensor], Any], leaf: Any) -> Any:
         return leaf
     parts = map_tensors(function, parts)
     if isinstance(leaf, list | tuple):
-        return leaf if all(new is old for new, old in zip(parts, leaf, strict=True)) else type(leaf)(parts)
+        make = getattr(leaf, "_make", type(leaf))  # torch 2.6 takes a subclass of a named tuple for a leaf
+        return leaf if all(new is old for new, old in zip(parts, leaf, strict=True)) else make(parts)
     if isinstance(leaf, Mapping) and not isinstance(leaf, MutableMapping):
         return parts
     result = copy.copy(leaf)
@@ -94,6 +103,11 @@ def _map_leaf(function: Callable[[Tensor], Any], leaf: Any) -> Any:
 def widened(tensor: Tensor) -> Tensor:
     """In float32 or better."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def as_scalar(value: Tensor | float) -> Tensor:
+    """An empty sum is a plain zero. Unlike `torch.as_tensor`, this does not move a tensor to the default device."""
+    return value if isinstance(value, Tensor) else torch.tensor(float(value), device="cpu")
 
 
 def take(tensor: Tensor, dim: int, indices: np.ndarray) -> Tensor:

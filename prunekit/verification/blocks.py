@@ -13,6 +13,7 @@ from ..errors import brief
 from ..graph.example import Example
 from ..graph.graph import Graph
 from ..graph.sandbox import Deterministic, intercept, sandbox
+from ..runtime.devices import raise_if_out_of_memory
 from ..surgery.apply import trial
 from ..surgery.plan import plan_between
 from ..utils import tensors_in, widened
@@ -54,13 +55,14 @@ def _input_paths(model: nn.Module, example: Example, graph: Graph) -> list[int]:
         if not numbers or not (constant := varying(set()) - varying(numbers)):
             return []
         return [n for n in sorted(numbers) if constant <= varying(numbers - {n, *graph.around.get(n, ())})]
-    except Exception:  # the model may refuse an input that was made up
+    except Exception as error:  # the model may refuse an input that was made up
+        raise_if_out_of_memory(error)
         return []
 
 
 def _perturbed(x: Tensor) -> Tensor:
     if x.is_floating_point():
-        return x + torch.arange(x.numel()).sin().view(x.shape).to(x)
+        return x + torch.arange(x.numel(), device="cpu").sin().view(x.shape).to(x)
     # Tokens stay valid when reordered, and the first is the same in real inputs too.
     return torch.cat([x[:, :1], x[:, 1:].flip(1)], 1) if x.dim() > 1 else x
 
@@ -73,6 +75,7 @@ def _fault(model: nn.Module, example: Example, graph: Graph, numbers: list[int],
         with trial(plan_between(graph, graph.whole(), graph.closed(mask)), model):
             got = _outputs(model, example, training)
     except Exception as error:
+        raise_if_out_of_memory(error)
         return f"the model fails with {brief(error)}"
     if [x.shape for x in got] != [x.shape for x in want]:
         return f"the model lacks an output in {'train' if training else 'eval'} mode"

@@ -9,24 +9,25 @@ from ..graph.example import Example
 from ..graph.graph import Graph
 from ..utils import get_attribute, tensors_in
 
-# With 2 to 7 inputs, oneDNN's AVX2 kernel for the weight gradient of a strided 1x1 conv in channels_last writes past
-# its workspace (uxlfoundation/oneDNN#6035). The gradient is wrong, or the process dies.
-_SAFE_INPUTS = 8
+# With fewer inputs than one vector holds, oneDNN's kernel for the weight gradient of a strided 1x1 conv in
+# channels_last writes past its workspace (uxlfoundation/oneDNN#6035). The gradient is wrong, or the process hangs.
+_SAFE_INPUTS = {"AVX2": 8, "AVX512": 16}
 
 
 def raise_floors(model: nn.Module, example: Example, graph: Graph) -> Graph:
     tensors = (*model.parameters(), *tensors_in(example.value))
-    if torch.backends.cpu.get_cpu_capability() != "AVX2" or not any(map(_is_channels_last, tensors)):
+    safe = _SAFE_INPUTS.get(torch.backends.cpu.get_cpu_capability())
+    if not safe or not any(map(_is_channels_last, tensors)):
         return graph
     for axis, units in graph.units.items():
         if axis.spec.columns and _is_strided_pointwise(get_attribute(model, axis.layer)):
             constant, slopes = graph.extent(units)
             number, slope = max(slopes, key=lambda pair: pair[1] * graph.groups[pair[0]].width)
-            least = min(math.ceil((_SAFE_INPUTS - constant) / slope), graph.groups[number].width)
+            least = min(math.ceil((safe - constant) / slope), graph.groups[number].width)
             if least > graph.groups[number].least:
                 because = (
                     f"on this processor torch trains `{axis.layer}`, a strided 1x1 conv, wrongly with fewer than "
-                    f"{_SAFE_INPUTS} inputs in channels_last; the default memory format has no such floor"
+                    f"{safe} inputs in channels_last; the default memory format has no such floor"
                 )
                 graph = graph.with_groups({number: {"least": least, "least_because": because}})
     return graph

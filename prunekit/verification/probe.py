@@ -12,7 +12,7 @@ A functional layer lies between layers, so there the whole model has the removed
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -27,13 +27,15 @@ from ..graph.graph import Graph
 from ..graph.sandbox import Deterministic, intercept, replace_plain_tensors, sandbox
 from ..graph.trace import is_users, package_of, quoted
 from ..rules import At, Layer, LayerAxis, spread
-from ..utils import floats_in, full_precision, get_attribute, is_stock, map_tensors, take, tensors_in
+from ..runtime.devices import raise_if_out_of_memory, unless_it_fails
+from ..utils import floats_in, full_precision, get_attribute, is_stock, map_tensors, take, tensors_in, widened
 from .stand_ins import Noise, StandIns, enclosing, hollow
 from .statistics import constant_statistics
 
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
 LARGEST_CHECKED_WEIGHT = 1 << 20
 MOST_CHECKED_MACS = 1 << 25
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
 class _Mismatch(Exception):
@@ -55,7 +57,7 @@ class Probe:
 
     def __init__(self, model: nn.Module, example: Example, graph: Graph, training: bool, dtype: torch.dtype):
         self.model, self.example, self.graph, self.training, self.dtype = model, example, graph, training, dtype
-        self.tolerance = 1e-9 if dtype == torch.float64 else 2e-4
+        self.tolerance = TOLERANCES[dtype]
         self._modules, self._blocks, self._noise = dict(model.named_modules()), _checked_layers(graph), Noise(dtype)
         self._weights = StandIns(model, graph, self._blocks, self._noise)
         self._columns = [graph.units[axis] for axes in self._weights.functional_columns.values() for axis in axes]
@@ -83,6 +85,7 @@ class Probe:
         except _Mismatch as mismatch:
             return str(mismatch)
         except Exception as error:
+            raise_if_out_of_memory(error)
             return f"{_last_line(error) or 'the model'} fails with {brief(error)}"
         return None
 
@@ -129,7 +132,7 @@ class Probe:
         result = call.result
         if self._recording and _is_large(self._modules[layer.name], floats_in((args, kwargs))):
             self._large.add(layer.name)
-            result = _shaped_like_result(self._modules[layer.name], forward, args, kwargs)
+            result = _shaped_like_result(self._modules[layer.name], args, kwargs)
         elif self._recording or call.has_extras:
             with self._weights.installed(layer.name, sliced=True):
                 result = forward(*args, **kwargs)
@@ -169,7 +172,7 @@ class Probe:
     def _fingerprint(self, x: Tensor, dim: int | None) -> Tensor:
         """A random sum over each channel, in one pass over the tensor."""
         shape = (1, 1, x.numel()) if dim is None else (x.shape[:dim].numel(), x.shape[dim], x.shape[dim:][1:].numel())
-        weights = self._noise("", (shape[0], shape[2], 1), x.device)
+        x, weights = widened(x), widened(self._noise("", (shape[0], shape[2], 1), x.device))
         if shape[2] == 1:
             return weights.flatten() @ x.reshape(shape[:2])
         return (x.reshape(shape) @ weights).sum((0, 2))
@@ -204,7 +207,7 @@ class Probe:
         if got.shape != want.shape:
             raise _Mismatch(f"{what} has shape {tuple(got.shape)} where {tuple(want.shape)} is due")
         if values and not torch.equal(got, want):
-            got, want = (x.to(self.dtype).nan_to_num(1, 2, -2) for x in (got, want))
+            got, want = (widened(x.to(self.dtype)).nan_to_num(1, 2, -2) for x in (got, want))
             if not (got - want).abs().max() <= self.tolerance * want.square().mean().sqrt():
                 raise _Mismatch(f"{what} differs from what zeroing the channels gives")
 
@@ -232,10 +235,17 @@ def _last_line(error: Exception) -> str | None:
 
 
 def precise_probe(model: nn.Module, example: Example, graph: Graph, training: bool) -> Probe:
-    try:
+    """Some devices and custom kernels have no float64, and some kernels exist only in half precision."""
+    with suppress(Exception):
         return Probe(model, example, graph, training, torch.float64)
-    except Exception:  # some devices and custom kernels have no float64
+    try:
         return Probe(model, example, graph, training, torch.float32)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        for dtype in (torch.float16, torch.bfloat16):
+            with unless_it_fails():
+                return Probe(model, example, graph, training, dtype)
+        raise
 
 
 def _is_large(module: nn.Module, inputs: list[Tensor]) -> bool:
@@ -247,11 +257,12 @@ def _is_large(module: nn.Module, inputs: list[Tensor]) -> bool:
     return weight.numel() > LARGEST_CHECKED_WEIGHT or weight.numel() * positions > MOST_CHECKED_MACS
 
 
-def _shaped_like_result(module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Tensor:
+def _shaped_like_result(module: nn.Module, args: tuple, kwargs: Any) -> Tensor:
+    """By the class's own `forward`, since a device hook in its place would try to move the arguments."""
     weights = dict(module._parameters)
     args, kwargs, on_meta = map_tensors(lambda x: torch.empty_like(x, device="meta"), (args, kwargs, weights))
     module._parameters.update(on_meta)
-    shape = forward(*args, **kwargs).shape
+    shape = type(module).forward(module, *args, **kwargs).shape
     module._parameters.update(weights)
     return hollow(get_attribute(module, "weight"), shape)
 

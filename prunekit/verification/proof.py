@@ -12,6 +12,7 @@ from ..graph.example import Example
 from ..graph.graph import ChannelGroup, Graph, terms_from_lists
 from ..graph.recording import Usage
 from ..rules import is_built_in, rule_for
+from ..runtime.devices import raise_if_out_of_memory
 from ..runtime.ranks import Ranks
 from ..utils import get_attribute
 from .blocks import prove_blocks
@@ -22,8 +23,8 @@ from .recheck import Recheck
 
 def analyse(
     model: nn.Module, example: Example, watched: Collection[str], ranks: Ranks, blocks: bool = False
-) -> tuple[Graph, Recheck | None]:
-    """The graph and, if the model's code reads a width, what proves each real cut again."""
+) -> tuple[Graph, Recheck]:
+    """The graph, and what proves a real cut again."""
     graph, small, usage = trace_model(model, example, watched, blocks)
     modes = [False] if usage.training_error else [False, True]
     proven = prove(model, small, graph, modes)
@@ -38,7 +39,7 @@ def analyse(
     # Ranks may hold examples of different sizes, and so count different MACs.
     macs, *own_macs = map(terms_from_lists, ranks.first([graph.macs, *graph.own_macs]))
     reads_sizes = usage.reads_sizes or any(axis.is_stated_size for axis in graph.units.keys() - graph.unreached)
-    recheck = Recheck(model, small, modes) if ranks.first(reads_sizes) else None
+    recheck = Recheck(model, small, modes, ranks.first(reads_sizes))
     return replace(graph, macs=macs, own_macs=own_macs), recheck
 
 
@@ -104,6 +105,7 @@ def prove(model: nn.Module, example: Example, graph: Graph, modes: list[bool]) -
         try:
             probe = precise_probe(model, example, graph, training)
         except Exception as error:
+            raise_if_out_of_memory(error)
             reason = f"the proof cannot run the model on random values: {brief(error)}"
             search.lock(dict.fromkeys(search.open(), reason))
             break

@@ -15,6 +15,8 @@ from torch import nn
 from ..errors import brief, warn
 from ..graph.example import Example
 from ..graph.graph import Graph
+from ..graph.snapshots import guarded
+from ..runtime.devices import raise_if_out_of_memory
 from ..utils import map_tensors
 from .probe import Probe, precise_probe
 
@@ -28,35 +30,54 @@ class _Unchecked(Exception):
 class Recheck:
     """It keeps a copy of the small batch that the model was proven on."""
 
-    def __init__(self, model: nn.Module, example: Example, modes: Sequence[bool]) -> None:
-        self._model, self._modes, self._device = model, modes, _device(model)
+    each_cut = True  # otherwise it serves only once the model's layers have changed
+
+    def __init__(self, model: nn.Module, example: Example, modes: Sequence[bool], each_cut: bool) -> None:
+        self._model, self._modes, self._device, self.each_cut = model, modes, _device(model), each_cut
         self._example: Example | None = replace(example, value=example.copied())
 
     def __getstate__(self) -> dict[str, Any]:
-        """A `forward` function may not pickle."""
-        return vars(self) | ({"_example": None} if self._example and self._example.forward else {})
+        """A `forward` function may not pickle, and the user's data is stored only where every cut needs it."""
+        is_kept = self.each_cut and self._example and not self._example.forward
+        return vars(self) | ({} if is_kept else {"_example": None})
 
     def fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
         """`before` and `after` are masks of the units. What goes with a block is left out."""
+        try:
+            return self._fault(graph, before, after)
+        except _Unchecked as error:
+            warn(
+                f"The model's code reads a width, and this cut could not be proven at its new widths: {error}. "
+                "Make sure that no branch depends on a width, or make a new Pruner for the model as it is now."
+            )
+        return None
+
+    def any_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> str | None:
+        """For a model that has changed, where a proof that cannot run is a fault too."""
+        try:
+            fault = self._fault(graph, before, after)
+        except _Unchecked as error:
+            return str(error)
+        return fault and f"with fewer channels in `{graph.groups[fault[0]].name}`, {fault[1]}"
+
+    def _fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
         going = before & ~after & np.append(graph.widths(after), 0)[graph.group_of].astype(bool)
         if not going.any():
             return None
         graph = graph.at(before)
         graph = replace(graph, units={axis: graph.present(axis, before) for axis in graph.units})
+        probes = (precise_probe(self._model, self._moved(), graph, training) for training in self._modes)
         try:
-            probes = (precise_probe(self._model, self._moved(), graph, training) for training in self._modes)
-            return next(filter(None, (_first_fault(probe, going) for probe in probes)), None)
+            return guarded(self._model, lambda: next(filter(None, (_first_fault(x, going) for x in probes)), None))
+        except _Unchecked:
+            raise
         except Exception as error:
-            why = str(error) if isinstance(error, _Unchecked) else f"it fails on the example with {brief(error)}"
-        warn(
-            f"The model's code reads a width, and this cut could not be proven at its new widths: {why}. "
-            "Make sure that no branch depends on a width, or make a new Pruner for the model as it is now."
-        )
-        return None
+            raise_if_out_of_memory(error)
+            raise _Unchecked(f"it fails on the example with {brief(error)}") from error
 
     def _moved(self) -> Example:
         if self._example is None:
-            raise _Unchecked("a copied pruner has lost its `forward`")
+            raise _Unchecked("a copied pruner has lost its `forward` or its example")
         if (device := _device(self._model)) == self._device:
             return self._example
         return replace(self._example, value=map_tensors(lambda x: x.to(device), self._example.value))

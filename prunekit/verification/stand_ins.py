@@ -25,7 +25,7 @@ DRAWS, LONGEST_POOL = 1_000_003, 1 << 22  # of noise: its period, and the most t
 class Noise:
     def __init__(self, dtype: torch.dtype) -> None:
         # Drawn here, since random operators give constants during a probe.
-        draws = torch.randn(DRAWS, generator=torch.Generator().manual_seed(0)).to(dtype)
+        draws = torch.randn(DRAWS, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
         self.dtype, self._pools = dtype, {draws.device: draws}
 
     def __call__(self, seed: str, shape: Any, device: torch.device) -> Tensor:
