@@ -11,7 +11,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from torch import nn
+from torchvision.models.resnet import Bottleneck, ResNet
 
 import prunekit as pk
 
@@ -36,18 +36,9 @@ def published():
     yield "GPT-2", transformers.GPT2LMHeadModel(transformers.GPT2Config()), tokens
 
 
-class Block(nn.Sequential):
-    def forward(self, x):
-        return x + super().forward(x)
-
-
-def deep(convs):
-    def unit():
-        return nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()
-
-    return nn.Sequential(
-        nn.Conv2d(3, 16, 1), *(Block(*unit(), *unit()) for _ in range(convs // 2)), nn.Conv2d(16, 2, 1)
-    )
+def deep(times):
+    """ResNet-152, with so many times the blocks in each stage."""
+    return ResNet(Bottleneck, [times * blocks for blocks in (3, 8, 36, 3)])
 
 
 def seconds(model, example):
@@ -56,18 +47,18 @@ def seconds(model, example):
     return time.perf_counter() - start
 
 
-def depth(convs):
+def depth(times):
     """In a process of its own, since peak memory only ever rises."""
-    example = torch.randn(2, 3, 16, 16)
-    seconds(deep(2), example)
-    model, before = deep(convs), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    example = torch.randn(2, 3, 32, 32)
+    seconds(torchvision.models.resnet18(), example)
+    model, before = deep(times), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return seconds(model, example), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
 if __name__ == "__main__":
-    for convs in (100, 1000):
+    for times in (1, 3, 10):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print("{:5} convs {:5.1f} s {:5.0f} MiB".format(convs, *pool.apply(depth, [convs])), flush=True)
-    seconds(deep(2), torch.randn(2, 3, 4, 4))  # imports
+            print("{:2} x ResNet-152 {:5.1f} s {:5.0f} MiB".format(times, *pool.apply(depth, [times])), flush=True)
+    seconds(torchvision.models.resnet18(), torch.randn(2, 3, 32, 32))  # imports
     for name, model, example in published():
         print(f"{name:24} {seconds(model, example):4.1f} s", flush=True)
