@@ -153,21 +153,28 @@ def scores_that_differ_by_rank():
         assert_in_step(model)
 
 
-def resume_from_the_first_ranks_state():
+def resumed_within_a_window(from_first_rank, **options):
     model = DistributedDataParallel(build())
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    pruner = train(model, mine(), optimizer=optimizer, steps=range(5))
-    saved = [json.dumps(pruner.state_dict()) if dist.get_rank() == 0 else None]
+    pruner = train(model, mine(), optimizer=optimizer, steps=range(5), **options)
+    saved = [json.dumps(pruner.state_dict()) if dist.get_rank() == 0 or not from_first_rank else None]
     pruner.close()
-    dist.broadcast_object_list(saved)
+    if from_first_rank:
+        dist.broadcast_object_list(saved)
     resumed = pk.load_state_dict(DistributedDataParallel(build()), model.state_dict())
     second = torch.optim.Adam(resumed.parameters(), 0.01)
     second.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-    train(resumed, mine(), optimizer=second, steps=range(5, 11), state=json.loads(saved[0]))
-    unbroken = DistributedDataParallel(build())
-    train(unbroken, mine())
+    assert train(resumed, mine(), optimizer=second, steps=range(5, 11), state=json.loads(saved[0]), **options).done
     assert_in_step(resumed)
-    assert_same(resumed.state_dict(), unbroken.state_dict(), 0.02)  # repair has only the first rank's sums so far
+    return resumed
+
+
+def resume_from_the_first_ranks_state():
+    """That holds all the scores, but only its own share of repair's sums."""
+    resumed_within_a_window(True)
+    for from_first_rank, options in ((True, {"repair": False}), (False, {})):
+        train(unbroken := DistributedDataParallel(build()), mine(), **options)
+        assert_same(resumed_within_a_window(from_first_rank, **options).state_dict(), unbroken.state_dict())
 
 
 def blocks():

@@ -164,7 +164,7 @@ def test_a_folder_that_does_not_fit_is_refused(pruned, tmp_path, file, change, m
 @pytest.mark.parametrize(
     ("fresh", "message"),
     [
-        (lambda: build(tie_word_embeddings=True), "`lm_head.weight` is tied to .* but was saved with other values"),
+        (lambda: build(tie_word_embeddings=True), "is tied to `lm_head.weight` .* saved with other values"),
         (lambda: build(num_attention_heads=8, num_key_value_heads=4, head_dim=4), "config.json has .*head"),
         (lambda: build("smollm3", tie_word_embeddings=False), "config.json has model_type='llama'"),
     ],

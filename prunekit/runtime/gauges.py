@@ -35,9 +35,10 @@ class LeakDetector:
         self._warned = False
 
     def read(self, model: nn.Module) -> dict[str, int]:
+        # Ever smaller tensors leave gaps in glibc's heap, which stay resident until it is asked to give them back.
+        if _MALLOC_TRIM and _resident() > self._lowest.get("resident", math.inf) + _SLACK:
+            _MALLOC_TRIM(0)
         figures = _figures(model)
-        if figures["resident"] > self._lowest.get("resident", math.inf) + _SLACK and _trim_heap():
-            figures = _figures(model)
         for name, value in figures.items():
             self._lowest[name] = min(value, self._lowest.get(name, value))
             self._rises[name] = self._rises.get(name, 0) + 1 if value > self._last.get(name, value) else 0
@@ -50,14 +51,13 @@ class LeakDetector:
         return figures
 
 
-def _trim_heap() -> bool:
-    """Ever smaller tensors leave gaps in glibc's heap, which stay resident until it is asked to give them back."""
-    return bool(_MALLOC_TRIM and _MALLOC_TRIM(0))
+def _resident() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def _figures(model: nn.Module) -> dict[str, int]:
     """The process's resident bytes, and those allocated on the model's accelerators."""
-    found = {"resident": psutil.Process().memory_info().rss}
+    found = {"resident": _resident()}
     if devices := {p.device for p in model.parameters() if p.device.type in ("cuda", "xpu")}:
         found["allocated"] = sum(torch.get_device_module(device).memory_allocated(device) for device in devices)
     return found
