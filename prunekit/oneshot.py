@@ -15,11 +15,10 @@ from .costs.cost import Target
 from .errors import PruneError, brief
 from .graph.example import Example
 from .graph.snapshots import guarded
-from .layers.removed import running_modules
 from .pruner import Pruner
 from .recovery.matching import View, random_probe
 from .recovery.reconstruction import evaluating, prepare
-from .surgery.apply import rederive
+from .surgery.apply import set_values
 from .surgery.journal import Journal, undo_all
 from .surgery.plan import plan_between
 from .utils import map_tensors, progress, stored_tensors, tensors_in, widened
@@ -110,19 +109,12 @@ def _run(
             if reconstructs:
                 reconstruction = prepare(model, graph, recorder.samples)
                 if reconstruction and journal:  # this undo comes last, and takes the rounding out of the others
-                    dense = stored_tensors(reconstruction.dense)
-                    journal.on_undo(partial(_copy_values, stored_tensors(wrappers.model), dense, wrappers.model))
+                    journal.on_undo(partial(set_values, wrappers.model, stored_tensors(reconstruction.dense)))
             pruner.prune()
         if reconstruction:
             reconstruction.run(plan_between(graph, graph.whole(), pruner._submodel.mask), refine)
             reconstruction.align_norms()
             wrappers.ranks.broadcast(stored_tensors(wrappers.model).values())
-
-
-def _copy_values(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor], model: nn.Module) -> None:
-    for key, tensor in tensors.items():
-        tensor.copy_(values[key])
-    rederive(running_modules(model))
 
 
 def _check(batches: Any, loss: Any, refine: Any, options: Mapping[str, Any]) -> None:

@@ -67,7 +67,8 @@ class Pruner:
     """Shrinks a model in place while it trains.
 
     Construction finds the groups of channels that must shrink together and proves each. It changes nothing. The
-    scope opens with `with pruner:` or the first `prune_every`, and hooks exist only inside it.
+    scope opens with `with pruner:` or the first `prune_every`, and the model has hooks only inside it. A global hook
+    notices optimizers from construction until the pruner is closed or dropped.
 
     Args:
         model: The module, with its `torch.compile` and `DistributedDataParallel` wrappers if it has any.
