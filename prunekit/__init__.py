@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .moved import Finder as _Finder
+from .version import __version__ as __version__
 
 sys.meta_path.insert(0, _Finder())
 

@@ -33,25 +33,36 @@ class Inspection:
         self._graph = self._submodel.present
 
     def run(self) -> dict[str, Any]:
-        widths = self._submodel.dense_widths
+        widths, dense, pruner = self._submodel.dense_widths, self._submodel.dense, self._pruner
+        keep = self._submodel.settings.keep
         return {
-            "dense": dict(self._submodel.dense),
-            "groups": [asdict(g) | {"dense_width": w} for g, w in zip(self._pruner.groups, widths, strict=True)],
-            "history": [asdict(event) for event in self._pruner.history],
+            "dense": {**dense, **(keep._event_fields(dense[keep.measure]) if keep else {})},
+            "groups": [asdict(g) | {"dense_width": w} for g, w in zip(pruner.groups, widths, strict=True)],
+            "history": [asdict(event) for event in pruner.history],
+            "steps": pruner._progress.step,
+            "refinement_steps": pruner._refinement_steps,
         }
 
-    def ranking(self) -> dict[str, Any]:
-        """By group: each present unit's score, and the present indices that the next prune takes."""
-        scores = self._scores()
-        removed = {} if self._pruner.done else self._pruner.plan().removed
-        origins = {group.name: group.original_indices for group in self._pruner.groups}
-        return {
-            name: {
-                "scores": values.tolist(),
-                "next": np.flatnonzero(np.isin(origins[name], removed.get(name, []))).tolist(),
-            }
-            for name, values in scores.items()
-        }
+    def settings(self) -> dict[str, Any]:
+        settings = self._submodel.settings
+        others = {"keep": settings.keep and str(settings.keep), "distill": bool(self._pruner._distiller)}
+        return {"model": type(self._model).__name__, **settings.plain(), **others}
+
+    def ranking(self, prune: str | None = None) -> dict[str, Any]:
+        """By group: each unit's score, and the positions of those that the next prune takes or the last one took."""
+        pruner, last = self._pruner, self._pruner._last_ranking
+        if prune not in (None, "last", "next"):
+            raise PruneError(f"prune must be 'last' or 'next', not {prune!r}.")
+        if prune == "last" and not last:
+            raise PruneError("This pruner has not ranked for a prune since it was made or loaded. Prune first.")
+        if last and (prune == "last" or (prune is None and not self._has_new_scores())):
+            scores, origins, removed = last.scores, last.origins, pruner.history[last.prune - 1].removed
+            more = {"prune": last.prune}
+        else:
+            scores, removed, more = self._scores(), {} if pruner.done else pruner.plan().removed, {}
+            origins = self._origins()
+        taken = {name: np.flatnonzero(np.isin(origins[name], removed.get(name, []))) for name in scores}
+        return {name: {"scores": x.tolist(), "next": taken[name].tolist(), **more} for name, x in scores.items()}
 
     def convs(self) -> dict[str, LayerAxis]:
         """The groups that a conv starts, and its output axis."""
@@ -118,6 +129,23 @@ class Inspection:
     def _scores(self) -> dict[str, np.ndarray]:
         return {name: scores.numpy() for name, scores in self._pruner.scores().items()}
 
+    def _origins(self) -> dict[str, np.ndarray]:
+        return {group.name: np.array(group.original_indices) for group in self._pruner.groups}
+
+    def _has_new_scores(self) -> bool:
+        """Scores that need no gradients are new once a step has followed the last prune."""
+        pruner = self._pruner
+        if self._submodel.settings.statistic:
+            return pruner._ranker.inputs() is not None
+        return not pruner.done and pruner._progress.step > pruner.history[-1].step
+
+    def _latest_scores(self) -> dict[str, np.ndarray]:
+        """Of the present units: new ones or, right after a prune, those that it went by."""
+        if not (last := self._pruner._last_ranking) or self._pruner._ranker.inputs() is not None:
+            return self._scores()
+        origins = self._origins()
+        return {name: scores[np.isin(last.origins[name], origins[name])] for name, scores in last.scores.items()}
+
     def _least(self, name: str) -> int:
         return self._graph.groups[self._graph.numbers[name]].least
 
@@ -126,7 +154,7 @@ class Inspection:
 
     def _in_rank_order(self, names: Iterable[str], most: int) -> dict[str, tuple[LayerAxis, list[int], list[int]]]:
         """For some units of each group, from the best to the worst: the conv's first channel of each, and its rank."""
-        scores, convs, chosen = self._scores(), self.convs(), {}
+        scores, convs, chosen = self._latest_scores(), self.convs(), {}
         for name in (name for name in names if name in scores):
             ranks = _spread(len(scores[name]), most)
             units = self._submodel.units(self._graph.numbers[name])[np.argsort(-scores[name], kind="stable")]

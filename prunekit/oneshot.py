@@ -75,9 +75,17 @@ def prune_once(
     if not (batches := list(batches)):
         raise PruneError("prune_once needs at least one batch, for the model or for loss(model, batch).")
     pruner = Pruner(model, None, example, keep=keep, rounds=rounds, **options)
+    score = loss or partial(_output_loss, Example(example, options.get("forward")), torch.Generator().manual_seed(0))
+    prune_at_once(model, pruner, batches, score, bool(loss), refine)
+    return pruner
+
+
+def prune_at_once(
+    model: nn.Module, pruner: Pruner, batches: list[Any], score: Any, is_loss: bool, refine: int | None
+) -> None:
+    """All of a pruner's rounds, and then the reconstruction. It may be opened again afterwards, to distill."""
     journal = pruner._outer_journal = Journal(pruner._wrappers)
     flags = {parameter: (parameter.requires_grad, parameter.grad) for parameter in model.parameters()}
-    score = loss or partial(_output_loss, Example(example, options.get("forward")), torch.Generator().manual_seed(0))
 
     def undo() -> None:
         """Or running the call again, as after Ctrl-C in a notebook, would prune a model that is already smaller."""
@@ -86,16 +94,13 @@ def prune_once(
         for parameter, (trains, gradient) in flags.items():
             parameter.requires_grad, parameter.grad = trains, gradient
 
-    rounds_of = partial(_run, model, pruner, batches, score, bool(loss), options["repair"], refine)
-    guarded(model, rounds_of, undo)
+    guarded(model, partial(_run, model, pruner, batches, score, is_loss, refine), undo)
     journal.forget()
     del pruner._outer_journal
-    return pruner
 
 
-def _run(
-    model: nn.Module, pruner: Pruner, batches: list[Any], score: Any, is_loss: bool, repair: Any, refine: int | None
-) -> None:
+def _run(model: nn.Module, pruner: Pruner, batches: list[Any], score: Any, is_loss: bool, refine: int | None) -> None:
+    repair = pruner._submodel.settings.repair
     wrappers, graph, journal = pruner._wrappers, pruner._submodel.graph, pruner._outer_journal
     recorder, reconstruction = SampleRecorder(wrappers.model), None
     with evaluating(model), pruner:
@@ -114,6 +119,7 @@ def _run(
         if reconstruction:
             reconstruction.run(plan_between(graph, graph.whole(), pruner._submodel.mask), refine)
             reconstruction.align_norms()
+            pruner._refinement_steps = reconstruction.steps
             wrappers.ranks.broadcast(stored_tensors(wrappers.model).values())
 
 

@@ -23,13 +23,14 @@ from .graph.example import Example, Forward
 from .graph.snapshots import guarded
 from .importance.criterion import ScoreInputs
 from .planning.collapse import warn_of_thin_groups
+from .planning.colours import mark_colours
 from .planning.ignoring import open_groups, read_ignored
 from .planning.proven import proven_round, require_proven
 from .planning.reach import require_reachable, warn_if_no_blocks
 from .planning.rounds import NoScoredGroups, Ranking, describe, plan_round, rank
 from .planning.settings import Settings
 from .planning.submodel import SubModel
-from .ranker import NO_SCORES, NOTHING_TO_FIT, Ranker
+from .ranker import NO_SCORES, NOTHING_TO_FIT, LastRanking, Ranker
 from .records import Group, History, PruneEvent
 from .recovery.distiller import Distiller
 from .recovery.features import find_features, kept_after
@@ -84,7 +85,8 @@ class Pruner:
         round_to: Groups that shrink land on a multiple of this many channels. The default depends on their width.
         min_channels: The fewest channels that a group keeps, as a number or as a share such as 0.25, or a mapping from
             group names to either.
-        ignore: Group names, or modules. A module protects what it returns and every group that starts inside it.
+        ignore: Group names, modules or classes of modules to leave whole. A module protects what it returns and every
+            group that starts inside it, so `[nn.Linear]` leaves a VGG only its conv filters to lose.
         window: How many steps before each prune are scored. The others run with no hooks.
         repair: Whether layers that read a removed unit are refitted: None as far as is cheap, True fully, False
             not at all.
@@ -117,6 +119,8 @@ class Pruner:
     _state_is_checked = False
     _in_with_block = False
     _outer_journal: Journal | None = None  # prune_once's, which can undo all its rounds
+    _last_ranking: LastRanking | None = None
+    _refinement_steps = 0  # that prune_once took
 
     def __init__(
         self,
@@ -131,7 +135,7 @@ class Pruner:
         allocation: str = "global",
         round_to: int | None = None,
         min_channels: float | Mapping[str, float] = 1,
-        ignore: Iterable[nn.Module | str] = (),
+        ignore: Iterable[nn.Module | type[nn.Module] | str] = (),
         window: int = 8,
         repair: bool | None = None,
         followers: Sequence[Any] = (),
@@ -177,6 +181,7 @@ class Pruner:
         ignored = read_ignored(model, ignore)
         watched = {entry.module for entry in ignored if entry.module is not None}
         graph, self._recheck = analyse(model, example, watched, ranks, blocks)
+        graph = mark_colours(model, graph)
         if blocks:
             warn_if_no_blocks(graph)
         space = None
@@ -228,7 +233,7 @@ class Pruner:
     def prune_every(self, n: int) -> PruneEvent | None:
         """Count one optimizer step, and prune on calls n, 2n and so on. Call it after each step.
 
-        A prune that has no finite scores yet waits for the next step. Once the pruner is `done`, this does nothing.
+        A prune that has no finite scores yet waits for the next step. Once the pruner is `done`, this only counts.
 
         Args:
             n: How many steps lie between two prunes.
@@ -254,6 +259,7 @@ class Pruner:
         if self._distiller:
             self._distiller.end_step()
         if self.done:
+            self._progress = replace(self._progress, step=self._progress.step + 1)  # for the report
             return None
         try:
             self._check_new_state()
@@ -442,7 +448,7 @@ class Pruner:
         self._calibrator.detach()
         self._distiller = distiller or self._distiller
         was_open = self._progress.phase.is_open
-        self._submodel, self._progress, self._calibrator = submodel, progress, calibrator
+        self._submodel, self._progress, self._calibrator, self._last_ranking = submodel, progress, calibrator, None
         self._move_to(progress.opened(self.done) if was_open else progress)
 
     def close(self) -> None:
@@ -614,6 +620,7 @@ class Pruner:
     def _apply(self, plan: Plan, ranking: Ranking, start: float, is_round: bool) -> PruneEvent:
         model, after = self._wrappers.model, self._submodel.after(plan, self._wrappers.ranks)
         event = describe(self._submodel, plan, after, ranking, self._progress.step)
+        last_ranking = LastRanking.of(self._submodel, ranking, len(self._progress.history) + 1)
         self._calibrator.detach()
         optimizers = self._stepping.to_shrink(tensors := self._touchable(plan))
         for each in self._models:
@@ -641,6 +648,8 @@ class Pruner:
                     journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))
                 journal.assign(self, "_submodel", after)
                 journal.assign(self, "_progress", self._progress.pruned(event, is_round, after.done))
+                if ranking.scores:
+                    journal.assign(self, "_last_ranking", last_ranking)
                 self._calibrator.clear()
                 announce(tensors)
         del statistics, recent

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import nn
 
 from .calibration.calibrator import Calibrator
@@ -22,6 +23,19 @@ NOTHING_TO_FIT = (
     "repair=True fits from the model's inputs, and no finite ones were seen since the last prune. Run the model inside "
     "`with pruner.scoring():` first (with backward passes, if it is compiled), or pass repair=False."
 )
+
+
+class LastRanking(NamedTuple):
+    """What the last round went by, for the plots."""
+
+    prune: int  # its place in the history, from 1
+    scores: dict[str, np.ndarray]
+    origins: dict[str, np.ndarray]  # the original index of each unit that was scored
+
+    @classmethod
+    def of(cls, submodel: SubModel, ranking: Ranking, prune: int) -> "LastRanking":
+        scores = {submodel.name(number): values for number, values in ranking.scores.items()}
+        return cls(prune, scores, {submodel.name(n): submodel.origins[submodel.units(n)] for n in ranking.scores})
 
 
 class Ranker(NamedTuple):

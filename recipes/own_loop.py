@@ -1,4 +1,4 @@
-"""Train a VGG on scikit-learn's digits, and remove its least useful filter every 30 steps.
+"""Train a VGG on scikit-learn's digits, and remove its least useful conv filter every 30 steps.
 
 The loop is an ordinary one. The optimizer keeps its momentum, and no tensor leaves its device.
 """
@@ -21,7 +21,8 @@ def vgg() -> nn.Module:
 
     first = *conv(1, 16), *conv(16, 16), nn.MaxPool2d(2)
     second = *conv(16, 32), *conv(32, 32), nn.MaxPool2d(2)
-    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(32 * 2 * 2, 10))
+    classifier = nn.Flatten(), nn.Linear(32 * 2 * 2, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*first, *second, *classifier)
 
 
 torch.manual_seed(0)
@@ -37,7 +38,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_de
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(loader))
 dense = pk.count(model, train_x[:1])
 
-with pk.Pruner(model, optimizer, train_x[:2]) as pruner:
+# Without `ignore`, the classifier's hidden neurons would go first.
+with pk.Pruner(model, optimizer, train_x[:2], ignore=[nn.Linear]) as pruner:
     for _ in range(EPOCHS):
         for x, y in loader:
             optimizer.zero_grad()

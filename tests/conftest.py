@@ -11,3 +11,10 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def quick_reports(monkeypatch):
+    """A run of the command line draws no figures and times its models briefly, which saves it most of its time."""
+    monkeypatch.setattr("prunekit.reporting.page._figures", lambda *_: ())
+    monkeypatch.setattr("prunekit.cli.measuring.TIMING_SECONDS", 0)

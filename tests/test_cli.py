@@ -12,18 +12,20 @@ import published_resnet
 import pytest
 import torch
 import torchvision
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_digits
 from support import assert_same, torchrun
 
 import prunekit as pk
-from prunekit.cli import checkpoints, datasets, models, networks, output
+from prunekit.cli import checkpoints, datasets, models, networks, output, ownership
 from prunekit.cli.config import parse_keep
 from prunekit.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 SMALL = "--model resnet20 --width 0.25 --epochs 2 --prune-epochs 1 --finetune-epochs 1 --rounds 4 --device cpu"
 TINY = "--model vgg11 --width 0.01 --epochs 0.2 --prune-epochs 0.4 --finetune-epochs 0.1 --rounds 2 --keep 80%"
+
+pytestmark = pytest.mark.usefixtures("quick_reports")
 
 
 def run(out, settings=SMALL, *more):
@@ -80,6 +82,36 @@ def test_a_run_is_not_overwritten_unasked(finished, capsys):
     assert {path: path.read_bytes() for path in finished.iterdir()} == before
 
 
+def test_overwriting_removes_only_what_a_run_wrote(finished, tmp_path, capsys):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    torch.save({"version": 1, "model": {}}, tmp_path / "checkpoint.pt")
+    mine = {name: (tmp_path / name).read_bytes() for name in ("checkpoint.pt",)}
+    assert run(tmp_path, TINY, "--overwrite") == 0 and not (tmp_path / "model.onnx").exists()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+    for name in ("model.onnx", "model.safetensors", "dense.pt", "report.html", "report.json"):
+        mine[name] = b'{"my": "own"}'
+        (tmp_path / name).write_bytes(mine[name])
+        assert run(tmp_path, TINY, "--overwrite", "--onnx") == 1
+        assert f"{name} was not written by" in capsys.readouterr().err
+        assert all((tmp_path / each).read_bytes() == content for each, content in mine.items())
+        (tmp_path / name).unlink()
+        del mine[name]
+
+
+def test_a_folder_of_release_1_can_be_overwritten(tmp_path):
+    shutil.copy(ROOT / "tests/samples/report-v1.json", tmp_path / "report.json")
+    torch.save({"weight": torch.ones(1)}, tmp_path / "dense.pt")
+    save_file({"weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    assert run(tmp_path, TINY, "--overwrite") == 0 and len(load_file(tmp_path / "model.safetensors")) > 1
+
+
+def test_it_runs_from_a_clone_that_is_not_installed():
+    code = "import importlib.metadata as m, runpy; m.version = lambda name: m.distribution('not installed')\n"
+    code += "runpy.run_module('prunekit', None, '__main__')"
+    printed = subprocess.run([sys.executable, "-c", code, "--version"], cwd=ROOT, capture_output=True, text=True)
+    assert printed.stdout.strip() == pk.__version__
+
+
 def test_weights_start_a_run(finished, tmp_path):
     settings = "--model resnet20 --width 0.25 --prune-epochs 0.2 --finetune-epochs 0 --rounds 2 --device cpu"
     assert run(tmp_path, settings, "--weights", finished / "model.safetensors") == 0
@@ -122,20 +154,20 @@ def test_killed_runs_resume_bit_identically(finished, tmp_path):
 
 
 def saved_step(folder):
-    path = folder / output.CHECKPOINT
+    path = folder / ownership.CHECKPOINT
     return torch.load(path, weights_only=True)["step"] if path.exists() else 0
 
 
 def test_stored_formats_of_version_1_still_open(tmp_path, capsys):
     """The checkpoint was saved after the first prune of the TINY run, and the report at its end."""
-    shutil.copy(ROOT / "tests/samples/checkpoint-v1.pt", tmp_path / output.CHECKPOINT)
-    saved = torch.load(tmp_path / output.CHECKPOINT, weights_only=True)
-    torch.save(saved | {"version": checkpoints.VERSION + 1}, tmp_path / output.CHECKPOINT)
+    shutil.copy(ROOT / "tests/samples/checkpoint-v1.pt", tmp_path / ownership.CHECKPOINT)
+    saved = torch.load(tmp_path / ownership.CHECKPOINT, weights_only=True)
+    torch.save(saved | {"version": checkpoints.VERSION + 1}, tmp_path / ownership.CHECKPOINT)
     assert run(tmp_path, TINY, "--resume") == 1 and "format version" in capsys.readouterr().err
-    torch.save(saved, tmp_path / output.CHECKPOINT)
+    torch.save(saved, tmp_path / ownership.CHECKPOINT)
     assert run(tmp_path, TINY, "--resume") == 0
     assert report_in(tmp_path)["history"][0].items() >= saved["pruner"]["progress"]["history"][0].items()
-    shutil.copy(ROOT / "tests/samples/report-v1.json", tmp_path / output.REPORT)
+    shutil.copy(ROOT / "tests/samples/report-v1.json", tmp_path / ownership.REPORT)
     assert run(tmp_path, TINY, "--resume") == 0 and "already finished" in capsys.readouterr().out
 
 
@@ -197,6 +229,11 @@ def test_keep(text, target):
         ("--weights absent.pt", "absent.pt"),
         ("--device abacus", "--device cpu"),
         ("--epochs nan", "not a number"),
+        ("--refine 5", "--prune-epochs 0"),
+        ("--splits a,b", "is a named set"),
+        ("--ignore Conv", "which is not a group"),
+        ("--distill --no-distill", "not allowed with"),
+        ("--min-channels 0.9", "least that can be reached"),
     ],
 )
 def test_bad_arguments_are_named_and_write_nothing(arguments, words, tmp_path, capsys):
@@ -241,6 +278,7 @@ def test_the_page_stands_alone(finished):
     page = (finished / "report.html").read_text("utf-8")
     assert page.count('src="data:image/png;base64,') == 8 and "Not drawn" not in page and "http:" not in page
     assert f"{report_in(finished)['pruned']['macs']:,}" in page
+    assert "on 359 held-out images" in page and "46 more steps (2 epochs) than the dense one, which had 44" in page
 
 
 def test_the_cifar_settings_run(tmp_path):

@@ -3,6 +3,8 @@
 import gzip
 import struct
 import tarfile
+import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from PIL import Image
 
 import prunekit as pk
 from prunekit.cli import datasets, folders
+from prunekit.cli.batches import Batches
 
 
 def picture(path, mode="RGB", size=(12, 9), colour=(200, 10, 10)):
@@ -22,9 +25,7 @@ def contents(split):
     return split.batch(torch.arange(len(split)))
 
 
-@pytest.mark.parametrize("cached", [True, False])
-def test_a_messy_folder_with_no_validation_split(tmp_path, monkeypatch, cached):
-    monkeypatch.setattr(folders, "CACHED_BYTES", cached * 2**30)
+def test_a_messy_folder_with_no_validation_split(tmp_path):
     for name, colour in (("train", (255, 255, 255)), ("vélo [2]", (0, 0, 0))):
         kinds = {"a.JPG": "RGB", "b.png": "RGBA", "c.jpeg": "L", "deep/d.gif": "P", "e.jpg": "CMYK"}
         for number, (file, mode) in enumerate(kinds.items()):
@@ -34,7 +35,7 @@ def test_a_messy_folder_with_no_validation_split(tmp_path, monkeypatch, cached):
         picture(tmp_path / name / ".ipynb_checkpoints" / "a-checkpoint.png")
         for clutter in (".DS_Store", "._a.JPG", "Thumbs.db"):
             (tmp_path / name / clutter).write_bytes(b"\0")
-    Image.fromarray(np.full((4, 4), 200, np.uint16)).save(tmp_path / "vélo [2]" / "sixteen_bits.png")
+    Image.fromarray(np.full((4, 4), 65000, np.uint16)).save(tmp_path / "train" / "sixteen_bits.png")
     picture(tmp_path / ".ipynb_checkpoints" / "x.png")
     (tmp_path / ".DS_Store").write_bytes(b"\0")
 
@@ -54,6 +55,134 @@ def test_a_validation_folder_keeps_the_training_labels(tmp_path):
     picture(tmp_path / "val/d/1.png")
     with pytest.raises(pk.PruneError, match="lacks: d"):
         folders.load(tmp_path, 4)
+
+
+def tree(root, text):
+    """Each word is a folder that holds two pictures. Braces stand for the classes cat and dog."""
+    for word in text.split():
+        for folder in {word.format(label) for label in ("cat", "dog")}:
+            picture(root / folder / "1.png")
+            picture(root / folder / "2.png")
+    return root
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("layout", "splits", "held_out"),
+    [
+        ("training_set/{} test_set/{}", None, "test_set"),
+        ("TrainData/{} ValData/{}", None, "ValData"),
+        ("seg_train/seg_train/{} seg_test/seg_test/{}", None, "seg_test/seg_test"),
+        ("photos/train/{} photos/test/{}", None, "photos/test"),
+        ("training_set/{} pruefung/{}", None, "pruefung"),
+        ("lernen/{} pruefen/{}", "lernen,pruefen", "pruefen"),
+        ("lernen/{} pruefen/{}", "lernen", None),
+        ("photos/{}", None, None),
+        ("{}/2020 {}/2021", "none", None),
+        ("{}/images", None, None),
+    ],
+)
+def test_splits_are_found(tmp_path, layout, splits, held_out):
+    data = folders.load(tree(tmp_path, layout), 4, splits)
+    assert data.classes == ["cat", "dog"] and data.held_out_from.startswith("a fifth") == (held_out is None)
+    assert held_out is None or data.held_out.images.root == tmp_path / held_out
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("layout", ["trains/steam trains/diesel cars", "bullet_train test_tube cat dog", "train valve"])
+def test_classes_with_the_names_of_splits_stay_classes(tmp_path, layout):
+    assert folders.load(tree(tmp_path, layout), 4).classes == sorted({word.split("/")[0] for word in layout.split()})
+
+
+@pytest.mark.parametrize(
+    ("layout", "splits", "words"),
+    [
+        ("lernen/{} pruefen/{}", None, "Cannot tell.*--splits TRAIN,TEST.*--splits none"),
+        ("{}/train {}/test", None, "Cannot tell"),
+        ("train test", None, "Cannot tell"),
+        ("train_a/{} train_b/{} test/{}", None, "Cannot tell"),
+        ("lernen/{} pruefen/{}", "lernen,prufen", "Did you mean 'pruefen'"),
+        ("lernen/{} pruefen/{}", "lernen,./lernen", "one other"),
+    ],
+)
+def test_splits_that_cannot_be_told_are_refused(tmp_path, layout, splits, words):
+    with pytest.raises(pk.PruneError, match=words):
+        folders.load(tree(tmp_path, layout), 4, splits)
+
+
+@pytest.mark.parametrize(
+    ("layout", "words"),
+    [
+        ("training_set/{} test_set", "leaving out test_set"),
+        ("train/{} car", "leaving out car"),
+        ("{} .", "in no class"),
+    ],
+)
+def test_images_that_are_not_used_are_named(tmp_path, layout, words):
+    with pytest.warns(pk.PruneWarning, match=words):
+        assert folders.load(tree(tmp_path, layout), 4).classes == ["cat", "dog"]
+
+
+def deep_colour_png(path, value):
+    """Pillow cannot write 16 bits a colour."""
+
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header, row = struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"\0" + struct.pack(">3H", value, value, value)
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(row)) + chunk(b"IEND", b"")
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "pixel"),
+    [
+        ("twelve.png", np.uint16(4095)),
+        ("fourteen.tif", np.uint16(16383)),
+        ("unit.tif", np.float32(0.9)),
+        ("large.tif", np.int32(10**6)),
+        ("signed.tif", np.int32(-1000)),
+        ("colour.png", 4095),
+    ],
+)
+def test_an_image_that_would_turn_black_is_refused(tmp_path, name, pixel):
+    path = tree(tmp_path, "{}") / "dog" / name
+    deep_colour_png(path, pixel) if type(pixel) is int else Image.fromarray(np.full((4, 4), pixel)).save(path)
+    with pytest.raises(pk.PruneError, match=rf"{name} has more than 8 bits"):
+        folders.load(tmp_path, 4)
+
+
+def test_sixteen_full_bits_equal_eight(tmp_path):
+    picture(tree(tmp_path, "{}") / "dog/3.png", colour=(128,) * 3)
+    deep_colour_png(tmp_path / "dog/4.png", 128 * 257)
+    Image.fromarray(np.full((4, 4), 128 * 257, np.uint16)).save(tmp_path / "dog/5.png")
+    assert folders.load(tmp_path, 4).train.images[torch.arange(4, 7)].unique().tolist() == [128]
+
+
+def test_workers_give_the_same_batches_and_the_same_error(tmp_path):
+    for number in range(12):
+        picture(tmp_path / str(number % 2) / f"{number}.png", colour=(20 * number, 0, 0))
+    data, state = folders.load(tmp_path, 16), torch.get_rng_state()
+    alone, shared = (Batches(data, 4, 16, ([0.0], [1.0]), torch.device("cpu"), 0, workers=n) for n in (0, 2))
+    expected = list(alone.training_batches(range(6)))[3:]
+    torch.testing.assert_close(list(shared.training_batches(range(3, 6))), expected, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    (tmp_path / "1/3.png").write_bytes(b"")
+    with pytest.raises(pk.PruneError, match=r"^Cannot read the image .*3\.png"):
+        folders.check(data, workers=2)
+
+
+def test_a_folder_holds_no_pixels(tmp_path):
+    for number in range(400):
+        picture(tmp_path / str(number % 2) / f"{number}.png")
+    folders.load(tmp_path, 64)  # for the imports
+    before = pk.memory.census()
+    tracemalloc.start()
+    data = folders.load(tmp_path, 64)
+    held = tracemalloc.get_traced_memory()[0] + (pk.memory.census() - before).bytes()
+    tracemalloc.stop()
+    assert len(data.train) == 320 and held < 400 * 3 * 64 * 64 / 10
 
 
 @pytest.mark.parametrize("kept", [0, 10, -40])

@@ -28,7 +28,8 @@ def build():
 
 
 @pytest.mark.parametrize("value", PUBLIC, ids=PUBLIC.get)
-def test_a_docstring_is_whole_and_its_example_runs(value):
+def test_a_docstring_is_whole_and_its_example_runs(value, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text, signature = inspect.getdoc(value), inspect.signature(value)
     arguments = re.search(r"^Args:\n(.*?)(?:\n\n|\Z)", text, re.S | re.M)
     described = re.findall(r"^    \**(\w+): ", arguments[1], re.M) if arguments else []

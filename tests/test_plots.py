@@ -71,6 +71,77 @@ def test_the_ranking_marks_what_the_next_prune_takes():
     assert sorted(go) == pytest.approx(sorted(x for scores in pruner.prune().scores.values() for x in scores))
 
 
+@pytest.mark.parametrize("score", ["taylor", "l2"])
+def test_right_after_a_prune_the_ranking_is_the_one_that_it_used(score):
+    pruner = scored(Residual(), score=score)
+    used, event = pruner.scores(), pruner.prune()
+    ax = plots.ranking(pruner)
+    kept, removed = (points.get_offsets()[:, 0] for points in ax.collections)
+    assert sorted([*kept, *removed]) == pytest.approx(sorted(torch.cat(list(used.values())).tolist()))
+    assert sorted(removed) == pytest.approx(sorted(x for scores in event.scores.values() for x in scores))
+    assert ax.get_legend().get_texts()[1].get_text() == f"removed in prune 2 ({len(removed)})"
+    name = next(iter(event.removed))
+    assert len(plots.layer_scores(pruner, name).collections[1].get_offsets()) == len(event.removed[name])
+    assert len(plots.kernels(pruner, "stem.0").images) == event.widths["stem.0"]
+
+
+def test_new_scores_replace_the_last_ranking_unless_it_is_asked_for():
+    pruner = scored(Residual())
+    labels = [plots.ranking(pruner, prune=x).get_legend().get_texts()[0].get_text() for x in (None, "next", "last")]
+    assert labels == ["stays", "stays", "kept"]
+
+
+def test_a_small_change_fills_the_history_plot():
+    pruner = pk.Pruner(chain(64, 64), None, images(), score="l2")
+    pruner.prune(), pruner.prune()
+    ax = plots.history(pruner)
+    drop = 1 - min(line.get_ydata()[-1] for line in ax.lines[:2])
+    assert drop < 0.05 and drop > 0.6 * np.ptp(ax.get_ylim())
+
+
+def test_the_report_of_a_loop(tmp_path):
+    model = chain(12)
+    dense, optimizer = pk.count(model, images()), sgd(model)
+    with pk.Pruner(model, optimizer, images(), keep=pk.Macs(0.5)) as pruner:
+        for step in range(11):
+            train_step(model, optimizer, step)
+            pruner.prune_every(2)
+    results = {HOSTILE: (torch.tensor(0.75), 0.5)}
+    path = pk.write_report(
+        pruner, tmp_path / "run.html", results, test_size=1234, metrics={"loss": {1: 2}}, title=HOSTILE
+    )
+    html = path.read_text("utf-8")
+    assert html.count("data:image/png") == 5 and "Not drawn" not in html and "<b>" not in html
+    assert all(f">{x}<" in html for x in (f"{dense.macs:,}", f"{pk.count(model, images()).macs:,}", "-0.25"))
+    assert "1,234 examples" in html and "trained for 11 more steps" in html and not pyplot.get_fignums()
+    assert "trained for 500 more" in pk.write_report(pruner, path, extra_steps=500).read_text("utf-8")
+
+
+def test_the_report_of_prune_once_counts_its_refinement(tmp_path):
+    pruner = pk.prune_once(chain(12), images(), [images(64)] * 2, keep=pk.Macs(0.5), rounds=1, refine=3)
+    html = pk.write_report(pruner, tmp_path / "once.html").read_text("utf-8")
+    assert "no more steps" in html and "for 3 steps" in html
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        ("model.pt", {}, "is an HTML file"),
+        ("absent/a.html", {}, "Cannot write"),
+        ("a.html", {"results": {"accuracy": (1, 1)}}, "Pass test_size"),
+        ("a.html", {"results": {"accuracy": 1}, "test_size": 9}, r"\(dense, pruned\)"),
+        ("a.html", {"extra_steps": -1}, "extra_steps must"),
+        ("a.html", {"metrics": [1]}, "Cannot read metrics"),
+    ],
+)
+def test_a_bad_report_writes_nothing(name, options, words, tmp_path):
+    pruner = pk.Pruner(chain(4), None, images())
+    pruner.remove("0", [0])
+    with pytest.raises(pk.PruneError, match=words):
+        pk.write_report(pruner, tmp_path / name, **options)
+    assert not list(tmp_path.iterdir())
+
+
 def test_kernels_and_feature_maps_are_in_rank_order():
     model, x = nn.Sequential(nn.Conv2d(1, 5, 3), nn.Flatten(), nn.Linear(80, 2)), images(2, 1)
     pruner = pk.Pruner(model, None, x, score=lambda group: torch.tensor([3, 5, 1, 4, 2]))
@@ -146,6 +217,8 @@ def test_names_stay_text():
     ("draw", "words"),
     [
         (lambda pruner: plots.ranking(pruner), r"no scores.*scoring\(\)"),
+        (lambda pruner: plots.ranking(pruner, prune="last"), "Prune first"),
+        (lambda pruner: pk.write_report(pruner, "unwritten.html"), "Nothing has been pruned"),
         (lambda pruner: plots.history(pruner), "Nothing has been pruned"),
         (lambda pruner: plots.score_check(pruner), "needs `loss`"),
         (lambda pruner: plots.kernels(pruner, "stem"), "Did you mean 'stem.0'"),

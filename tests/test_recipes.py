@@ -29,6 +29,7 @@ def printed_by(recipe):
 def test_own_loop():
     printed = printed_by("own_loop.py")
     assert printed.count("removed") == 30 and float(printed.split()[-1].rstrip("%")) > 95
+    assert set(re.findall(r"removed {'(\d+)'", printed)) <= {"0", "3", "7", "10"}  # the convs
 
 
 def test_the_leak_is_found():

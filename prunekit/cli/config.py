@@ -3,7 +3,7 @@
 import argparse
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,9 @@ from . import datasets, networks
 _TARGETS = TARGETS | {"parameters": Params}
 _SUFFIXES = {"": 1, "%": 0.01, "k": 1e3, "m": 1e6, "g": 1e9}
 # Where a run writes, and whether it goes on, have no bearing on its result.
-_INCIDENTAL = ("out", "resume", "overwrite", "device", "onnx")
+_INCIDENTAL = ("out", "resume", "overwrite", "device", "onnx", "workers")
+# Their defaults depend on whether the model is trained.
+_SCHEDULE = ("epochs", "prune_epochs", "finetune_epochs", "lr", "finetune_lr", "distill")
 
 
 class Config(argparse.Namespace):
@@ -27,13 +29,11 @@ class Config(argparse.Namespace):
 
     @classmethod
     def from_arguments(cls, given: dict[str, Any]) -> "Config":
-        """Fill in the defaults that depend on other settings."""
-
-        def default(name: str, value: Any) -> None:
-            given[name] = value if given[name] is None else given[name]
-
-        has_tag = "." in given["model"] and ":" not in given["model"]  # a timm tag names its weights
-        default("pretrained", has_tag and not given["weights"])
+        """Checked against one another. The schedule's defaults are left to `complete`."""
+        if given["pretrained"] is None:  # a timm tag names its weights
+            given["pretrained"] = "." in given["model"] and ":" not in given["model"] and not given["weights"]
+        if given["distill"] == given.pop("no_distill"):
+            given["distill"] = None
         if given["weights_key"] and not given["weights"]:
             raise PruneError("--weights-key names an entry of a checkpoint, so pass that as --weights FILE.")
         if (given["mean"] is None) != (given["std"] is None):
@@ -46,13 +46,28 @@ class Config(argparse.Namespace):
             if not isinstance(given["keep"], Latency):
                 raise PruneError("--runtime says where time is measured, so pass a target such as --keep latency=0.6.")
             given["keep"] = replace(given["keep"], runtime=given["runtime"])
-        scale = 4 if given["data"] == "digits" else 1
-        default("epochs", 0 if given["weights"] else scale * (2 if given["pretrained"] else 6))
-        default("prune_epochs", scale)
-        default("finetune_epochs", scale * 3)
-        default("lr", 1e-3 if given["optimizer"] == "adamw" else 0.02 if given["pretrained"] else 0.1)
-        default("finetune_lr", given["lr"] * 0.3)
         return cls(**given)
+
+    def follow(self, saved: Mapping[str, Any]) -> None:
+        """A resumed run keeps its schedule, whatever the defaults are now."""
+        for name in _SCHEDULE:
+            self._default(name, saved.get(name))
+
+    def complete(self, trained: bool) -> None:
+        """A trained model is pruned at once and reconstructed, and then distilled at a low rate."""
+        scale = 4 if self.data == "digits" else 1
+        self._default("epochs", 0 if trained else scale * (2 if self.pretrained else 6))
+        self._default("prune_epochs", 0 if trained or self.refine is not None else scale)
+        self._default("finetune_epochs", scale * 3)
+        self._default("lr", 1e-3 if self.optimizer == "adamw" else 0.02 if trained or self.pretrained else 0.1)
+        self._default("finetune_lr", self.lr * 0.3)
+        self._default("distill", trained)
+        if self.refine is not None and (self.prune_epochs or self.repair is False):
+            raise PruneError("--refine follows a prune with --prune-epochs 0, and needs repair. Leave out one of them.")
+
+    def _default(self, name: str, value: Any) -> None:
+        if getattr(self, name) is None:
+            setattr(self, name, value)
 
     def plain(self) -> dict[str, Any]:
         settings = {name: value for name, value in vars(self).items() if name not in _INCIDENTAL}
@@ -107,7 +122,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     positive, count = at_least(0, strictly=True), at_least(1, int)
     add = parser.add_argument_group("model").add_argument
     names = ", ".join(networks.NAMES)
-    add("--model", default="resnet20", help=f"{names}, a torchvision or timm name, or module:factory (resnet20)")
+    add(
+        "--model",
+        default="resnet20",
+        help=f"{names}, a torchvision or timm name, module:factory or file.py:factory (resnet20)",
+    )
     add("--width", type=positive, default=1.0, help="width multiplier of the small-image models (1)")
     add("--pretrained", action=argparse.BooleanOptionalAction, help="start from published weights (for a timm tag)")
     add("--weights", type=_path, metavar="FILE", help="start from a checkpoint, from torch.save or safetensors")
@@ -116,6 +135,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
     add("--data", default="digits", help=f"{', '.join(datasets.NAMES)}, or a folder of class folders (digits)")
     add("--data-dir", type=_path, metavar="DIR", help="where the files of a named set are (download them)")
+    add(
+        "--splits",
+        metavar="TRAIN,TEST",
+        help="the folders in --data to train and evaluate on, or none (by their names)",
+    )
+    add("--workers", type=at_least(0, int), help="processes that decode a folder's images (one a core, up to 8)")
     add("--size", type=count, help="resize images to this many pixels a side")
     add("--mean", type=_numbers(at_least(0)), metavar="R,G,B", help="of pixels from 0 to 1 (the model's or the data's)")
     add("--std", type=_numbers(positive), metavar="R,G,B", help="what they are then divided by")
@@ -130,20 +155,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allocation", choices=["global", "uniform"], default="global", help="(global)")
     add("--round-to", type=count, help="make widths a multiple of this (by each group's width)")
     add("--min-channels", type=_floor, default=1, help="the narrowest width, in channels or as a share (1)")
+    add(
+        "--ignore",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="groups, modules or layer types to leave whole, as Linear",
+    )
     add("--blocks", action="store_true", help="whole residual blocks may go too, which saves the most time")
     add("--runtime", choices=list(STOPWATCHES), default="torch", help="where --keep latency=... is measured (torch)")
     add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")
+    add("--calibration", type=count, default=1024, metavar="N", help="images to prune at once from (%(default)s)")
+    add("--refine", type=at_least(0, int), metavar="STEPS", help="of reconstruction after that (32 to 900, by size)")
 
-    add = parser.add_argument_group("training").add_argument
-    add("--epochs", type=at_least(0), help="before pruning (6; 2 if pretrained; 0 with --weights; all x4 for digits)")
-    add("--prune-epochs", type=positive, help="while pruning (1)")
+    add = (training := parser.add_argument_group("training")).add_argument
+    add("--epochs", type=at_least(0), help="before pruning (0 if trained; 2 if pretrained; else 6; all x4 for digits)")
+    add(
+        "--prune-epochs",
+        type=at_least(0),
+        help="while pruning; 0 prunes at once and reconstructs (0 if trained, else 1)",
+    )
     add("--finetune-epochs", type=at_least(0), help="after pruning (3)")
     add("--batch-size", type=at_least(2, int), default=64, help="(64)")
     add("--optimizer", choices=["sgd", "adamw"], default="sgd", help="(sgd)")
-    add("--lr", type=positive, help="peak rate before pruning (0.1; 0.02 if pretrained; 0.001 for adamw)")
+    add("--lr", type=positive, help="peak rate before pruning (0.1; 0.02 if trained or pretrained; 0.001 for adamw)")
     add("--finetune-lr", type=positive, help="peak rate while and after pruning (0.3 x --lr)")
     add("--weight-decay", type=at_least(0), default=5e-4, help="(0.0005)")
-    add("--distill", action="store_true", help="while and after pruning, also learn from the dense model")
+    either = training.add_mutually_exclusive_group().add_argument
+    either(
+        "--distill", action="store_true", help="while and after pruning, learn from the dense model too (if trained)"
+    )
+    either("--no-distill", action="store_true", help="learn from the labels alone")
     add("--seed", type=at_least(0, int), default=0, help="(0)")
     add("--device", help="such as cpu or cuda:1 (the accelerator, if there is one)")
 

@@ -42,7 +42,8 @@ def load(name: str, folder: Path | None) -> Data:
 def _digits() -> Data:
     digits = require("sklearn.datasets").load_digits()
     images = torch.tensor(digits.images * 255 / 16).round().byte()[:, None]
-    return Data(*Split.whole(images, torch.tensor(digits.target)).hold_out(0.2), _DIGITS, mirrors=False)
+    splits = Split.whole(images, torch.tensor(digits.target)).hold_out(0.2)
+    return Data(*splits, _DIGITS, mirrors=False, held_out_from="a fifth of the digits")
 
 
 def _mnist(name: str, folder: Path | None) -> Data:

@@ -1,108 +1,79 @@
 """A folder of class folders, as people really keep them."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
+import hashlib
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
-from ..errors import PruneError, brief, some, warn
-from ..utils import require
+from ..errors import PruneError, some, warn
 from .data import Data, Split
-
-CACHED_BYTES, MOST_PIXELS, DEEPEST_FOLDER = 4 << 30, 80_000_000, 32
-_HELD_OUT = ("val", "valid", "validation", "test", "testing")
-_TRAINING = ("train", "training")
-_PICTURES = set(".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif".split())
-_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+from .images import ImageFiles
+from .splits import entries, files_in, find_splits, is_picture
 
 
-def load(root: Path, size: int) -> Data:
-    """Either root/CLASS/..., or root/train/CLASS/... with an optional val or test beside it."""
-    parts = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
-    training = next((parts[name] for name in _TRAINING if name in parts), None)
-    # "train" may also be a class, among cars and boats. Then it holds pictures, not class folders.
-    if not (training and _classes(training)):
-        training, parts = root, {}
-    pictures = _classes(training)
-    if len(pictures) < 2:
+def load(root: Path, size: int, splits: str | None = None) -> Data:
+    """Listed, and then read once."""
+    check(data := find(root, size, splits))
+    return data
+
+
+def find(root: Path, size: int, splits: str | None = None) -> Data:
+    """Either root/CLASS/..., or a folder of that kind for each split. No image is opened."""
+    training, held = find_splits(root, splits)
+    files, counts = _listed(training, size)
+    if len(counts) < 2:
         raise PruneError(f"{training} needs at least two class folders with images, as in {training}/cats/1.jpg.")
-    classes = sorted(pictures)
-    everything = _split(pictures, classes, size)
-    for folder in (parts[name] for name in _HELD_OUT if name in parts):
-        held = _classes(folder)
-        if unknown := held.keys() - pictures.keys():
-            raise PruneError(
-                f"{folder} has classes that {training} lacks: {some(sorted(unknown))}. Rename or remove them."
-            )
-        if held:
-            return Data(everything, _split(held, classes, size), classes, mirrors=True)
-        warn(f"{folder} has no class folders with images, so it is not used.")
-    return Data(*everything.hold_out(0.2), classes, mirrors=True)
+    classes = list(counts)
+    everything = _split(files, counts, classes)
+    if held is None:
+        return Data(*everything.hold_out(0.2), classes, True, f"a fifth of {training}", _digest(files))
+    held_files, held_counts = _listed(held, size)
+    if not held_counts:
+        raise PruneError(f"{held} has no class folders with images, as in {held}/{classes[0]}/1.jpg. Choose another.")
+    if unknown := held_counts.keys() - counts.keys():
+        raise PruneError(f"{held} has classes that {training} lacks: {some(sorted(unknown))}. Rename or remove them.")
+    return Data(
+        everything, _split(held_files, held_counts, classes), classes, True, str(held), _digest(files, held_files)
+    )
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in _CLUTTER)
+def check(data: Data, workers: int = 0) -> None:
+    """Read each file now, so that a corrupt one stops the run before any training."""
+    for split in (data.train, data.held_out):
+        parts = torch.arange(len(split)).split(64)
+        for _ in tqdm(split.stream(parts, workers), "reading images", len(parts), leave=False, delay=1, unit="batch"):
+            pass
 
 
-def _classes(folder: Path) -> dict[str, list[Path]]:
-    found, others = {}, []
-    for place in filter(Path.is_dir, _visible(folder)):
-        files = _files_in(place)
-        others += [path for path in files if path.suffix.lower() not in _PICTURES]
-        found[place.name] = [path for path in files if path.suffix.lower() in _PICTURES]
+def _listed(folder: Path, size: int) -> tuple[ImageFiles, dict[str, int]]:
+    """The images, class by class, and how many each class has."""
+    files, counts, others = ImageFiles(folder, size), {}, list[str]()
+    loose, classes = entries(folder)
+    for label in classes:
+        before = len(files)
+        for name in files_in(folder / label):
+            (files if is_picture(name) else others).append(f"{label}/{name}")
+        counts[label] = len(files) - before
     if others:
-        warn(f"Leaving out files that are not images: {some(others, 3)}.")
-    if empty := [name for name, files in found.items() if not files]:
+        warn(f"Leaving out files of {folder} that are not images: {some(others, 3)}.")
+    if unlabelled := list(filter(is_picture, loose)):
+        warn(f"Leaving out images of {folder} that are in no class folder: {some(unlabelled, 3)}.")
+    if empty := [label for label, count in counts.items() if not count]:
         warn(f"Leaving out folders of {folder} that hold no images: {some(empty)}.")
-    return {name: files for name, files in found.items() if files}
+    return files, {label: count for label, count in counts.items() if count}
 
 
-def _files_in(folder: Path, depth: int = 0) -> list[Path]:
-    """Its own, then those of its subfolders."""
-    if depth > DEEPEST_FOLDER:
-        raise PruneError(f"{folder} lies more than {DEEPEST_FOLDER} folders below its class. Move its images up.")
-    paths = _visible(folder)
-    below = [file for path in paths if path.is_dir() and not path.is_symlink() for file in _files_in(path, depth + 1)]
-    return [path for path in paths if not path.is_dir()] + below
+def _split(files: ImageFiles, counts: dict[str, int], classes: list[str]) -> Split:
+    numbers = {label: number for number, label in enumerate(classes)}
+    labels = torch.tensor([numbers[label] for label in counts])
+    return Split.whole(files, labels.repeat_interleave(torch.tensor(list(counts.values()))))
 
 
-def _split(pictures: dict[str, list[Path]], classes: list[str], size: int) -> Split:
-    files = _Files([path for paths in pictures.values() for path in paths], size)
-    labels = torch.tensor([classes.index(name) for name, paths in pictures.items() for _ in paths])
-    # Each file is read now, so that a corrupt one stops the run before any training.
-    cache = len(labels) * 3 * size**2 <= CACHED_BYTES
-    images = torch.empty(len(labels) if cache else 0, 3, size, size, dtype=torch.uint8)
-    for indices in tqdm(torch.arange(len(labels)).split(256), "reading images", leave=False, delay=1):
-        batch = files[indices]
-        if cache:
-            images[indices] = batch
-    return Split.whole(images if cache else files, labels)
-
-
-class _Files:
-    def __init__(self, paths: list[Path], size: int) -> None:
-        self.paths, self.size = paths, size
-
-    def __getitem__(self, indices: Tensor) -> Tensor:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            pictures = list(pool.map(self._read, (self.paths[index] for index in indices.tolist())))
-        return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
-
-    def _read(self, path: Path) -> np.ndarray:
-        pillow, operations = require("PIL.Image"), require("PIL.ImageOps")
-        try:
-            with pillow.open(path) as file:
-                if file.width * file.height > MOST_PIXELS:  # the header says so, before anything is decoded
-                    raise ValueError(f"it has {file.width} x {file.height} pixels, and the limit is {MOST_PIXELS:,}")
-                image = operations.exif_transpose(file)
-                if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
-                    image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-                image = image.convert("RGBA")
-                image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image).convert("RGB")
-                return np.asarray(operations.fit(image, (self.size, self.size)))
-        except Exception as error:
-            raise PruneError(f"Cannot read the image {path} ({brief(error)}). Repair, shrink or remove it.") from error
+def _digest(*splits: ImageFiles) -> str:
+    """Of each file's name and length, which change when images are added or classes trade names."""
+    digest = hashlib.sha256()
+    for files in splits:
+        for index in range(len(files)):
+            digest.update(b"%b\0%d\0" % (files.name(index), files.path(index).stat().st_size))
+    return digest.hexdigest()

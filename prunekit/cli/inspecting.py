@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", help="a name that `prunekit run` knows, or package.module:factory")
     add("--input-shape", "--shape", nargs="+", metavar="N", help="such as 1,3,224,224 or 3x224x224")
     add("--tokens", action="store_true", help="the input holds token numbers, not floats")
-    add("--classes", type=at_least(1, int), default=10, help="for a model by name (10)")
+    add("--classes", type=at_least(1, int), default=10, help="for a model by name, or a factory that asks (10)")
     add("--blocks", action="store_true", help="list the residual blocks too")
     add("--adapt", action="store_true", help="apply pk.adapt first")
 
@@ -29,7 +29,7 @@ def inspect(
     if ":" in model:
         if shape is None:
             raise PruneError("A model of your own needs --input-shape, such as --input-shape 1,3,224,224.")
-        network = models.call_factory(model)
+        network = models.call_factory(model, classes)
     else:
         classifier = models.build(model, shape[-3] if shape and len(shape) > 2 else 3, classes)
         network, size = classifier.model, classifier.size or 32

@@ -19,6 +19,10 @@ class Process(NamedTuple):
     ranks: int
     device: torch.device
 
+    def say(self, text: str) -> None:
+        if self.rank == 0 and text:
+            print(text, flush=True)
+
     def wrap(self, model: nn.Module) -> nn.Module:
         return DistributedDataParallel(model) if self.ranks > 1 else model
 

@@ -4,16 +4,16 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from ..errors import PruneError
+from ..version import __version__
 from . import config, inspecting
 from .run import run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("prunekit", description="Structured pruning for PyTorch.")
-    parser.add_argument("--version", action="version", version=version("prunekit"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     about = "train or load a classifier, prune it while it trains, fine-tune it and compare; defaults are in brackets"
     config.add_arguments(commands.add_parser("run", help=about, description=about))

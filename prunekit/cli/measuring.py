@@ -20,11 +20,12 @@ from .batches import Batches
 
 SCORED_BATCHES, CHECKED_UNITS, SHARES = 4, 48, (0.25, 0.5, 0.75)
 TILES, LARGEST_SIDE = 16, 16
+TIMING_SECONDS = 2.0
 
 
 def inspect_dense(model: nn.Module, source: Batches, options: dict[str, Any]) -> dict[str, Any]:
     """In eval mode, which leaves the model's statistics as they are, and on training batches."""
-    batches = [source.training_batch(step, 0, 1) for step in range(SCORED_BATCHES)]
+    batches = list(source.training_batches(range(SCORED_BATCHES)))
 
     def loss(model: nn.Module, batch: tuple[Tensor, Tensor] = batches[0]) -> Tensor:
         return F.cross_entropy(heads(model(batch[0]))[0], batch[1])
@@ -59,10 +60,11 @@ def accuracy(model: nn.Module, batches: Batches) -> float:
 
 
 @torch.no_grad()
-def latencies_ms(models: Sequence[nn.Module], batch: Tensor, seconds: float = 2.0) -> list[float]:
+def latencies_ms(models: Sequence[nn.Module], batch: Tensor, seconds: float | None = None) -> list[float]:
     """The median time of each model, as they take turns."""
 
     def timed(model: nn.Module) -> float:
         return timeit(lambda: heads(model(batch))[0].sum().item(), number=1)  # reading a number waits for the device
 
+    seconds = seconds or TIMING_SECONDS
     return (1000 * np.median(take_turns([partial(timed, m.eval()) for m in models], 5, seconds, 1), axis=0)).tolist()

@@ -1,10 +1,12 @@
 """Classifiers by name: our own, torchvision's, timm's and the user's."""
 
+import inspect
 import os
 import pkgutil
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from . import networks
 
 Statistics = tuple[list[float], list[float]]  # the mean and deviation of each colour
 _IMAGENET: Statistics = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+_CLASS_COUNTS = ("num_classes", "n_classes", "classes", "num_labels")
 
 
 @dataclass
@@ -31,7 +34,10 @@ def build(name: str, channels: int, classes: int, width: float = 1.0, pretrained
     if ":" in name:
         if pretrained or width != 1:
             raise PruneError(f"{name} builds the model itself. Leave out --pretrained and --width.")
-        return Classifier(call_factory(name), channels)
+        model = call_factory(name, classes)
+        made_by_timm = (part for part in model.modules() if isinstance(getattr(part, "pretrained_cfg", None), dict))
+        part = next(made_by_timm, None)
+        return replace(_described_by_timm(part), model=model) if part else Classifier(model, channels)
     if name in networks.NAMES:
         if pretrained:
             raise PruneError(
@@ -78,25 +84,34 @@ def _from_torchvision(name: str, classes: int, pretrained: bool) -> Classifier:
 
 
 def _from_timm(name: str, classes: int, pretrained: bool) -> Classifier:
-    model = require("timm").create_model(name, pretrained=pretrained, num_classes=classes)
+    return _described_by_timm(require("timm").create_model(name, pretrained=pretrained, num_classes=classes))
+
+
+def _described_by_timm(model: Any) -> Classifier:
     config = model.pretrained_cfg
     channels, size, _ = config.get("input_size", (3, 224, 224))
     mean, deviation = config.get("mean", _IMAGENET[0]), config.get("std", _IMAGENET[1])
     return Classifier(model, channels, size, (list(mean), list(deviation)))
 
 
-def call_factory(name: str) -> nn.Module:
-    sys.path.insert(0, os.getcwd())  # as under `python -m`
+def call_factory(name: str, classes: int) -> nn.Module:
+    """`package.module:name` or `folder/file.py:name`. A number of classes that it requires is passed."""
+    module, _, attribute = name.rpartition(":")
+    file = Path(module).expanduser() if module.endswith(".py") else None
+    usual = list(sys.path)
+    sys.path[:0] = [*([str(file.absolute().parent)] if file else []), os.getcwd()]  # as under `python`
     try:
-        found = pkgutil.resolve_name(name)
-        model = found if isinstance(found, nn.Module) else found()
-    except Exception as error:
+        model = found = pkgutil.resolve_name(f"{file.stem}:{attribute}" if file else name)
+        if not isinstance(found, nn.Module):
+            required = (each for each in inspect.signature(found).parameters.values() if each.default is each.empty)
+            model = found(**{each.name: classes for each in required if each.name in _CLASS_COUNTS})
+    except (Exception, SystemExit) as error:  # a training script may parse our arguments as it is imported
         raise PruneError(
-            f"Cannot build {name}: {brief(error)}. Name a module that imports from here, and a function or class "
-            "in it that takes no arguments, as in models.detector:build."
+            f"Cannot build {name}: {brief(error)}. Name a module that imports from here with no side effects, and a "
+            "function or class in it that needs no argument but num_classes, as in models.detector:build."
         ) from error
     finally:
-        sys.path.remove(os.getcwd())
+        sys.path[:] = usual
     if not isinstance(model, nn.Module):
         raise PruneError(f"{name} returned {type(model).__name__}. It must return a torch.nn.Module.")
     return model

@@ -1,18 +1,22 @@
-"""Train or load a dense model, prune it while it trains, fine-tune it and compare the two."""
+"""Train or load a dense model, prune it, fine-tune it and compare the two."""
 
 import time
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from ..errors import PruneError, warn
 from ..integrations import onnx
-from ..reporting.page import comparison, speed_advice
+from ..reporting.comparison import comparison, conditions, speed_advice, tuning_advice
 from ..utils import require, table
 from ..utils.files import write_atomically
 from . import checkpoints, output
 from .config import Config
 from .job import Job
 from .launch import Process, launched
+from .ownership import MARK, ONNX, PAGE, REPORT, WEIGHTS
+from .setup import find_data
 
 _NEEDED = dict.fromkeys(["safetensors", "matplotlib"], "recipes")
 _NEEDED_FOR_ONNX = dict.fromkeys(["onnx", "onnxscript", "onnxruntime"], "onnx")
@@ -29,29 +33,36 @@ def _run(config: Config, process: Process) -> None:
     start = time.perf_counter()
     first = process.rank == 0
     folder = output.choose_folder(config) if first else config.out or Path()
-    if config.resume and (report := checkpoints.finished_report(folder, config)):
-        if first:
-            print(f"{table(comparison(report))}\n\nThe run in {folder} had already finished.")
-        return
-    job = Job(config, process)
+    data = find_data(config)
+    saved = checkpoints.saved_run(folder, config, data) if config.resume else None
+    if saved and "pruned" in saved:
+        return process.say(f"{_outcome(saved)}\n\nThe run in {folder} had already finished.")
+    job = Job(config, data, process)
     with output.claimed(folder) if first else nullcontext():
         if first:
             output.require_free(folder, config)  # another run may have finished here meanwhile
             if config.overwrite:
                 output.abandon_earlier_run(folder)
-        if config.resume:
-            checkpoints.restore(folder, job)
-        job.train(checkpoints.Saver(folder, job) if first else lambda: None)
+        if saved:
+            checkpoints.restore(saved, job)
+            del saved
+        elif config.resume:
+            process.say(f"{folder} holds no checkpoint, so the run starts from the beginning.")
         if not first:
-            return
+            return job.train(lambda: None)
+        job.train(saver := checkpoints.Saver(folder, job))
         if config.onnx:
             example = job.batches.example(2)
-            write_atomically(folder / output.ONNX, lambda path: onnx.export(job.model, example, path))
+            write_atomically(folder / ONNX, lambda path: onnx.export(job.model, example, path, MARK))
         report = job.report() | {"seconds": round(time.perf_counter() - start, 1)}
-        output.write_results(folder, job.model, output.host_copy(job.dense_model), report)
-    print(table(comparison(report)))
-    print(f"\nWrote {output.WEIGHTS}, {output.REPORT} and {output.PAGE} to {folder} in {report['seconds']:.0f} s.")
-    if advice := speed_advice(report):
+        output.write_results(folder, job.model, job.dense_model, report)
+        saver.path.unlink(missing_ok=True)
+    print(f"\n{_outcome(report)}\n\nWrote {WEIGHTS}, {REPORT} and {PAGE} to {folder} in {report['seconds']:.0f} s.")
+    for advice in filter(None, (speed_advice(report), tuning_advice(report))):
         warn(advice)
     if not job.pruner.done:
         raise PruneError(f"The run ended short of keep={config.keep}. See the warnings above, or try --score l2.")
+
+
+def _outcome(report: Mapping[str, Any]) -> str:
+    return "\n".join([table(comparison(report)), "", *conditions(report)])

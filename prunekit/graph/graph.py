@@ -84,6 +84,7 @@ class ChannelGroup:
     block: Block | None = None
     fixed_by: str | None = None  # the line that is most likely to fail at another width, with advice
     multiple: int = 1  # of channels, without which a kernel fails
+    is_colour: bool = False  # its channels go through a fixed colour transform
 
     @property
     def is_block(self) -> bool:

@@ -11,11 +11,13 @@ from ..runtime.exporting import onnx_program
 from ..utils import require, tensors_in
 
 
-def export(model: nn.Module, example: Tensor, path: Path) -> None:
+def export(model: nn.Module, example: Tensor, path: Path, description: str = "") -> None:
     """One self-contained file that takes `images` in batches of any size and gives `logits`."""
     options = {"input_names": ["images"], "output_names": ["logits"], "dynamic_shapes": ({0: "batch"},)}
     try:
-        exported = onnx_program(model, (example,), **options).model_proto.SerializeToString()
+        proto = onnx_program(model, (example,), **options).model_proto
+        proto.doc_string = description
+        exported = proto.SerializeToString()
         session = require("onnxruntime", "onnx").InferenceSession(exported, providers=["CPUExecutionProvider"])
         got = session.run(None, {"images": example.cpu().numpy()})[0]
     except Exception as error:

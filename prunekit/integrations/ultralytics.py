@@ -244,4 +244,6 @@ def _keep_widths(trainer: Any) -> None:
 
 
 # Once this module is imported, a pruned checkpoint trains at its own widths even without `attach`.
-_ultralytics.utils.callbacks.default_callbacks["on_pretrain_routine_start"].append(_keep_widths)
+require("ultralytics.utils.callbacks", "ultralytics").default_callbacks["on_pretrain_routine_start"].append(
+    _keep_widths
+)

@@ -1,5 +1,6 @@
 """Which groups the `ignore` option means."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ class Ignored(NamedTuple):
 
     name: str | None
     module: str | None
+    kind: type | None = None  # if the entry is a class, of which this module is one
 
 
 def read_ignored(model: nn.Module, ignore: Any) -> list[Ignored]:
@@ -23,8 +25,13 @@ def read_ignored(model: nn.Module, ignore: Any) -> list[Ignored]:
     paths |= {plain_name(path): path for path in paths.values()}
     entries = []
     for item in [] if ignore is None else [ignore] if single else ignore:
+        if isinstance(item, type):
+            if not (found := [path for path, module in model.named_modules() if isinstance(module, item)]):
+                raise PruneError(f"ignore lists {item.__name__}, but the model has no such module. Leave it out.")
+            entries += [Ignored(None, path, item) for path in found]
+            continue
         if not isinstance(item, str | nn.Module):
-            raise PruneError(f"ignore takes modules and group names, not {type(item).__name__}.")
+            raise PruneError(f"ignore takes modules, their classes and group names, not {type(item).__name__}.")
         if isinstance(item, nn.Module) and item not in paths:
             raise PruneError(f"ignore lists a {type(item).__name__} that is not part of this model. Pass one that is.")
         entries.append(Ignored(item if isinstance(item, str) else None, paths.get(item)))
@@ -33,7 +40,12 @@ def read_ignored(model: nn.Module, ignore: Any) -> list[Ignored]:
 
 def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: float | Mapping[str, float]) -> list[int]:
     """The numbers of those that are neither locked nor ignored. A block stays if a group in it is to keep channels."""
-    whole = {number for entry in ignored for number in _meant_by(graph, *entry)}
+    meant: dict[str, set[int]] = defaultdict(set)
+    for name, path, kind in ignored:
+        meant[kind.__name__ if kind else f"`{name or path}`"] |= _meant_by(graph, name, path)
+    for label in (label for label, numbers in meant.items() if not numbers):
+        raise PruneError(f"ignore lists {label}, which neither starts nor returns a group. Leave it out.")
+    whole = set[int]().union(*meant.values())
     named = [graph.number(name, "min_channels") for name in floors] if isinstance(floors, Mapping) else []
     whole |= {block for number in (*whole, *named) for block in graph.around.get(number, ())}
     whole |= graph.blocks.keys() & named
@@ -49,6 +61,4 @@ def _meant_by(graph: Graph, name: str | None, path: str | None) -> set[int]:
         layers = group.block.skips if group.block else [axis.layer for axis in group.axes if axis.spec.filters]
         if any(not path or layer == path or layer.startswith(f"{path}.") for layer in layers):
             found.add(number)
-    if not found:
-        raise PruneError(f"ignore lists `{path}`, which neither starts nor returns a group. Leave it out.")
     return found

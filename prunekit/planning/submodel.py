@@ -64,7 +64,17 @@ class SubModel:
 
     @cached_property
     def limits(self) -> dict[int, Limits]:
-        """Of each open group."""
+        """Of each open group, for planning. That leaves colours alone."""
+        return self._limits | {n: self._limits[n]._replace(floor=self.dense_widths[n]) for n in self.colours}
+
+    @cached_property
+    def colours(self) -> list[int]:
+        """The open groups that hold colours, but for those that `min_channels` names."""
+        named = self.chosen_floors if isinstance(self.settings.min_channels, Mapping) else ()
+        return [n for n in self._limits if self.graph.groups[n].is_colour and n not in named]
+
+    @cached_property
+    def _limits(self) -> dict[int, Limits]:
         round_to, limits = self.settings.round_to, {}
         for number in self.open_groups:
             group = self.graph.groups[number]
@@ -212,8 +222,8 @@ class SubModel:
         if number in self._last_path:
             if set(self._input_paths) <= {number, *self.graph.inner[number]}:
                 raise PruneError(f"Cannot remove `{name}`: {self.held_by(number)}.")
-        elif width - len(listed) < self.limits[number].floor:
-            floor, group = self.limits[number].floor, self.graph.groups[number]
+        elif width - len(listed) < self._limits[number].floor:
+            floor, group = self._limits[number].floor, self.graph.groups[number]
             remedy = f": {group.least_because}" if floor == group.least > 1 else ", or lower min_channels"
             raise PruneError(f"`{name}` has {width} units and must keep {floor}. Remove fewer{remedy}.")
         if (width - len(listed)) % (multiple := self.graph.groups[number].multiple):
@@ -230,6 +240,8 @@ class SubModel:
             return "it is already removed"
         if number in self._last_path:
             return "one block must carry the input to the output, which would otherwise be constant"
+        if number in self.colours:
+            return "a fixed transform takes its channels for colours. Name it in min_channels to prune it anyway"
         if number in self.limits and self.limits[number].floor == group.least > 1:
             return group.least_because
         if number in self.limits and self.limits[number].least(group.width) == 1:

@@ -56,6 +56,7 @@ class Reconstruction:
         self.frozen = {*frozen, *(key for key in stored_tensors(model) if graph.is_routed(key))}
         self.features = find_features(model, graph, samples[0].run)
         self.kept: dict[str, list[int]] = {}
+        self.steps = 0  # of refinement
         self._targets: dict[int, View] = {}
 
     @torch.no_grad()
@@ -134,7 +135,7 @@ class Reconstruction:
         view = self._view(self.dense, self.seen[0])
         if is_text := is_running_text(self.seen[0], view) and not any(sample.masks for sample in self.seen):
             samples = (recombined(self.seen, generator) for _ in itertools.count())
-        steps = steps or most
+        steps = self.steps = steps or most
         # A transformer needs many steps to recover from the noise of a high rate.
         rate_scale = 1 if changes else min(steps / most, 1) ** 0.5
         refine(self.model, partial(self._loss, cached=not changes and not is_text), samples, steps, rate_scale)

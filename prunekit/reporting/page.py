@@ -1,76 +1,64 @@
-"""A report as tables, and as one HTML page that needs no other file."""
+"""A report as one HTML page that needs no other file."""
 
 import io
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from html import escape
+from pathlib import Path
 from typing import Any
 
-from ..costs.latency import disappointment
 from ..errors import PruneError
-from ..utils import Rows, html_table
+from ..utils import html_table
+from ..utils.files import write_atomically
+from .comparison import comparison, conditions, speed_advice
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
 h1, td { overflow-wrap: anywhere } h2 { margin: 2.2rem 0 0.2rem }
-img { max-width: 100% } p { color: #555; margin-top: 0 }
+img { max-width: 100% } p { color: #555; margin-top: 0 } table + p { margin-top: 1rem }
 table { border-collapse: collapse } td, th { padding: 0.2rem 0.8rem; border-bottom: 1px solid #ddd }
 """
-# The plot, its heading and its caption.
-_SECTIONS = [
-    ("history", "The run", "Size and loss over the steps since pruning began."),
-    ("widths", "Widths", "Each group of coupled channels, before and after."),
-    ("removals", "What left when", "Each unit, coloured by the prune that removed it."),
-    ("ranking", "The ranking", "The trained dense model's scores, and what a first prune takes."),
-    ("kernels", "Kernels", "The dense model's first conv, from the best filter to the worst."),
-    ("feature_maps", "Feature maps", "The same filters on one image."),
-    ("score_check", "Are the scores right?", "Against really removing single units of the dense model."),
-    ("sensitivity", "Sensitivity", "The dense model's loss when one group alone is pruned."),
-]
+# By plot: its heading and its caption.
+SECTIONS = {
+    "history": ("The run", "This shows the model's size, and any curves from training, since pruning began."),
+    "widths": ("Widths", "Each bar is a group of channels that must shrink together."),
+    "removals": ("What left when", "Each unit is coloured by the prune that removed it."),
+    "ranking": ("The ranking", "These are the dense model's scores, with the units that a first prune would take."),
+    "kernels": ("Kernels", "These are filters of the dense model's first conv, from the best to the worst."),
+    "feature_maps": ("Feature maps", "These are the outputs of the same filters on one image."),
+    "score_check": ("Are the scores right?", "Each point compares a unit's score with the effect of removing it."),
+    "sensitivity": ("Sensitivity", "This is the dense model's loss when one group alone is pruned."),
+}
 
 
-def comparison(report: dict[str, Any]) -> Rows:
-    dense, pruned = report["dense"], report["pruned"]
-    change = f"{100 * (pruned['accuracy'] - dense['accuracy']):+.2f} points"
-    rows = [["", "dense", "pruned", "change"]]
-    rows.append(["accuracy", f"{dense['accuracy']:.2%}", f"{pruned['accuracy']:.2%}", change])
-    latency = f"latency, ms a batch of {report['settings']['batch_size']}"
-    for label, key, form in (("MACs", "macs", ","), ("parameters", "params", ","), (latency, "latency_ms", ".2f")):
-        rows.append([label, f"{dense[key]:{form}}", f"{pruned[key]:{form}}", f"x{pruned[key] / dense[key]:.2f}"])
-    return rows
-
-
-def speed_advice(report: dict[str, Any]) -> str | None:
-    time, macs = (report["pruned"][key] / report["dense"][key] for key in ("latency_ms", "macs"))
-    return disappointment(time, macs, report["settings"].get("blocks", False))
-
-
-def page(report: dict[str, Any]) -> str:
+def page(report: Mapping[str, Any], sections: Mapping[str, tuple[str, str]] = SECTIONS) -> str:
     settings = report["settings"]
-    title = escape(f"{settings['model']} on {settings['data']}, pruned to {settings['keep']}")
+    title = escape(report.get("title") or f"{settings['model']} on {settings['data']}, pruned to {settings['keep']}")
     locks = [[group["name"], group["locked"]] for group in report["groups"] if group["locked"]]
+    chosen = [[name, str(value)] for name, value in settings.items() if value not in (None, [])]
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<link rel="icon" href="data:,"><title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>',
         html_table(comparison(report)),
-        f"<p>{escape(speed_advice(report) or '')}</p>",
-        *_figures(report),
+        f"<p>{escape(' '.join(conditions(report)))}</p><p>{escape(speed_advice(report) or '')}</p>",
+        *_figures(report, sections),
         "<h2>Locked groups</h2>",
         html_table([["group", "why"], *locks], left=(0, 1)),
         "<h2>Settings</h2>",
-        html_table(
-            [["setting", "value"], *([name, str(value)] for name, value in settings.items() if value is not None)],
-            left=(0, 1),
-        ),
+        html_table([["setting", "value"], *chosen], left=(0, 1)),
         "</html>\n",
     ]
     return "\n".join(parts)
 
 
-def _figures(report: dict[str, Any]) -> Iterator[str]:
+def write_page(path: Path, html: str) -> None:
+    write_atomically(path, lambda partial: partial.write_text(html, "utf-8", "backslashreplace"))
+
+
+def _figures(report: Mapping[str, Any], sections: Mapping[str, tuple[str, str]]) -> Iterator[str]:
     from .plots import checks, rankings, runs, style  # only now is matplotlib needed
 
-    for name, heading, caption in _SECTIONS:
+    for name, (heading, caption) in sections.items():
         try:
             with style.off_screen():
                 plot = (vars(checks) | vars(rankings) | vars(runs))[name](report)

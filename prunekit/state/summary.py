@@ -35,6 +35,9 @@ def summarise(submodel: SubModel, skipped: Mapping[str, str]) -> Summary:
         elif locked or group.name in skipped:
             state = "locked" if locked else "skipped"
             reasons[f"{state}: {locked or skipped[group.name]}."].append(group.name)
+        elif number in submodel.colours:
+            state = "kept"
+            reasons[f"kept: {submodel.held_by(number)}."].append(group.name)
         share = macs.saving(number, widths[number]) / (macs.total or 1)
         members = some(
             dict.fromkeys(map(plain_name, group.block.skips if group.block else (a.layer for a in group.axes))), 6

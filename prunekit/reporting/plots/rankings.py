@@ -1,4 +1,4 @@
-"""The ranking, before a prune."""
+"""The ranking, before a prune or after it."""
 
 import base64
 import math
@@ -16,11 +16,15 @@ MOST_TILES, LARGEST_SIDE = 32, 64
 _CONV = "group with scores that a conv starts"
 
 
-def ranking(source: Source, *, ax: Axes | None = None) -> Axes:
-    """Plot every group's scores, and mark the units that the next prune would take.
+def ranking(source: Source, *, prune: str | None = None, ax: Axes | None = None) -> Axes:
+    """Plot every group's scores, and mark the units that a prune takes.
+
+    Right after a prune, this is the ranking that it used. Once there are new scores, it is that of the next prune. The
+    marked units need not have the lowest scores, since planning also weighs their cost and what repair can restore.
 
     Args:
         source: A pruner, the path of a run's report.json, or that report as a dict.
+        prune: "last" or "next", to choose one of those rankings. A report holds only that of the dense model.
         ax: The axes to draw on. By default a new figure is made.
 
     Returns:
@@ -34,7 +38,7 @@ def ranking(source: Source, *, ax: Axes | None = None) -> Axes:
         ...     F.cross_entropy(model(x), y).backward()
         >>> ax = pk.plots.ranking(pruner)
     """
-    groups = read(source, "ranking", Inspection.ranking)
+    groups = _ranked(source, prune)
     one_group(None, groups, "group with scores")
     ax = axes(ax, height_for(len(groups)))
     scores = np.concatenate([group["scores"] for group in groups.values()])
@@ -42,19 +46,20 @@ def ranking(source: Source, *, ax: Axes | None = None) -> Axes:
     jitter = np.random.default_rng(0).uniform(-0.28, 0.28, len(rows))
     taken = np.concatenate([_taken(group) for group in groups.values()])
     ax.set_xscale(**scale_for(scores))
-    _mark(ax, scores, rows + jitter, taken, size=12 if len(scores) < 2000 else 4)
+    _mark(ax, scores, rows + jitter, taken, groups, size=12 if len(scores) < 2000 else 4)
     name_rows(ax, list(groups))
     ax.grid(axis="x", color="0.92")
     ax.set(xlabel="score, before cost weighting", axisbelow=True)
     return ax
 
 
-def layer_scores(source: Source, group: str | None = None, *, ax: Axes | None = None) -> Axes:
+def layer_scores(source: Source, group: str | None = None, *, prune: str | None = None, ax: Axes | None = None) -> Axes:
     """Plot one group's scores, from the best to the worst.
 
     Args:
         source: A pruner, the path of a run's report.json, or that report as a dict.
         group: The group's name. By default it is the first that fits.
+        prune: "last" or "next", as for `ranking`.
         ax: The axes to draw on. By default a new figure is made.
 
     Returns:
@@ -68,15 +73,15 @@ def layer_scores(source: Source, group: str | None = None, *, ax: Axes | None = 
         ...     F.cross_entropy(model(x), y).backward()
         >>> ax = pk.plots.layer_scores(pruner, "0")
     """
-    groups = read(source, "ranking", Inspection.ranking)
+    groups = _ranked(source, prune)
     group = one_group(group, groups, "group with scores")
     scores = np.array(groups[group]["scores"])
     order = np.argsort(-scores, kind="stable")
     ax = axes(ax)
     ax.set_yscale(**scale_for(scores))
-    _mark(ax, np.arange(1, len(order) + 1), scores[order], _taken(groups[group])[order], size=20)
+    _mark(ax, np.arange(1, len(order) + 1), scores[order], _taken(groups[group])[order], groups, size=20)
     ax.locator_params(axis="x", integer=True)
-    ax.set_xlabel(f"rank in {group}", parse_math=False)
+    ax.set_xlabel(f"rank in group {group}", parse_math=False)
     ax.set_ylabel("score")
     return ax
 
@@ -133,14 +138,22 @@ def feature_maps(source: Source, group: str | None = None, *, example: Any = Non
     return _mosaic(read(source, "feature_maps", live), group, "feature maps", ax)
 
 
+def _ranked(source: Source, prune: str | None) -> Mapping[str, Any]:
+    if prune is not None:
+        live_only(source, "prune", prune, "'last'")
+    return read(source, "ranking", lambda live: live.ranking(prune))
+
+
 def _taken(group: Mapping[str, Any]) -> np.ndarray:
     return np.isin(np.arange(len(group["scores"])), group["next"])
 
 
-def _mark(ax: Axes, x: np.ndarray, y: np.ndarray, taken: np.ndarray, size: float) -> None:
+def _mark(ax: Axes, x: np.ndarray, y: np.ndarray, taken: np.ndarray, groups: Mapping[str, Any], size: float) -> None:
+    number = next(iter(groups.values())).get("prune")
     stay = ax.scatter(x[~taken], y[~taken], size, BLUE, alpha=0.55, linewidths=0, rasterized=True)
     go = ax.scatter(x[taken], y[taken], 1.6 * size, RED, marker="x", linewidths=0.5 + size / 16)
-    legend_above(ax, [(stay, "stays"), (go, f"goes in the next prune ({taken.sum()})")])
+    labels = ("kept", f"removed in prune {number}") if number else ("stays", "goes in the next prune")
+    legend_above(ax, [(stay, labels[0]), (go, f"{labels[1]} ({taken.sum()})")])
 
 
 def _mosaic(pictures: Mapping[str, Any], group: str | None, what: str, ax: Axes | None) -> Axes:

@@ -102,7 +102,7 @@ def history(source: Source, metrics: Mapping[str, Series] | None = None, *, ax: 
 
     Args:
         source: A pruner, the path of a run's report.json, or that report as a dict.
-        metrics: Your own series to add, as `{name: {step: value}}`.
+        metrics: Your own series to add, as `{name: {step: value}}`. Steps count the calls of `prune_every`.
         ax: The axes to draw on. By default a new figure is made.
 
     Returns:
@@ -117,32 +117,61 @@ def history(source: Source, metrics: Mapping[str, Series] | None = None, *, ax: 
     """
     run = read(source, None, Inspection.run)
     events = _events(run)
-    series = _pairs(run.get("metrics", {}) if metrics is None else metrics)
-    stepped = events[-1]["step"] > 0  # prune() alone counts no steps
-    steps = [event["step"] for event in events] if stepped else list(range(1, len(events) + 1))
-    end = max([steps[-1], *(points[:, 0].max() for points in series.values())])
+    series = read_series(run.get("metrics", {}) if metrics is None else metrics)
     ax, entries = axes(ax), []
-    for key, label, colour in (("macs", "MACs", BLUE), ("params", "parameters", ORANGE)):
+    steps = _lay_out_steps(ax, run, max((points[:, 0].max() for points in series.values()), default=0))
+    for key, label, colour, width in (("macs", "MACs", BLUE, 3), ("params", "parameters", ORANGE, 1.5)):
         shares = [1, *(event[key] / (run["dense"][key] or 1) for event in events)]
-        entries.append((ax.step([0, *steps, end], [*shares, shares[-1]], where="post", color=colour)[0], label))
-    for key, (label, colour) in _MEMORY.items():
-        if all(event["memory"].get(key) for event in events):
-            sizes = np.array([event["memory"][key] for event in events])
-            line = ax.plot(steps, sizes / sizes[0], ".-", color=colour, linewidth=1, markersize=4)[0]
-            entries.append((line, f"{label} ({sizes[0] / 2**20:,.0f} MiB)"))
-    ax.set(xlabel="step" if stepped else "prune", ylabel="share of the first value", ylim=(0, None))
+        line = ax.step(steps, [*shares, shares[-1]], where="post", color=colour, linewidth=width)[0]
+        entries.append((line, f"{label} ({shares[-1]:.1%} left)"))
+    ax.set_ylabel("share of the dense model")
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.locator_params(axis="x", integer=True)
     if series:
-        right = ax.twinx()
-        right.spines["top"].set_visible(False)
-        right.set_ylabel(", ".join(series), parse_math=False)
+        right = _right_axis(ax, ", ".join(series), 0)
         looks = cycle([("black", "--"), (RED, ":"), ("0.45", "-."), (PURPLE, "--")])
         for (name, points), (colour, dashes) in zip(series.items(), looks, strict=False):
             marker = "." if len(points) < 30 else ""
             entries.append((right.plot(*points.T, dashes, color=colour, linewidth=1, marker=marker)[0], name))
+    # On an axis of its own, since a process's memory hardly follows the size of its model.
+    if kinds := [key for key in _MEMORY if all(event["memory"].get(key) for event in events)]:
+        right = _right_axis(ax, "memory at each prune, MiB", 58 if series else 0)
+        sizes = np.array([[event["memory"][key] / 2**20 for event in events] for key in kinds])
+        for (label, colour), values in zip((_MEMORY[key] for key in kinds), sizes, strict=True):
+            entries.append((right.plot(steps[1:-1], values, ".:", color=colour, linewidth=1)[0], label))
+        right.set_ylim(0, 1.3 * sizes.max())
     legend_above(ax, entries)
     return ax
+
+
+def _lay_out_steps(ax: Axes, run: Mapping[str, Any], last_point: float) -> list[float]:
+    """Where the lines start, where each prune lies, and where they end. The prunes get a good part of the axis."""
+    steps, trained = (
+        [event["step"] for event in run["history"]],
+        run.get("training", {}).get("extra_steps", run.get("steps")),
+    )
+    ax.locator_params(axis="x", integer=True)
+    if not steps[-1] and trained and last_point:
+        before = np.linspace(-last_point / 3, 0, len(steps) + 1)
+        ax.axvspan(before[0], 0, color="0.94", linewidth=0)
+        ax.set_xticks([tick for tick in MaxNLocator(6, integer=True).tick_values(0, last_point) if tick <= last_point])
+        ax.set_xlabel("step (the prunes, on grey, came before the first)")
+        return [*before, last_point]
+    ax.set_xlabel("step" if steps[-1] else "prune")  # prune() alone counts no steps
+    steps = steps if steps[-1] else list(range(1, len(steps) + 1))
+    if last_point > 5 * steps[-1]:
+        ax.set_xscale("symlog", linthresh=steps[-1], linscale=0.3 * np.log10(last_point / steps[-1]))
+        ax.set_xticks([0, *np.geomspace(steps[-1], last_point, 4).round()])
+        ax.xaxis.set_major_formatter("{x:,.0f}")
+        ax.set_xlabel(f"{ax.get_xlabel()} (logarithmic after the last prune)")
+    return [0, *steps, max(1.08 * steps[-1], last_point)]
+
+
+def _right_axis(ax: Axes, label: str, offset: float) -> Axes:
+    right: Any = ax.twinx()
+    right.spines["top"].set_visible(False)
+    right.spines["right"].set_position(("outward", offset))
+    right.set_ylabel(label, parse_math=False)
+    return right
 
 
 def _events(run: Mapping[str, Any]) -> list[Any]:
@@ -151,7 +180,7 @@ def _events(run: Mapping[str, Any]) -> list[Any]:
     return run["history"]
 
 
-def _pairs(metrics: Any) -> dict[str, np.ndarray]:
+def read_series(metrics: Any) -> dict[str, np.ndarray]:
     series = {}
     try:
         for name, points in metrics.items():

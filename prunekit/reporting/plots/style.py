@@ -50,12 +50,12 @@ def name_rows(ax: Axes, names: Sequence[str]) -> None:
     every = math.ceil(6.3 / points)
     labels = [name if len(name) <= 44 else f"…{name[-43:]}" for name in names[::every]]
     ax.set_yticks(range(0, len(names), every), labels, fontsize=min(9, max(points * every - 1, 6)), parse_math=False)
-    ax.set_ylim(max(len(names), 1) - 0.5, -0.5)
+    ax.set(ylim=(max(len(names), 1) - 0.5, -0.5), ylabel="group")
 
 
 def legend_above(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
     handles, labels = zip(*entries, strict=True)
-    columns = len(labels) if len(labels) <= 4 else 3
+    columns = len(labels) if len(labels) <= 3 else 2
     legend = ax.legend(
         handles, labels, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, frameon=False, fontsize=9
     )
@@ -69,7 +69,7 @@ def scale_for(values: Any) -> dict[str, Any]:
     positive = values[values > 0]
     if not len(positive) or (values < 0).any() or positive.max() < 30 * positive.min():
         return {"value": "linear"}
-    floor = max(positive.min(), positive.max() * 1e-9)
+    floor = max(positive.min(), np.median(positive) / 300, positive.max() * 1e-9)  # dead units lie far below
     if values.min() >= floor:
         return {"value": "log"}
     return {"value": "symlog", "linthresh": 10.0 ** math.floor(math.log10(floor)), "linscale": 0.5}

@@ -1,0 +1,44 @@
+"""Tell the files that a run wrote from the user's own, which may have the same names."""
+
+import json
+import mmap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+WEIGHTS, DENSE, REPORT, ONNX, CHECKPOINT = "model.safetensors", "dense.pt", "report.json", "model.onnx", "checkpoint.pt"
+PAGE, OTHER_CHECKPOINT = "report.html", "prunekit-checkpoint.pt"
+MARK = "written by prunekit run"  # in the metadata of the weights, the export and the page
+# Release 1 set no mark. Beside one of its records, a file of the right kind counts.
+_RELEASE_1_MARKS = {WEIGHTS: "data_offsets", DENSE: "torch", PAGE: "Locked groups", ONNX: "logits"}
+
+
+def written_by_a_run(folder: Path) -> list[str]:
+    """The records come first."""
+    records = {name: read_record(folder / name) for name in (REPORT, CHECKPOINT, OTHER_CHECKPOINT)}
+    names = [name for name, record in records.items() if record]
+    marks = dict.fromkeys((WEIGHTS, DENSE, PAGE, ONNX), MARK)
+    if any("digest" not in record.get("data", {}) for record in records.values() if record):
+        marks = _RELEASE_1_MARKS
+    return names + [name for name, mark in marks.items() if _holds(folder / name, mark)]
+
+
+def read_record(path: Path) -> Mapping[str, Any] | None:
+    """A run's report or checkpoint, of any version. None for any other file."""
+    try:
+        if path.suffix == ".json":
+            found = json.loads(path.read_bytes())
+        else:
+            found = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:
+        return None
+    return found if isinstance(found, Mapping) and {"version", "settings", "dense"} <= found.keys() else None
+
+
+def _holds(path: Path, text: str) -> bool:
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(text.encode()) >= 0

@@ -1,0 +1,36 @@
+"""Find the channels that hold an image's colours on either side of a fixed transform, such as EDSR's MeanShift."""
+
+import torch
+from torch import Tensor, nn
+
+from ..graph.graph import Graph
+from ..rules import Span
+from ..utils import get_attribute
+
+MOST_COLOURS = 4
+
+
+def mark_colours(model: nn.Module, graph: Graph) -> Graph:
+    """Each has a low score for its cost, but the model cannot do without any, and the transform cannot adapt."""
+    changes = {}
+    for number, group in enumerate(graph.groups):
+        spans = (span for axis in group.axes for span in axis.spans if span.role != "other")
+        if not group.locked and any(_is_fixed_transform(model, span, group.width) for span in spans):
+            changes[number] = {"is_colour": True}
+    return graph.with_groups(changes) if changes else graph
+
+
+def _is_fixed_transform(model: nn.Module, span: Span, width: int) -> bool:
+    """If it is small, being diagonal is enough: old code sets `requires_grad` on the module, to no effect."""
+    weight = get_attribute(model, span.key)
+    if width < 2 or weight.shape[:2] != (width, width) or weight.numel() != width**2:
+        return False
+    if width > MOST_COLOURS:
+        return not weight.requires_grad and _is_diagonal_conv(weight)
+    return not weight.requires_grad or _is_diagonal_conv(weight)
+
+
+def _is_diagonal_conv(weight: Tensor) -> bool:
+    if weight.dim() < 3 or type(weight.data) is not Tensor or weight.is_meta:  # reading a shard needs every rank
+        return False
+    return torch.equal(weight.flatten(1) != 0, torch.eye(len(weight), dtype=torch.bool, device=weight.device))

@@ -1,0 +1,105 @@
+"""The HTML report of a pruner in the user's own loop."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import PruneError, brief, positive_integer
+from ..inspection import REPORT_VERSION, Inspection
+from ..pruner import Pruner
+from .page import SECTIONS, page, write_page
+
+TILES = 16
+_CAPTIONS = {
+    "ranking": "These are the scores that the last prune used, with the units that it removed.",
+    "kernels": "These are filters that the first conv has kept, from the best to the worst.",
+}
+
+
+def write_report(
+    pruner: Pruner,
+    path: str | os.PathLike,
+    results: Mapping[str, tuple[float, float]] | None = None,
+    *,
+    test_size: int | None = None,
+    extra_steps: int | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    title: str | None = None,
+) -> Path:
+    """Write one HTML file that compares the dense and the pruned model, with plots of the run.
+
+    It needs `prunekit[plots]`, and changes neither the model nor the pruner.
+
+    Args:
+        pruner: A pruner that has pruned. It may be closed, as the one from `pk.prune_once` is.
+        path: The file to write, whose name ends in `.html`. An earlier one is replaced.
+        results: What you measured on your test set, as `{name: (dense, pruned)}`.
+        test_size: How many examples that test set has. It is required with `results`.
+        extra_steps: How many more training steps the pruned model had than the dense one. By default these are the
+            calls of `prune_every`, so pass it if you also trained without them.
+        metrics: Curves to add to the history plot, as `{name: {step: value}}`.
+        title: The heading. By default it names the model's class and the target.
+
+    Returns:
+        The path of the file.
+
+    Raises:
+        PruneError: If nothing has been pruned yet, an argument cannot be read, or the file cannot be written.
+
+    Example:
+        >>> _ = pruner.remove("0", [1, 5])
+        >>> pk.write_report(pruner, "report.html", {"accuracy": (0.94, 0.93)}, test_size=1000).name
+        'report.html'
+    """
+    from .plots.runs import read_series  # only now is matplotlib needed
+
+    if not isinstance(pruner, Pruner):
+        raise PruneError(f"write_report takes a pk.Pruner first, not {type(pruner).__name__}.")
+    if not pruner.history:
+        raise PruneError("Nothing has been pruned yet. Write the report after a prune.")
+    if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm"):
+        raise PruneError(f"The report is an HTML file, so pass a path such as 'report.html', not {path!r}.")
+    if results and test_size is None:
+        raise PruneError("Results cannot be judged without the number of examples behind them. Pass test_size too.")
+    inspection = Inspection(pruner)
+    run, last, pictures = inspection.run(), pruner.history[-1], _pictures(inspection)
+    training: dict[str, Any] = {"extra_steps": run["steps"], "counted": extra_steps is None}
+    if extra_steps is not None:
+        training["extra_steps"] = extra_steps and positive_integer("extra_steps", extra_steps)
+    if run["refinement_steps"]:
+        training["reconstruction"] = {"steps": run["refinement_steps"]}
+    settings = inspection.settings()
+    name = settings["model"] + (f", pruned to {settings['keep']}" if settings["keep"] else ", pruned")
+    report = run | {
+        "version": REPORT_VERSION,
+        "title": name if title is None else str(title),
+        "settings": settings,
+        "pruned": {"macs": last.macs, "params": last.params, "latency_ms": last.latency_ms},
+        "results": _pairs(results or {}),
+        "data": {"held_out": None if test_size is None else positive_integer("test_size", test_size)},
+        "training": training,
+        "metrics": read_series(metrics or {}),
+        "inspection": pictures,
+    }
+    sections = {name: SECTIONS[name] for name in ("history", "widths", "removals")}
+    sections |= {name: (SECTIONS[name][0], _CAPTIONS[name]) for name in pictures}
+    write_page(path := Path(path).expanduser(), page(report, sections))
+    return path
+
+
+def _pictures(inspection: Inspection) -> dict[str, Any]:
+    """A removal by hand leaves no ranking, and a sharded model has no whole filters."""
+    found = {}
+    with suppress(PruneError):
+        found["ranking"] = inspection.ranking("last")
+        found["kernels"] = inspection.kernels(list(inspection.convs())[:1], TILES)
+    return {name: part for name, part in found.items() if part}
+
+
+def _pairs(results: Any) -> dict[str, tuple[float, float]]:
+    try:
+        return {str(name): (float(dense), float(pruned)) for name, (dense, pruned) in results.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise PruneError(f"Cannot read results ({brief(error)}). Pass {{'accuracy': (dense, pruned)}}.") from error
