@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 OLDEST = torch==2.6.0 torchvision==0.21.0
 CORE_TESTS = collapse devices hooks layout limits loading loop_changes planning recurrent resume scores surgery
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest lint docs
 
 demo: $(VENV)/.recipes
 	$(BIN)/prunekit run --model resnet20 --data digits --keep latency=0.6 --blocks --out runs/demo --overwrite
@@ -23,6 +23,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

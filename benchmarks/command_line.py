@@ -34,12 +34,13 @@ def link(source, target, rows):
 
 
 def run(folder, arguments):
-    """The report, and the peak of the memory of the run and its workers, with shared pages counted once."""
+    """The report, and the peak of the memory of the run, with what its workers add to that."""
     command = [sys.executable, "-m", "prunekit", "run", "--data", folder / "data", "--out", folder / "out"]
     process, peak = psutil.Popen([*command, "--overwrite", *arguments], stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children())))
+            added = sum(worker.memory_full_info().uss for worker in process.children())
+            peak = max(peak, process.memory_info().rss + added)
         time.sleep(0.25)
     if process.returncode:
         sys.exit(process.returncode)

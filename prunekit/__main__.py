@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     Raises:
         SystemExit: After `--help` or `--version`, or if the arguments cannot be parsed.
 
-    Example:
+    Examples:
         >>> from prunekit.__main__ import main
         >>> main(["inspect", "vgg11", "--shape", "3,4,4"])
         vgg11 on an input of shape ...

@@ -66,7 +66,7 @@ def prune_once(
         PruneError: If there are no batches, the model or the loss fails on one, or the target cannot be reached.
             The model is then as it was, and so it is after Ctrl-C.
 
-    Example:
+    Examples:
         >>> pk.prune_once(model, x, [x for x, _ in loader], keep=pk.Macs(0.5), refine=10).done
         True
     """

@@ -67,30 +67,36 @@ _ALONE = Ranks()  # for calls that the other ranks need not make
 class Pruner:
     """Shrinks a model in place while it trains.
 
-    Construction finds the groups of channels that must shrink together and proves each. It changes nothing. The
-    scope opens with `with pruner:` or the first `prune_every`, and the model has hooks only inside it. A global hook
-    notices optimizers from construction until the pruner is closed or dropped.
+    Making a pruner finds the groups of channels that must shrink together, and proves each. It changes nothing.
+
+    The model has hooks only inside the pruner's scope. That opens with `with pruner:` or the first `prune_every`, which
+    is also when an unreachable target is refused. It ends with the `with` block, with `close()`, or when the pruner is
+    dropped. Until `prune_every` gives its `n`, an open scope scores every step. A global hook notices optimizers from
+    when the pruner is made until it is closed or dropped.
 
     Args:
         model: The module, with its `torch.compile` and `DistributedDataParallel` wrappers if it has any.
         optimizer: One optimizer, a list of them, or None. Their state shrinks with the parameters.
         example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords.
         keep: How much to keep, such as `pk.Macs(0.5)`. Without it, pruning goes on until no unit is left to remove.
-        rounds: How many prunes reach `keep`; 2 by default. Each keeps the same share.
+        rounds: How many prunes reach `keep`. The default is 2. Each keeps the same share, and one may remove nothing
+            if a large unit has already met its goal.
         units: How many units each prune removes, instead of `rounds`. With neither this nor `keep`, it is 1.
         score: "taylor", "molchanov2017", "molchanov2019", "l1", "l2", "bn_scale", "random", one of torch-pruning's
             importance objects, or a function from a `Group` to one score for each of its units. The lowest go first.
-        allocation: "global" ranks all units by score for the cost that they save. "uniform" keeps the same share of
-            each group.
-        round_to: Groups that shrink land on a multiple of this many channels. The default depends on their width.
+        allocation: "global" ranks all units together, by their score divided by the cost that they save. "uniform"
+            keeps the same share of each group.
+        round_to: Groups that shrink land on a multiple of this many channels. The default depends on their width, and
+            is 1 with `units`.
         min_channels: The fewest channels that a group keeps, as a number or as a share such as 0.25, or a mapping from
-            group names to either.
+            group names to either. It replaces the default floor of up to 8 channels.
         ignore: Group names, modules or classes of modules to leave whole. A module protects what it returns and every
-            group that starts inside it, so `[nn.Linear]` leaves a VGG only its conv filters to lose.
+            group that starts inside it, so `[nn.Linear]` leaves a VGG only its conv filters to lose. The model's
+            outputs are always protected.
         window: How many steps before each prune are scored. The others run with no hooks.
-        repair: Whether layers that read a removed unit are refitted: None as far as is cheap, True fully, False
-            not at all.
-        followers: Copies of the model, such as an EMA, that shrink in step.
+        repair: Whether the layers that read a removed unit are refitted. None does what is cheap, in prunes that
+            were scored from gradients. True refits fully, and after `remove` too. False only cuts.
+        followers: Copies of the model, such as an EMA, that shrink with it.
         scaler: The loop's `GradScaler`, so that scores do not depend on its scale and skipped steps do not count.
         forward: A function `forward(model, example)`, for a model that a plain call does not run.
         distill: Whether to keep a copy of the dense model as the teacher for `distillation_loss`.
@@ -101,7 +107,7 @@ class Pruner:
     Raises:
         PruneError: If an option is invalid, or the model is unsupported or does not run on the example.
 
-    Example:
+    Examples:
         >>> with pk.Pruner(model, optimizer, x, keep=pk.Macs(0.5)) as pruner:
         ...     for x, y in loader:
         ...         optimizer.zero_grad()
@@ -223,7 +229,7 @@ class Pruner:
         Returns:
             A table as a string, which shows as HTML in a notebook.
 
-        Example:
+        Examples:
             >>> "smallest reachable" in pruner.summary()
             True
         """
@@ -245,7 +251,7 @@ class Pruner:
             PruneError: If the pruner is closed, the target cannot be reached, the optimizer's state cannot shrink,
                 or no backward pass is ever seen.
 
-        Example:
+        Examples:
             >>> F.cross_entropy(model(x), y).backward()
             >>> _ = optimizer.step()
             >>> if event := pruner.prune_every(30):
@@ -282,7 +288,7 @@ class Pruner:
             PruneError: If there are no scores, the target cannot be reached, or it is met and no round is left.
                 The model and its optimizers are then as they were.
 
-        Example:
+        Examples:
             >>> with pruner.scoring():
             ...     F.cross_entropy(model(x), y).backward()
             >>> pruner.prune().macs == pk.count(model, x).macs
@@ -302,7 +308,7 @@ class Pruner:
         Raises:
             PruneError: Where `prune()` would.
 
-        Example:
+        Examples:
             >>> with pruner.scoring():
             ...     F.cross_entropy(model(x), y).backward()
             >>> pruner.plan() == pruner.prune()
@@ -324,7 +330,7 @@ class Pruner:
         Raises:
             PruneError: If the group is unknown, locked or ignored, the indices are invalid, or too few would stay.
 
-        Example:
+        Examples:
             >>> pruner.remove("0", [1, 5]).removed
             {'0': [1, 5]}
         """
@@ -355,7 +361,7 @@ class Pruner:
         Raises:
             PruneError: Without `distill=True`, or if the model has not run on `x` since the last call.
 
-        Example:
+        Examples:
             >>> with pk.Pruner(model, optimizer, x, distill=True) as pruner:
             ...     loss = F.cross_entropy(model(x), y) + pruner.distillation_loss(x)
         """
@@ -372,7 +378,7 @@ class Pruner:
         Raises:
             PruneError: If the criterion needs backward passes, and none was seen since the last prune.
 
-        Example:
+        Examples:
             >>> with pruner.scoring():
             ...     F.cross_entropy(model(x), y).backward()
             >>> pruner.scores()["0"].shape
@@ -396,7 +402,7 @@ class Pruner:
         Returns:
             A context manager that gives this pruner.
 
-        Example:
+        Examples:
             >>> with pruner.scoring():
             ...     F.cross_entropy(model(x), y).backward()
         """
@@ -419,7 +425,7 @@ class Pruner:
             Plain numbers and strings and, with `distill=True`, the teacher's tensors. Save the model and the
             optimizer beside it.
 
-        Example:
+        Examples:
             >>> checkpoint = [model.state_dict(), optimizer.state_dict(), pruner.state_dict()]
         """
         self._calibrator.flush()
@@ -434,7 +440,7 @@ class Pruner:
         Raises:
             PruneError: If the state is damaged, from another model or from a newer prunekit. Nothing then changes.
 
-        Example:
+        Examples:
             >>> pk.Pruner(model, optimizer, x).load_state_dict(pruner.state_dict())
         """
         submodel, progress, calibrator, distiller = saving.load(state, self._submodel, self._calibrator)
@@ -454,7 +460,7 @@ class Pruner:
     def close(self) -> None:
         """End the scope and remove the hooks. It warns if `keep` was not reached.
 
-        Example:
+        Examples:
             >>> pruner.close()
         """
         keep, was_open = self._submodel.settings.keep, self._progress.phase.is_open

@@ -12,15 +12,17 @@ class Group:
     """Channels that must shrink together, as they are now. A unit is the least that the group can lose.
 
     Args:
-        name: The first layer that produces it, with `#0`, `#1` and so on where one layer starts several.
+        name: The first layer that produces it, as in `named_modules()` without the prefixes of wrappers. Where one
+            layer starts several groups, `#0`, `#1` and so on are added.
         width: How many units it has.
         channels_per_unit: How many channels each unit holds.
         original_indices: Which of the dense model's units remain.
-        exact: Whether removing a unit equals zeroing it.
+        exact: Whether removing a unit equals zeroing it. It does not under LayerNorm, RMSNorm, GroupNorm,
+            `weight_norm`, `spectral_norm`, or a statistic that your own code takes across channels.
         locked: None, or why it cannot shrink and what to change.
         is_block: Whether it is a residual block, under `blocks=True`. Its width is 1, and 0 once it is removed.
 
-    Example:
+    Examples:
         >>> pruner.groups[0]
         Group(name='0', width=32, channels_per_unit=1, exact=True, locked=None)
     """
@@ -47,11 +49,12 @@ class PruneEvent:
         params: Its parameters.
         bytes: The size of its parameters and buffers.
         seconds: How long ranking, planning, cutting and refitting took.
-        skipped: The groups that had no scores, and why.
-        memory: Bytes: `resident`, `allocated` on an accelerator, and `training_step` under `pk.TrainingMemory`.
+        skipped: The groups that had no scores and were left whole, each with the reason.
+        memory: Sizes in bytes. `resident` is the process's, `allocated` is there on CUDA and XPU, and `training_step`
+            is there under `pk.TrainingMemory`.
         latency_ms: The measured time under `pk.Latency`, otherwise None.
 
-    Example:
+    Examples:
         >>> pruner.remove("0", [1, 5]).widths["0"]
         30
     """
@@ -77,7 +80,7 @@ class PruneEvent:
         Returns:
             A flat dict of numbers.
 
-        Example:
+        Examples:
             >>> pruner.remove("0", [1, 5]).metrics()["prune/removed"]
             2
         """

@@ -2,12 +2,16 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
+
+import prunekit as pk
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -21,6 +25,9 @@ def test_examples_run(page, tmp_path):
         pytest.skip("scoring compiled code is refused there")
     (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(tmp_path)}
+    (tmp_path / "Ultralytics").mkdir()  # with a font there, it downloads none
+    shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), tmp_path / "Ultralytics/Arial.ttf")
     result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
 
@@ -33,11 +40,15 @@ def test_troubleshooting_quotes_real_messages():
     assert len(quotes) > 20 and [quote for quote in quotes if quote not in source] == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
+def test_the_links_of_the_readme_lead_somewhere():
+    """`make docs` checks those of the manual."""
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / "README.md").read_text("utf-8")):
+        target = ROOT / (file or "README.md")
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_lists_every_public_name():
+    assert {f"prunekit.{name}" for name in pk.__all__} <= set((ROOT / "docs/api.md").read_text("utf-8").split())

@@ -31,7 +31,7 @@ def build():
 def test_a_docstring_is_whole_and_its_example_runs(value, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, signature = inspect.getdoc(value), inspect.signature(value)
-    arguments = re.search(r"^Args:\n(.*?)(?:\n\n|\Z)", text, re.S | re.M)
+    arguments = re.search(r"^(?:Args|Attributes):\n(.*?)(?:\n\n|\Z)", text, re.S | re.M)
     described = re.findall(r"^    \**(\w+): ", arguments[1], re.M) if arguments else []
     assert described == [name for name in signature.parameters if name != "self"]
     assert "Returns:" in text or inspect.isclass(value) or signature.return_annotation is None

@@ -23,7 +23,7 @@ def build(name: str, channels: int, classes: int, width: float = 1.0) -> nn.Modu
     Raises:
         KeyError: If the name is unknown.
 
-    Example:
+    Examples:
         >>> from prunekit.cli.networks import build
         >>> network = build("resnet20", 1, 10)
     """

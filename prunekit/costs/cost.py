@@ -152,7 +152,7 @@ class Target:
         Returns:
             The budget. In the target's own unit, rounded down.
 
-        Example:
+        Examples:
             >>> pk.Macs(0.5).budget(1000)
             500
         """

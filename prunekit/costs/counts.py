@@ -21,7 +21,7 @@ class Macs(Target):
     Raises:
         PruneError: If both or neither are given, or the number is out of range.
 
-    Example:
+    Examples:
         >>> pk.Macs(0.5), pk.Macs(count=2000000)
         (Macs(0.5), Macs(count=2000000))
     """
@@ -60,7 +60,7 @@ class Params(Target):
     Raises:
         PruneError: If both or neither are given, or the number is out of range.
 
-    Example:
+    Examples:
         >>> pk.Params(0.5), pk.Params(count=2000000)
         (Params(0.5), Params(count=2000000))
     """
@@ -102,7 +102,7 @@ class Channels(Target):
     Raises:
         PruneError: If both or neither are given, or the number is out of range.
 
-    Example:
+    Examples:
         >>> pk.Channels(0.5), pk.Channels(count=300)
         (Channels(0.5), Channels(count=300))
     """

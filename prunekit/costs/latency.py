@@ -34,7 +34,7 @@ class Latency(Target):
     Raises:
         PruneError: If both or neither are given, the number is out of range, or the runtime is unknown.
 
-    Example:
+    Examples:
         >>> pk.Latency(0.5), pk.Latency(count=5)
         (Latency(0.5), Latency(count=5))
     """
@@ -61,7 +61,7 @@ class Latency(Target):
         Returns:
             The budget. In nanoseconds.
 
-        Example:
+        Examples:
             >>> pk.Latency(count=2).budget(5_000_000)
             2000000
         """

@@ -31,7 +31,7 @@ class TrainingMemory(Target):
     Raises:
         PruneError: If both or neither are given, or the number is out of range.
 
-    Example:
+    Examples:
         >>> pk.TrainingMemory(0.5), pk.TrainingMemory(count=8000000)
         (TrainingMemory(0.5), TrainingMemory(count=8000000))
     """

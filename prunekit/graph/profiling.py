@@ -35,6 +35,9 @@ class Count(NamedTuple):
 def count(model: nn.Module, example: Any, *, forward: Forward | None = None) -> Count:
     """Count a model's work and size. MACs are those of convolutions and matrix products, in eval mode.
 
+    The examples are taken to lie along the first dimension, unless the model's layers or its outputs show that the
+    input is sequence-first or has no batch dimension.
+
     Args:
         model: The module. It is left as it was.
         example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords.
@@ -46,7 +49,7 @@ def count(model: nn.Module, example: Any, *, forward: Forward | None = None) -> 
     Raises:
         PruneError: If the model does not run on the example.
 
-    Example:
+    Examples:
         >>> pk.count(nn.Linear(4, 3), torch.ones(2, 4))
         Count(macs=12, params=15)
     """

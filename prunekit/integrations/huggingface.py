@@ -34,7 +34,7 @@ class PruningCallback(_Callback):
     Raises:
         PruneError: If `every` is no positive whole number. The options are checked when training starts.
 
-    Example:
+    Examples:
         >>> from prunekit.integrations.huggingface import PruningCallback
         >>> def prune_under(trainer):
         ...     trainer.add_callback(PruningCallback(trainer, x, every=30, keep=pk.Macs(0.5)))

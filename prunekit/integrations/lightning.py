@@ -28,7 +28,7 @@ class PruningCallback(_Callback):
     Raises:
         PruneError: If `every` is no positive whole number. The options are checked when training starts.
 
-    Example:
+    Examples:
         >>> from prunekit.integrations.lightning import PruningCallback
         >>> callbacks = [PruningCallback(x, every=30, keep=pk.Macs(0.5))]
     """

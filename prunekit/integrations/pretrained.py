@@ -33,7 +33,7 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
     Raises:
         PruneError: If the folder is damaged, or holds another kind of model. It names the file and the tensor.
 
-    Example:
+    Examples:
         >>> def load():
         ...     return pk.from_pretrained(transformers.AutoModelForCausalLM, "small", dtype="bfloat16")
     """

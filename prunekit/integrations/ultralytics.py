@@ -20,7 +20,9 @@ from ..pruner import Pruner
 from ..surgery.followers import unwrap_followers
 from ..utils import find_attribute, require
 
-_ultralytics = require("ultralytics", "ultralytics")
+_engine, _utils, _callbacks = (
+    require(f"ultralytics.{name}", "ultralytics") for name in ("engine.model", "utils", "utils.callbacks")
+)
 
 # A checkpoint is the pickled average of the model. What it holds under these names is plain data.
 STATE, FIRST_LAYER = "prunekit_state", "prunekit_first_layer"
@@ -43,12 +45,12 @@ def attach(yolo: Any, every: int | None = None, **options: Any) -> None:
         PruneError: If `yolo` holds no PyTorch model, or an option is invalid. Names of groups, and whether the run is
             long enough for its prunes, are checked when training starts.
 
-    Example:
+    Examples:
         >>> def prune(yolo):
         ...     attach(yolo, every=100, keep=pk.Macs(0.5))
         ...     yolo.train(data="data.yaml", epochs=30)
     """
-    if not isinstance(yolo, _ultralytics.engine.model.Model) or not isinstance(yolo.model, nn.Module):
+    if not isinstance(yolo, _engine.Model) or not isinstance(yolo.model, nn.Module):
         given = getattr(yolo, "model_name", type(yolo).__name__)
         raise PruneError(f"attach takes a YOLO that was made from a .pt or .yaml file, not {given}.")
     if every is None and options:
@@ -124,7 +126,7 @@ class _Pruning:
             model.yaml = _guarded(model.yaml)
             _leave_removed_unfused(self.ema.ema)
             self._forget_best()
-            _ultralytics.utils.LOGGER.info(f"\nprunekit: {event.params:,} parameters and {event.macs:,} MACs remain")
+            _utils.LOGGER.info(f"\nprunekit: {event.params:,} parameters and {event.macs:,} MACs remain")
 
     def save_model(self: Any) -> Any:
         if self._is_short_of_target():
@@ -244,6 +246,4 @@ def _keep_widths(trainer: Any) -> None:
 
 
 # Once this module is imported, a pruned checkpoint trains at its own widths even without `attach`.
-require("ultralytics.utils.callbacks", "ultralytics").default_callbacks["on_pretrain_routine_start"].append(
-    _keep_widths
-)
+_callbacks.default_callbacks["on_pretrain_routine_start"].append(_keep_widths)

@@ -23,7 +23,7 @@ def adapt(model: _M) -> _M:
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> encoder = pk.adapt(nn.TransformerEncoderLayer(8, 2, 16))
     """
     changes = adaptations(model)

@@ -41,7 +41,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike, **options: Any)
     Raises:
         PruneError: If the model is of another kind, or cannot be written. The folder's files are then as they were.
 
-    Example:
+    Examples:
         >>> def share(model, tokenizer):
         ...     pk.save_pretrained(model, "small", max_shard_size="2GB")
         ...     tokenizer.save_pretrained("small")

@@ -27,7 +27,7 @@ class Teacher:
     Raises:
         PruneError: If the model is sharded, or `dtype` is no floating-point type.
 
-    Example:
+    Examples:
         >>> pk.distill.Teacher(model)(x).shape
         torch.Size([16, 10])
     """
@@ -77,7 +77,7 @@ def kl_loss(student: Any, teacher: Any, temperature: float = 4.0, dim: int = 1) 
     Raises:
         PruneError: If the two differ in structure or shape, or `dim` holds no classes.
 
-    Example:
+    Examples:
         >>> teacher = pk.distill.Teacher(model)
         >>> loss = pk.distill.kl_loss(model(x), teacher(x))
     """
@@ -113,7 +113,7 @@ def class_centre_loss(student: Tensor, teacher: Tensor, labels: Tensor, ignore_i
     Raises:
         PruneError: If the shapes do not fit, or the labels are not integers.
 
-    Example:
+    Examples:
         >>> logits, labels = torch.randn(2, 5, 8, 8), torch.randint(5, (2, 8, 8))
         >>> loss = pk.distill.class_centre_loss(logits, logits + 0.1, labels)
     """

@@ -28,14 +28,14 @@ _SEQUENCES = (list, tuple, set, deque)
 class Holding(NamedTuple):
     """One tensor of a census, or all those in one container or saved by one kind of operation.
 
-    Args:
+    Attributes:
         device: Where the memory is.
         kind: "parameters", "gradients", "optimizer state", "buffers", "autograd graphs" or "other".
         name: The key, variable or operation that holds it.
         bytes: Its size.
         storages: How many storages it covers.
 
-    Example:
+    Examples:
         >>> name = pk.memory.census().largest(1)[0].name
     """
 
@@ -54,7 +54,7 @@ class Census:
         holdings: What holds memory.
         graph_nodes: How many autograd nodes are alive.
 
-    Example:
+    Examples:
         >>> before = pk.memory.census()
         >>> grown = pk.memory.census() - before
     """
@@ -75,7 +75,7 @@ class Census:
         Raises:
             PruneError: If the kind is unknown.
 
-        Example:
+        Examples:
             >>> pk.memory.census().bytes("parameters", "cpu") > 0
             True
         """
@@ -93,7 +93,7 @@ class Census:
         Returns:
             The holdings, largest first.
 
-        Example:
+        Examples:
             >>> len(pk.memory.census().largest(3))
             3
         """
@@ -117,7 +117,7 @@ def census() -> Census:
     Returns:
         The census, which prints as a table.
 
-    Example:
+    Examples:
         >>> table = str(pk.memory.census())
     """
     objects = gc.get_objects()  # no closure may use this: the list would hold its own cell, and so the whole heap
@@ -251,13 +251,15 @@ class Peak:
 def peak(device: str | torch.device = "cpu") -> Iterator[Peak]:
     """Measure the most that torch allocates inside a `with` block, beyond what was alive before.
 
+    On the CPU it uses torch's profiler, so it cannot run inside another, and may not see older tensors being freed.
+
     Args:
         device: The device to watch.
 
     Returns:
         A context manager. Its value has `.bytes` once the block has ended.
 
-    Example:
+    Examples:
         >>> with pk.memory.peak() as measured:
         ...     _ = torch.ones(1000)
         >>> measured.bytes

@@ -48,7 +48,7 @@ def write_report(
     Raises:
         PruneError: If nothing has been pruned yet, an argument cannot be read, or the file cannot be written.
 
-    Example:
+    Examples:
         >>> _ = pruner.remove("0", [1, 5])
         >>> pk.write_report(pruner, "report.html", {"accuracy": (0.94, 0.93)}, test_size=1000).name
         'report.html'

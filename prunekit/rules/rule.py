@@ -22,7 +22,7 @@ class At:
         repeat: How many copies of the axis that dimension holds, one after the other. Each index of the axis covers an
             equal run of entries.
 
-    Example:
+    Examples:
         >>> heads_in_a_fused_weight = pk.At("qkv.weight", 0, repeat=3)
     """
 
@@ -38,17 +38,19 @@ class Axis:
     Args:
         size: Its present length.
         inputs: The arguments that carry it.
-        outputs: The results that carry it. A layer with outputs is not looked into.
+        outputs: The results that carry it. A layer with outputs is not traced inside, so its rule must list every
+            width that may change.
         filters: The weights that compute its channels.
         columns: The weights that mix its channels with one another.
-        tensors: Other parameters and buffers. Those that are None are passed over.
+        tensors: Other parameters and buffers. Those that are None are skipped, and those of child layers with a rule
+            of their own follow by themselves.
         attributes: The names of integers that are proportional to it, such as `"out_features"`.
         exact: False if the layer takes statistics across it.
         sealed: True if it lives between child layers, as attention heads do. The code between them is then proven but
             not traced.
         locked: Why it cannot shrink, if so.
 
-    Example:
+    Examples:
         >>> outputs = pk.Axis(16, outputs=[pk.At(0, -1)], filters=[pk.At("weight", 0)], attributes=["width"])
     """
 
@@ -82,7 +84,7 @@ def register(*layers: type[nn.Module] | str) -> Callable[[_R], _R]:
     Raises:
         PruneError: If no layer is given, or one is neither a module class nor a string.
 
-    Example:
+    Examples:
         >>> @pk.register("my_package.*.Scale")
         ... def scale(layer):
         ...     port = [pk.At(0, -1)]

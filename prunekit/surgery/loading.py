@@ -44,12 +44,20 @@ def load_state_dict(
 ) -> _M:
     """Shrink a fresh model to the shapes of a pruned state dict, and load that.
 
+    In a training checkpoint it finds the entry, or the keys under a prefix, that fit the model. Options, paths and
+    NumPy values may lie beside them. It accepts the prefixes `module.` and `_orig_mod.`, and reads files with
+    `weights_only=True`. Load the optimizer's state afterwards, as usual.
+
+    It always checks that shapes only shrink, and that the tensors of each layer agree. Only with `example` can it check
+    that the layers fit one another, so pass one for a file that you did not write.
+
     Args:
         model: The model as it was built before pruning.
         state: A state dict, a training checkpoint that holds one, or the path of either, from `torch.save` or
             safetensors. It may also be a folder that `save_pretrained` wrote, in shards or not.
         example: A batch. With it, the model must also run afterwards, and its outputs must keep their shapes.
-        key: Which entry of a checkpoint to load, where several fit, such as a model and its EMA.
+        key: Which entry of a checkpoint to load, where several fit, such as a model and its EMA. It may be a path, as
+            in `"models.G"`.
         forward: A function `forward(model, example)`, for a model that a plain call does not run.
 
     Returns:
@@ -58,7 +66,7 @@ def load_state_dict(
     Raises:
         PruneError: If the file cannot be read, or pruning cannot give those keys and shapes. Nothing then changes.
 
-    Example:
+    Examples:
         >>> _ = pruner.remove("0", [1, 5])
         >>> pk.load_state_dict(build(), model.state_dict())[0].out_channels
         30

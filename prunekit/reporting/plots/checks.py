@@ -30,7 +30,7 @@ def score_check(source: Source, loss: Measure | None = None, *, units: int = 256
     Raises:
         PruneError: If there are no scores, or the loss is not finite or never changes.
 
-    Example:
+    Examples:
         >>> with pruner.scoring():
         ...     F.cross_entropy(model(x), y).backward()
         >>> loss = lambda model: F.cross_entropy(model(x), y)
@@ -74,7 +74,7 @@ def sensitivity(
     Raises:
         PruneError: If there are no scores, or a share does not lie between 0 and 1.
 
-    Example:
+    Examples:
         >>> with pruner.scoring():
         ...     F.cross_entropy(model(x), y).backward()
         >>> loss = lambda model: F.cross_entropy(model(x), y)

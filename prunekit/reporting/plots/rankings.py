@@ -33,7 +33,7 @@ def ranking(source: Source, *, prune: str | None = None, ax: Axes | None = None)
     Raises:
         PruneError: If there are no scores.
 
-    Example:
+    Examples:
         >>> with pruner.scoring():
         ...     F.cross_entropy(model(x), y).backward()
         >>> ax = pk.plots.ranking(pruner)
@@ -68,7 +68,7 @@ def layer_scores(source: Source, group: str | None = None, *, prune: str | None 
     Raises:
         PruneError: If there are no scores, or the group is unknown.
 
-    Example:
+    Examples:
         >>> with pruner.scoring():
         ...     F.cross_entropy(model(x), y).backward()
         >>> ax = pk.plots.layer_scores(pruner, "0")
@@ -100,7 +100,7 @@ def kernels(source: Source, group: str | None = None, *, ax: Axes | None = None)
     Raises:
         PruneError: If there are no scores, or no conv starts the group.
 
-    Example:
+    Examples:
         >>> with pruner.scoring():
         ...     F.cross_entropy(model(x), y).backward()
         >>> ax = pk.plots.kernels(pruner)
@@ -124,7 +124,7 @@ def feature_maps(source: Source, group: str | None = None, *, example: Any = Non
     Raises:
         PruneError: If there are no scores, no conv starts the group, or the example does not run.
 
-    Example:
+    Examples:
         >>> with pruner.scoring():
         ...     F.cross_entropy(model(x), y).backward()
         >>> ax = pk.plots.feature_maps(pruner, example=x)

@@ -36,7 +36,7 @@ def widths(source: Source, *, ax: Axes | None = None) -> Axes:
     Raises:
         PruneError: If the source is neither a pruner nor a report.
 
-    Example:
+    Examples:
         >>> ax = pk.plots.widths(pruner)
     """
     groups = read(source, None, Inspection.run)["groups"]
@@ -73,7 +73,7 @@ def removals(source: Source, *, ax: Axes | None = None) -> Axes:
     Raises:
         PruneError: If nothing has been pruned yet.
 
-    Example:
+    Examples:
         >>> _ = pruner.remove("0", [1, 5])
         >>> ax = pk.plots.removals(pruner)
     """
@@ -111,7 +111,7 @@ def history(source: Source, metrics: Mapping[str, Series] | None = None, *, ax: 
     Raises:
         PruneError: If nothing has been pruned yet, or the metrics cannot be read.
 
-    Example:
+    Examples:
         >>> _ = pruner.remove("0", [1, 5])
         >>> ax = pk.plots.history(pruner, {"accuracy": {1: 0.9}})
     """
