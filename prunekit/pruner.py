@@ -83,7 +83,7 @@ class Pruner:
             if a large unit has already met its goal.
         units: How many units each prune removes, instead of `rounds`. With neither this nor `keep`, it is 1.
         score: "taylor", "molchanov2017", "molchanov2019", "l1", "l2", "bn_scale", "random", one of torch-pruning's
-            importance objects, or a function from a `Group` to one score for each of its units. The lowest go first.
+            importance objects, or a function from a `Group` to one score for each of its units. Low scores go first.
         allocation: "global" ranks all units together, by their score divided by the cost that they save. "uniform"
             keeps the same share of each group.
         round_to: Groups that shrink land on a multiple of this many channels. The default depends on their width, and

@@ -1,6 +1,7 @@
 """`prunekit run` and `prunekit inspect`."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -30,6 +31,12 @@ pytestmark = pytest.mark.usefixtures("quick_reports")
 
 def run(out, settings=SMALL, *more):
     return main(["run", *settings.split(), "--out", str(out), *map(str, more)])
+
+
+def run_recipe(name, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_module(name, run_name="__main__")
 
 
 def report_in(folder):
@@ -96,6 +103,13 @@ def test_overwriting_removes_only_what_a_run_wrote(finished, tmp_path, capsys):
         assert all((tmp_path / each).read_bytes() == content for each, content in mine.items())
         (tmp_path / name).unlink()
         del mine[name]
+
+
+def test_replacing_the_starting_weights_and_a_dense_model_that_guesses_are_said(tmp_path):
+    with pytest.warns(pk.PruneWarning, match="no better than guessing"):
+        assert run(tmp_path, TINY) == 0
+    with pytest.warns(pk.PruneWarning, match="replace its own --weights"):
+        assert run(tmp_path, TINY, "--weights", tmp_path / "model.safetensors", "--overwrite") == 0
 
 
 def test_a_folder_of_release_1_can_be_overwritten(tmp_path):
@@ -281,10 +295,9 @@ def test_the_page_stands_alone(finished):
     assert "on 359 held-out images" in page and "46 more steps (2 epochs) than the dense one, which had 44" in page
 
 
-def test_the_cifar_settings_run(tmp_path):
+def test_the_cifar_settings_run(tmp_path, monkeypatch):
     shorter = "--data digits --width 0.25 --epochs 0.2 --prune-epochs 0.2 --finetune-epochs 0.1 --rounds 2".split()
-    command = [sys.executable, ROOT / "recipes" / "resnet56_cifar10.py", *shorter, "--out", tmp_path]
-    subprocess.run(command, check=True, capture_output=True)
+    run_recipe("resnet56_cifar10", monkeypatch, *shorter, "--out", tmp_path)
     report = report_in(tmp_path)
     assert report["dense"]["macs"] / report["pruned"]["macs"] >= 2.51
 
@@ -304,6 +317,7 @@ def test_a_published_checkpoint_with_its_own_class_and_normalisation(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
+        ("--mean 127 --std 64", "Divide both by 255"),
         ("--mean 0.5", "both --mean and --std"),
         ("--mean 0.5,0.5 --std 0.5,0.5", "three numbers each"),
         ("--weights-key ema", "pass that as --weights"),
@@ -316,8 +330,8 @@ def test_settings_for_an_own_model_are_checked(settings, words, tmp_path, capsys
 
 
 @pytest.mark.parametrize("recipe", ["vgg", "resnet"])
-def test_recipes_take_further_options(recipe, tmp_path):
+def test_recipes_take_further_options(recipe, tmp_path, monkeypatch):
     shorter = ["--data", "digits", "--epochs", "2", "--prune-epochs", "1", "--finetune-epochs", "2", "--out", tmp_path]
-    subprocess.run([sys.executable, ROOT / "recipes" / f"{recipe}.py", *shorter], check=True, capture_output=True)
+    run_recipe(recipe, monkeypatch, *shorter)
     report = report_in(tmp_path)
     assert report["settings"]["model"].startswith(recipe) and report["pruned"]["accuracy"] > 0.8

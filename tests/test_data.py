@@ -1,12 +1,16 @@
 """Data sets and folders as people really have them."""
 
 import gzip
+import shutil
 import struct
+import subprocess
+import sys
 import tarfile
 import tracemalloc
 import zlib
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -61,8 +65,8 @@ def tree(root, text):
     """Each word is a folder that holds two pictures. Braces stand for the classes cat and dog."""
     for word in text.split():
         for folder in {word.format(label) for label in ("cat", "dog")}:
-            picture(root / folder / "1.png")
-            picture(root / folder / "2.png")
+            for name in ("1.png", "2.png"):
+                picture(root / folder / name, colour=tuple(torch.randint(256, (3,)).tolist()))
     return root
 
 
@@ -74,7 +78,6 @@ def tree(root, text):
         ("TrainData/{} ValData/{}", None, "ValData"),
         ("seg_train/seg_train/{} seg_test/seg_test/{}", None, "seg_test/seg_test"),
         ("photos/train/{} photos/test/{}", None, "photos/test"),
-        ("training_set/{} pruefung/{}", None, "pruefung"),
         ("lernen/{} pruefen/{}", "lernen,pruefen", "pruefen"),
         ("lernen/{} pruefen/{}", "lernen", None),
         ("photos/{}", None, None),
@@ -100,6 +103,8 @@ def test_classes_with_the_names_of_splits_stay_classes(tmp_path, layout):
         ("lernen/{} pruefen/{}", None, "Cannot tell.*--splits TRAIN,TEST.*--splits none"),
         ("{}/train {}/test", None, "Cannot tell"),
         ("train test", None, "Cannot tell"),
+        ("{} later/{}", None, "Cannot tell"),
+        ("train/{} test/unknown", None, "pass --splits train alone"),
         ("train_a/{} train_b/{} test/{}", None, "Cannot tell"),
         ("lernen/{} pruefen/{}", "lernen,prufen", "Did you mean 'pruefen'"),
         ("lernen/{} pruefen/{}", "lernen,./lernen", "one other"),
@@ -115,12 +120,37 @@ def test_splits_that_cannot_be_told_are_refused(tmp_path, layout, splits, words)
     [
         ("training_set/{} test_set", "leaving out test_set"),
         ("train/{} car", "leaving out car"),
+        ("training_set/{} pruefung/{}", "pruefung has the classes of training_set"),
+        ("train/{} val/cat", "no images of dog"),
         ("{} .", "in no class"),
     ],
 )
-def test_images_that_are_not_used_are_named(tmp_path, layout, words):
+def test_what_is_left_out_or_guessed_is_said(tmp_path, layout, words):
     with pytest.warns(pk.PruneWarning, match=words):
         assert folders.load(tree(tmp_path, layout), 4).classes == ["cat", "dog"]
+
+
+def test_a_split_among_the_classes_and_a_copied_test_set_are_named(tmp_path):
+    with pytest.warns(pk.PruneWarning, match="test_set is taken for a class"):
+        folders.load(tree(tmp_path / "flat", "{} test_set"), 4)
+    shutil.copytree(tree(tmp_path / "copied", "train/{}") / "train", tmp_path / "copied/test")
+    with pytest.warns(pk.PruneWarning, match="is a copy of"):
+        folders.load(tmp_path / "copied", 4)
+
+
+def test_workers_end_with_a_killed_run(tmp_path):
+    code = """
+import sys, torch, pathlib, prunekit.cli.folders as folders
+stream = folders.find(pathlib.Path(sys.argv[1]), 256).train.stream([torch.arange(2)] * 99, workers=2)
+print(next(stream)[1], flush=True)
+input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with psutil.Popen([sys.executable, "-c", code, tree(tmp_path, "{}")], **pipes) as run:
+        run.stdout.readline()
+        assert len(run.children()) >= 2
+        run.kill()
+        assert run.communicate(timeout=20)[0] == b""  # the workers hold the pipe open
 
 
 def deep_colour_png(path, value):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import warnings
 
 import pytest
 import torch
@@ -93,7 +94,7 @@ def test_a_trained_model_is_pruned_at_once_and_distilled(made, command, capsys):
 
 def test_an_untrained_factory_is_trained_first_and_a_type_can_be_ignored():
     with pytest.warns(pk.PruneWarning, match="taken for untrained"):
-        report = report_of(OWN.replace("--weights best.pth", "--ignore Linear --lr 0.02 --finetune-epochs 0"))
+        report = report_of(OWN.replace("--weights best.pth", "--ignore nn.Linear --lr 0.02 --finetune-epochs 0"))
     assert report["training"]["dense_steps"] == 12 and not report["settings"]["distill"]
     assert report["history"][-1]["widths"]["6"] == 32
 
@@ -109,10 +110,10 @@ def swap(first, second):
             shutil.move(f"{split}/{old}", f"{split}/{new}")
 
 
-@pytest.mark.filterwarnings("error::prunekit.PruneWarning")
 def test_data_that_do_not_suit_the_model_are_named():
+    warnings.simplefilter("error", pk.PruneWarning)
     with pytest.raises(pk.PruneWarning, match=r"little better than guessing.*--mean"):
-        main([*OWN.split(), "--mean", "90"])
+        main([*OWN.split(), "--mean", "1", "--std", "1000"])
     swap("a zero", "b one")
     with pytest.raises(pk.PruneWarning, match="takes 'a zero' for 'b one'"):
         main(OWN.split())
@@ -135,6 +136,9 @@ def test_a_run_resumes_on_the_same_data_alone(stop, monkeypatch, capsys):
         patch.setattr(checkpoints, "MOST_SHARE_OF_TIME", 1e9)
         assert main((OWN + QUICK + " --overwrite").split()) == 130
     resume = (OWN + QUICK + " --resume").split()
+    torch.save(sys.modules["own_net"].net(4).state_dict(), "best.pth")
+    assert main(resume) == 1 and "best.pth has changed" in capsys.readouterr().err
+    shutil.copy("out/checkpoint.pt", "best.pth")
     for _ in ("unfinished", "finished"):
         swap("a zero", "b one")
         assert main(resume) == 1 and "had other data: some images" in capsys.readouterr().err

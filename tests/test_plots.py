@@ -88,7 +88,7 @@ def test_right_after_a_prune_the_ranking_is_the_one_that_it_used(score):
 def test_new_scores_replace_the_last_ranking_unless_it_is_asked_for():
     pruner = scored(Residual())
     labels = [plots.ranking(pruner, prune=x).get_legend().get_texts()[0].get_text() for x in (None, "next", "last")]
-    assert labels == ["stays", "stays", "kept"]
+    assert labels == ["would stay", "would stay", "kept"]
 
 
 def test_a_small_change_fills_the_history_plot():

@@ -40,8 +40,8 @@ def assess(model: nn.Module, batches: Batches, config: Config) -> Assessment:
     guessing = labels.bincount().max().item() / len(labels)
     noise = 2 * math.sqrt(guessing * (1 - guessing) / len(labels))
     result = f"{config.model} gets {accuracy:.0%} of {len(labels)} training images right, at {batches.size} pixels"
+    _warn_of_mistaken_classes(labels, plain, data.classes)
     if accuracy >= min(guessing + max(LEAST_SKILL * (1 - guessing), noise), 1):
-        _warn_of_mistaken_classes(labels, plain, data.classes)
         return Assessment(True, data.mirrors and when_mirrored >= MIRRORED_ACCURACY * accuracy, f"{result}.")
     if config.weights and not config.epochs:
         warn(f"{result}, which is little better than guessing. {_ADVICE} To train it first, pass --epochs.")
@@ -51,11 +51,11 @@ def assess(model: nn.Module, batches: Batches, config: Config) -> Assessment:
 
 
 def _warn_of_mistaken_classes(labels: Tensor, answers: Tensor, classes: list[str]) -> None:
-    mistakes = []
+    mistakes = {}
     for label in labels.unique().tolist():
         given = answers[labels == label]
         usual = int(given.mode().values)
         if usual != label and len(given) >= LEAST_OF_CLASS and (given == usual).float().mean() >= MISTAKEN:
-            mistakes.append(f"{classes[label]!r} for {classes[usual]!r}")
-    if mistakes:
-        warn(f"The model nearly always takes {some(mistakes)}. {_ADVICE}")
+            mistakes[usual] = f"{classes[label]!r} for {classes[usual]!r}"
+    if len(mistakes) > 1:  # a model that always gives one answer has another fault
+        warn(f"The model nearly always takes {some(mistakes.values())}. {_ADVICE}")

@@ -72,6 +72,8 @@ def saved_run(folder: Path, config: Config, data: Data) -> Mapping[str, Any] | N
 
 
 def restore(state: Mapping[str, Any], job: Job) -> None:
+    if job.config.weights and not job.schedule.dense and not _are_equal(job.dense_model.state_dict(), state["dense"]):
+        raise PruneError(f"{job.config.weights} has changed since the run began. Restore it, or pass --overwrite.")
     if job.config.distill and "distillation" not in state["pruner"] and state["step"] > job.schedule.dense:
         job.model.load_state_dict(state["dense"])  # an earlier release kept the teacher only there
         job.pruner.__enter__()
@@ -80,6 +82,10 @@ def restore(state: Mapping[str, Any], job: Job) -> None:
     job.optimizer.load_state_dict(state["optimizer"])
     job.pruner.load_state_dict(state["pruner"])
     job.step, job.losses, job.reconstruction = state["step"], state["losses"], state.get("reconstruction", {})
+
+
+def _are_equal(first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor]) -> bool:
+    return all(torch.equal(first[key], second[key]) for key in first.keys() & second.keys())
 
 
 def _require_same_settings(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:

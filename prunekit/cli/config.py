@@ -16,6 +16,7 @@ from ..importance.criterion import CRITERIA
 from ..planning.settings import DEFAULT_ROUNDS
 from . import datasets, networks
 
+CALIBRATION_IMAGES = 1024
 _TARGETS = TARGETS | {"parameters": Params}
 _SUFFIXES = {"": 1, "%": 0.01, "k": 1e3, "m": 1e6, "g": 1e9}
 # Where a run writes, and whether it goes on, have no bearing on its result.
@@ -38,8 +39,12 @@ class Config(argparse.Namespace):
             raise PruneError("--weights-key names an entry of a checkpoint, so pass that as --weights FILE.")
         if (given["mean"] is None) != (given["std"] is None):
             raise PruneError("Pass both --mean and --std, or neither.")
+        if max(given["mean"] or [0]) > 1:
+            raise PruneError("--mean and --std are for pixels from 0 to 1. Divide both by 255.")
         if given["pretrained"] and given["weights"]:
             raise PruneError("Pass either --pretrained or --weights, not both.")
+        if given["refine"] and given["repair"] is False:
+            raise PruneError("--refine goes on from the repair, so leave out either it or --no-repair.")
         if given["resume"] and (given["overwrite"] or not given["out"]):
             raise PruneError("--resume goes on with the run in a folder, so pass --out DIR and leave out --overwrite.")
         if given["runtime"] != "torch":
@@ -56,14 +61,15 @@ class Config(argparse.Namespace):
     def complete(self, trained: bool) -> None:
         """A trained model is pruned at once and reconstructed, and then distilled at a low rate."""
         scale = 4 if self.data == "digits" else 1
+        at_once = self.refine is not None or self.calibration is not None
         self._default("epochs", 0 if trained else scale * (2 if self.pretrained else 6))
-        self._default("prune_epochs", 0 if trained or self.refine is not None else scale)
+        self._default("prune_epochs", 0 if trained or at_once else scale)
         self._default("finetune_epochs", scale * 3)
         self._default("lr", 1e-3 if self.optimizer == "adamw" else 0.02 if trained or self.pretrained else 0.1)
         self._default("finetune_lr", self.lr * 0.3)
         self._default("distill", trained)
-        if self.refine is not None and (self.prune_epochs or self.repair is False):
-            raise PruneError("--refine follows a prune with --prune-epochs 0, and needs repair. Leave out one of them.")
+        if at_once and self.prune_epochs:
+            raise PruneError("--calibration and --refine need --prune-epochs 0. Pass that, or leave them out.")
 
     def _default(self, name: str, value: Any) -> None:
         if getattr(self, name) is None:
@@ -137,7 +143,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data-dir", type=_path, metavar="DIR", help="where the files of a named set are (download them)")
     add(
         "--splits",
-        metavar="TRAIN,TEST",
+        metavar="TRAIN[,TEST]",
         help="the folders in --data to train and evaluate on, or none (by their names)",
     )
     add("--workers", type=at_least(0, int), help="processes that decode a folder's images (one a core, up to 8)")
@@ -154,7 +160,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--score", choices=list(CRITERIA), default="taylor", help="(taylor)")
     add("--allocation", choices=["global", "uniform"], default="global", help="(global)")
     add("--round-to", type=count, help="make widths a multiple of this (by each group's width)")
-    add("--min-channels", type=_floor, default=1, help="the narrowest width, in channels or as a share (1)")
+    add("--min-channels", type=_floor, default=1, help="the narrowest width, in channels or as a share (up to 8)")
     add(
         "--ignore",
         nargs="+",
@@ -165,7 +171,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--blocks", action="store_true", help="whole residual blocks may go too, which saves the most time")
     add("--runtime", choices=list(STOPWATCHES), default="torch", help="where --keep latency=... is measured (torch)")
     add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")
-    add("--calibration", type=count, default=1024, metavar="N", help="images to prune at once from (%(default)s)")
+    add("--calibration", type=count, metavar="N", help=f"images to prune at once from ({CALIBRATION_IMAGES})")
     add("--refine", type=at_least(0, int), metavar="STEPS", help="of reconstruction after that (32 to 900, by size)")
 
     add = (training := parser.add_argument_group("training")).add_argument

@@ -1,5 +1,8 @@
 """Labelled images, split for training and evaluation."""
 
+import multiprocessing
+import os
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,7 +41,7 @@ class Split(Dataset):
         """The images at each of these positions, which workers decode a few batches ahead."""
         sampler = (positions.tolist() for positions in batches)
         options: dict[str, Any] = {"num_workers": workers, "collate_fn": _as_it_is, "generator": torch.Generator()}
-        for batch in DataLoader(self, None, sampler=sampler, **options):
+        for batch in DataLoader(self, None, sampler=sampler, worker_init_fn=_end_with_parent, **options):
             if isinstance(batch, PruneError):
                 raise batch
             yield torch.from_numpy(batch[0]), torch.from_numpy(batch[1])
@@ -53,6 +56,17 @@ class Split(Dataset):
         if not held.any():
             raise PruneError("No class has two images, so none can be held out for evaluation. Add more images.")
         return replace(self, indices=shuffled[~held]), replace(self, indices=shuffled[held])
+
+
+def _end_with_parent(_: int) -> None:
+    """After a kill -9, a worker would wait for ever to hand over its batch."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -1,5 +1,6 @@
 """A folder of class folders, as people really keep them."""
 
+import filecmp
 import hashlib
 from pathlib import Path
 
@@ -32,7 +33,13 @@ def find(root: Path, size: int, splits: str | None = None) -> Data:
     if not held_counts:
         raise PruneError(f"{held} has no class folders with images, as in {held}/{classes[0]}/1.jpg. Choose another.")
     if unknown := held_counts.keys() - counts.keys():
-        raise PruneError(f"{held} has classes that {training} lacks: {some(sorted(unknown))}. Rename or remove them.")
+        raise PruneError(
+            f"{held} has classes that {training} lacks: {some(sorted(unknown))}. Rename or remove them. "
+            f"If it has no labels, pass --splits {training.relative_to(root) if not splits else 'TRAIN'} alone."
+        )
+    if absent := counts.keys() - held_counts.keys():
+        warn(f"{held} has no images of {some(sorted(absent))}, so the accuracy says nothing of those.")
+    _warn_of_copies(held_files, training)
     return Data(
         everything, _split(held_files, held_counts, classes), classes, True, str(held), _digest(files, held_files)
     )
@@ -62,6 +69,13 @@ def _listed(folder: Path, size: int) -> tuple[ImageFiles, dict[str, int]]:
     if empty := [label for label, count in counts.items() if not count]:
         warn(f"Leaving out folders of {folder} that hold no images: {some(empty)}.")
     return files, {label: count for label, count in counts.items() if count}
+
+
+def _warn_of_copies(held: ImageFiles, training: Path) -> None:
+    """From a sample, and only where a copy has kept its name."""
+    for path in map(held.path, range(0, len(held), -(-len(held) // 100))):
+        if (twin := training / path.relative_to(held.root)).is_file() and filecmp.cmp(path, twin, shallow=False):
+            return warn(f"{path} is a copy of {twin}. Evaluating on training images flatters a model, so remove such.")
 
 
 def _split(files: ImageFiles, counts: dict[str, int], classes: list[str]) -> Split:

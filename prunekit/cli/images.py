@@ -78,5 +78,5 @@ def _eight_bits(image: Any, path: Path) -> Any:
             return require("PIL.Image").fromarray(values.astype(np.uint8)) if grey else image
     raise PruneError(
         f"The image {path} has more than 8 bits a channel, and does not show which value is white, so it would turn "
-        "black or be clipped. Convert the images to 8 bits, on the scale that the model was trained with."
+        "black or be clipped. Convert it, and any like it, to 8 bits on the scale that the model was trained with."
     )

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.optim import SGD, AdamW, lr_scheduler
 from tqdm import tqdm
 
-from ..errors import PruneError, PruneWarning, warn
+from ..errors import PruneError, PruneWarning, some, warn
 from ..graph.profiling import count
 from ..inspection import Inspection
 from ..oneshot import prune_at_once
 from ..pruner import Pruner
 from .assessment import assess
 from .batches import derived_seed
-from .config import Config
+from .config import CALIBRATION_IMAGES, Config
 from .data import Data
 from .launch import Process
 from .measuring import accuracy, heads, inspect_dense, latencies_ms
@@ -61,8 +61,11 @@ class Job:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PruneWarning)
             self.pruner.close()
-        sizes = f"{len(data.train):,} images of {len(data.classes)} classes to train on, and {len(data.held_out):,}"
-        process.say(f"There are {sizes} to evaluate on ({data.held_out_from}). {note}".strip())
+        process.say(
+            f"There are {len(data.train):,} images to train on, and {len(data.held_out):,} to evaluate on "
+            f"({data.held_out_from}).\nThe {len(data.classes)} classes are, in order, {some(data.classes, 12)}."
+        )
+        process.say(note)
 
     def train(self, after_step: Callable[[], None]) -> None:
         training, *later = self.schedule.phases
@@ -82,7 +85,7 @@ class Job:
         def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
             return F.cross_entropy(heads(model(batch[0]))[0], batch[1])
 
-        batches = list(self.batches.sample(self.config.calibration, self.batches.batch_size))
+        batches = list(self.batches.sample(self.config.calibration or CALIBRATION_IMAGES, self.batches.batch_size))
         images = sum(len(labels) for _, labels in batches)
         self.process.say(f"Pruning at once, from {images:,} training images.")
         torch.manual_seed(derived_seed(self.config.seed, self.step))
@@ -163,4 +166,4 @@ def _ignored(model: nn.Module, name: str) -> Any:
     """A type of layer in the model, or else the name of a group or module."""
     modules = dict(model.named_modules())
     kinds = {kind.__name__: kind for module in modules.values() for kind in type(module).__mro__}
-    return name if name in modules else kinds.get(name, name)
+    return name if name in modules else kinds.get(name.removeprefix("torch.").removeprefix("nn."), name)

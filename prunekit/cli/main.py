@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"prunekit: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("prunekit: interrupted", file=sys.stderr)
+        print("prunekit: interrupted. A run goes on if you repeat it with --resume and its --out.", file=sys.stderr)
         return 130
     finally:
         warnings.formatwarning = usual

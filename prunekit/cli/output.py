@@ -13,7 +13,7 @@ import filelock
 import torch
 from torch import Tensor, nn
 
-from ..errors import PruneError
+from ..errors import PruneError, warn
 from ..inspection import REPORT_VERSION
 from ..reporting.page import page, write_page
 from ..utils import require
@@ -33,6 +33,10 @@ def choose_folder(config: Config) -> Path:
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise PruneError(f"Cannot write to --out {config.out}: {nearest} is not a writable folder. Choose another.")
     require_free(config.out, config)
+    if config.overwrite and config.weights and config.weights.resolve() == (config.out / WEIGHTS).resolve():
+        warn(
+            f"This run will replace its own --weights, and {DENSE} too. To keep them, stop it and choose another --out."
+        )
     return config.out
 
 

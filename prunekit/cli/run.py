@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import PruneError, warn
 from ..integrations import onnx
-from ..reporting.comparison import comparison, conditions, speed_advice, tuning_advice
+from ..reporting.comparison import comparison, conditions, guessing_advice, speed_advice, tuning_advice
 from ..utils import require, table
 from ..utils.files import write_atomically
 from . import checkpoints, output
@@ -58,7 +58,7 @@ def _run(config: Config, process: Process) -> None:
         output.write_results(folder, job.model, job.dense_model, report)
         saver.path.unlink(missing_ok=True)
     print(f"\n{_outcome(report)}\n\nWrote {WEIGHTS}, {REPORT} and {PAGE} to {folder} in {report['seconds']:.0f} s.")
-    for advice in filter(None, (speed_advice(report), tuning_advice(report))):
+    for advice in filter(None, (guessing_advice(report), speed_advice(report), tuning_advice(report))):
         warn(advice)
     if not job.pruner.done:
         raise PruneError(f"The run ended short of keep={config.keep}. See the warnings above, or try --score l2.")

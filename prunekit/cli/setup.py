@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..errors import PruneError, brief, closest, warn
+from ..errors import PruneError, brief, closest, some, warn
 from ..graph.sandbox import sandbox
 from ..layers.adapting import adaptations
 from ..surgery.loading import load_state_dict
@@ -78,7 +78,7 @@ def _find_input(config: Config, classifier: models.Classifier, batches: Batches)
     if logits.shape != (2, classes):
         raise PruneError(
             f"{config.model} gives shape {tuple(logits.shape)} for 2 images, and the data has {classes} "
-            "classes. Build it with one logit for each class."
+            f"classes ({some(batches.data.classes, 8)}). Check the folders, or build it with one logit for each class."
         )
 
 
@@ -98,8 +98,8 @@ def _statistics(config: Config, classifier: models.Classifier, batches: Batches)
     if config.mean is not None:
         if len(config.mean) != len(config.std) or len(config.mean) not in (1, batches.colours):
             raise PruneError(
-                "--mean and --std need three numbers each, such as 0.485,0.456,0.406, or one each for grey. "
-                f"Here {config.model} takes {'grey' if batches.colours == 1 else 'colour'} images."
+                f"{config.model} takes {'grey' if batches.colours == 1 else 'colour'} images here. --mean and --std "
+                "need one number each for grey, and three numbers each for colour, such as 0.485,0.456,0.406."
             )
         return config.mean, config.std
     if classifier.statistics and len(classifier.statistics[0]) in (1, batches.colours):

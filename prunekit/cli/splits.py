@@ -12,9 +12,16 @@ from ..errors import PruneError, closest, some, warn
 DEEPEST_FOLDER = 32
 NO_SPLITS = "none"
 _PICTURES = set(".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif".split())
-_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
 _TRAINING = ("train", "training")
 _HELD_OUT = ("val", "valid", "validation", "test", "testing", "dev", "eval", "evaluation", "holdout")  # by preference
+_SUFFIX = "(set|data|images|split)?"
+_REMEDY = (
+    "To choose, pass --splits TRAIN,TEST, or --splits TRAIN to hold out a fifth of that, or --splits none if the "
+    "folders are classes."
+)
+
+Subfolders = dict[Path, set[str]]  # the names of the folders with images, for each folder of the root
 
 
 def find_splits(root: Path, chosen: str | None) -> tuple[Path, Path | None]:
@@ -24,31 +31,54 @@ def find_splits(root: Path, chosen: str | None) -> tuple[Path, Path | None]:
     if chosen:
         return _chosen(root, chosen.split(","))
     root = _unwrapped(root)
-    parts = {folder: _unwrapped(folder) for folder in _picture_folders(root)}
-    inside = {folder: {path.name for path in _picture_folders(inner)} for folder, inner in parts.items()}
-    trainings, tests = _named(parts, _TRAINING), _named(parts, _HELD_OUT)
-    for training in (folder for folder in trainings if len(inside[folder]) > 1):
-        alike = [folder for folder in parts if folder not in trainings and inside[folder] & inside[training]]
-        labelled = [folder for folder in tests if folder != training and inside[folder]] or alike
-        # Among cars and boats, "trains" is a class, also where it has subfolders.
-        if training.name.lower() not in _TRAINING and (len(trainings) > 1 or not (tests or len(alike) == 1)):
-            break
-        held = labelled[0] if labelled and (labelled[0] in tests or len(labelled) == 1) else None
-        if unused := [folder.name for folder in parts if folder not in (training, held)]:
-            warn(
-                f"Training on {training}, and leaving out {some(unused)} beside it. To use other folders, pass "
-                f"--splits TRAIN,TEST or, if these are all classes, --splits {NO_SPLITS}."
-            )
-        return parts[training], held and parts[held]
-    counts = Counter(name for names in inside.values() for name in names)
-    alike = [folder for folder, names in inside.items() if sum(counts[name] > 1 for name in names) > 1]
-    if 2 * len(alike) > len(parts) or (trainings and tests and len(parts) <= len({*trainings, *tests}) + 1):
+    inside = {folder: {path.name for path in _picture_folders(_unwrapped(folder))} for folder in _picture_folders(root)}
+    if not (training := _training_folder(inside)):
+        _require_classes(root, inside)
+        return root, None
+    held = _held_out_folder(training, inside)
+    if unused := [folder.name for folder in inside if folder not in (training, held)]:
+        warn(f"Training on {training}, and leaving out {some(unused)} beside it. {_REMEDY}")
+    return _unwrapped(training), held and _unwrapped(held)
+
+
+def _training_folder(inside: Subfolders) -> Path | None:
+    named = _named(inside, _TRAINING)
+    if not (training := next((folder for folder in named if len(inside[folder]) > 1), None)):
+        return None
+    # Among cars and boats, "trains" is a class, also where it has subfolders.
+    has_partner = _named(inside, _HELD_OUT) or len(_alike(training, inside)) == 1
+    return training if training.name.lower() in _TRAINING or (len(named) == 1 and has_partner) else None
+
+
+def _held_out_folder(training: Path, inside: Subfolders) -> Path | None:
+    if named := [folder for folder in _named(inside, _HELD_OUT) if folder != training and inside[folder]]:
+        return named[0]
+    if len(alike := _alike(training, inside)) != 1:
+        return None
+    warn(f"{alike[0]} has the classes of {training.name}, so it is taken for the test set. {_REMEDY}")
+    return alike[0]
+
+
+def _alike(training: Path, inside: Subfolders) -> list[Path]:
+    """The folders that share classes with it, but for other training folders."""
+    trainings = _named(inside, _TRAINING)
+    return [folder for folder in inside if folder not in trainings and inside[folder] & inside[training]]
+
+
+def _require_classes(root: Path, inside: Subfolders) -> None:
+    """Refuse folders that look as much like splits."""
+    counts, names = Counter(name for below in inside.values() for name in below), [folder.name for folder in inside]
+    trainings, tests = _named(inside, _TRAINING), _named(inside, _HELD_OUT)
+    share_subfolders = 2 * sum(sum(counts[name] > 1 for name in below) > 1 for below in inside.values()) > len(inside)
+    one_holds_the_others = any(len(below.intersection(names)) > 1 for below in inside.values())
+    named_as_splits = trainings and tests and len(inside) <= len({*trainings, *tests}) + 1
+    if share_subfolders or one_holds_the_others or named_as_splits:
         raise PruneError(
-            f"Cannot tell whether the folders of {root} ({some(folder.name for folder in parts)}) are classes or "
-            "splits. If they are splits, give each a folder for every class, and name the ones for training and "
-            f"evaluation, as in --splits TRAIN,TEST. If they are classes, pass --splits {NO_SPLITS}."
+            f"Cannot tell whether the folders of {root} ({some(names)}) are classes or splits. "
+            f"Each split needs a folder of its own, which holds only its class folders. {_REMEDY}"
         )
-    return root, None
+    if suspects := [name for name in names if re.fullmatch(f"({'|'.join(_HELD_OUT)})[ _-]?{_SUFFIX}", name.lower())]:
+        warn(f"{root / suspects[0]} is taken for a class. If it is a split, move it out. If not, pass --splits none.")
 
 
 def _chosen(root: Path, names: list[str]) -> tuple[Path, Path | None]:
@@ -62,9 +92,9 @@ def _chosen(root: Path, names: list[str]) -> tuple[Path, Path | None]:
     return _unwrapped(paths[0]), _unwrapped(paths[1]) if paths[1:] else None
 
 
-def _named(folders: dict[Path, Path], words: tuple[str, ...]) -> list[Path]:
+def _named(folders: Subfolders, words: tuple[str, ...]) -> list[Path]:
     """Those with one of the words in their name, as in seg_train or TestSet. The plainest names come first."""
-    patterns = [re.compile(f"(?<![a-z]){word}(set|data|images|split)?(?![a-z])") for word in words]
+    patterns = [re.compile(f"(?<![a-z]){word}{_SUFFIX}(?![a-z])") for word in words]
     spaced = {folder: re.sub("(?<=[a-z])(?=[A-Z])", " ", folder.name).lower() for folder in folders}
     found = dict.fromkeys(folder for pattern in patterns for folder in folders if pattern.search(spaced[folder]))
     return sorted(found, key=lambda folder: folder.name.lower() not in words)

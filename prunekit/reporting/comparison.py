@@ -73,6 +73,16 @@ def speed_advice(report: Report) -> str | None:
     return disappointment(time, macs, report["settings"].get("blocks", False))
 
 
+def guessing_advice(report: Report) -> str | None:
+    chance, accuracy = 1 / len(report["data"]["classes"]), report["dense"]["accuracy"]
+    if accuracy > min(chance + 2 * math.sqrt(chance * (1 - chance) / report["data"]["held_out"]), 0.99):
+        return None
+    return (
+        f"The dense model's {accuracy:.0%} is no better than guessing, so the comparison says nothing of the pruning. "
+        "Train it for more --epochs, or check --lr and the data."
+    )
+
+
 def tuning_advice(report: Report) -> str | None:
     before, after = report["training"]["reconstruction"].get("accuracy", 0), report["pruned"]["accuracy"]
     if before - after <= max(NOTABLE_LOSS, 2 / report["data"]["held_out"]):

@@ -49,7 +49,7 @@ def ranking(source: Source, *, prune: str | None = None, ax: Axes | None = None)
     _mark(ax, scores, rows + jitter, taken, groups, size=12 if len(scores) < 2000 else 4)
     name_rows(ax, list(groups))
     ax.grid(axis="x", color="0.92")
-    ax.set(xlabel="score, before cost weighting", axisbelow=True)
+    ax.set(xlabel="score, before planning weighs cost and overlap with other units", axisbelow=True)
     return ax
 
 
@@ -152,7 +152,9 @@ def _mark(ax: Axes, x: np.ndarray, y: np.ndarray, taken: np.ndarray, groups: Map
     number = next(iter(groups.values())).get("prune")
     stay = ax.scatter(x[~taken], y[~taken], size, BLUE, alpha=0.55, linewidths=0, rasterized=True)
     go = ax.scatter(x[taken], y[taken], 1.6 * size, RED, marker="x", linewidths=0.5 + size / 16)
-    labels = ("kept", f"removed in prune {number}") if number else ("stays", "goes in the next prune")
+    labels = (
+        ("kept", f"removed in prune {number}") if number else ("would stay", "would go in a prune from these scores")
+    )
     legend_above(ax, [(stay, labels[0]), (go, f"{labels[1]} ({taken.sum()})")])
 
 
