@@ -25,7 +25,7 @@ from .batches import derived_seed
 from .config import CALIBRATION_IMAGES, Config
 from .data import Data
 from .launch import Process
-from .measuring import accuracy, heads, inspect_dense, latencies_ms
+from .measuring import accuracy, heads, inspect_dense, label_loss, latencies_ms
 from .schedule import Schedule
 from .setup import prepare
 
@@ -82,14 +82,11 @@ class Job:
                 self._phase(*phase, after_step)
 
     def _prune_at_once(self) -> None:
-        def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-            return F.cross_entropy(heads(model(batch[0]))[0], batch[1])
-
         batches = list(self.batches.sample(self.config.calibration or CALIBRATION_IMAGES, self.batches.batch_size))
         images = sum(len(labels) for _, labels in batches)
         self.process.say(f"Pruning at once, from {images:,} training images.")
         torch.manual_seed(derived_seed(self.config.seed, self.step))
-        prune_at_once(self.wrapped, self.pruner, batches, loss, True, self.config.refine)
+        prune_at_once(self.wrapped, self.pruner, batches, label_loss, True, self.config.refine)
         self.reconstruction = {"images": images, "steps": Inspection(self.pruner).run()["refinement_steps"]}
         if self.schedule.tuning:
             self.reconstruction["accuracy"] = accuracy(self.model, self.batches)

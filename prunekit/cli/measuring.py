@@ -26,16 +26,13 @@ TIMING_SECONDS = 2.0
 def inspect_dense(model: nn.Module, source: Batches, options: dict[str, Any]) -> dict[str, Any]:
     """In eval mode, which leaves the model's statistics as they are, and on training batches."""
     batches = list(source.training_batches(range(SCORED_BATCHES)))
-
-    def loss(model: nn.Module, batch: tuple[Tensor, Tensor] = batches[0]) -> Tensor:
-        return F.cross_entropy(heads(model(batch[0]))[0], batch[1])
-
+    loss = partial(label_loss, batch=batches[0])
     with warnings.catch_warnings():  # the run's own pruner has given any that apply
         warnings.simplefilter("ignore", PruneWarning)
         pruner = Pruner(model.eval(), None, source.example(2), **options)
         with pruner.scoring():
             for batch in batches:
-                loss(model, batch).backward()
+                label_loss(model, batch).backward()
         model.zero_grad()
         inspection = Inspection(pruner)
         return {
@@ -45,6 +42,10 @@ def inspect_dense(model: nn.Module, source: Batches, options: dict[str, Any]) ->
             "loss_changes": inspection.loss_changes(loss, CHECKED_UNITS),
             "sensitivity": inspection.sensitivity(loss, SHARES) | {"metric": "loss on a training batch"},
         }
+
+
+def label_loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    return F.cross_entropy(heads(model(batch[0]))[0], batch[1])
 
 
 def heads(output: Any) -> list[Tensor]:

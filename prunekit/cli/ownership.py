@@ -17,7 +17,7 @@ _RELEASE_1_MARKS = {WEIGHTS: "data_offsets", DENSE: "torch", PAGE: "Locked group
 
 def written_by_a_run(folder: Path) -> list[str]:
     """The records come first."""
-    records = {name: read_record(folder / name) for name in (REPORT, CHECKPOINT, OTHER_CHECKPOINT)}
+    records = {name: read_record(folder / name, "meta") for name in (REPORT, CHECKPOINT, OTHER_CHECKPOINT)}
     names = [name for name, record in records.items() if record]
     marks = dict.fromkeys((WEIGHTS, DENSE, PAGE, ONNX), MARK)
     if any("digest" not in record.get("data", {}) for record in records.values() if record):
@@ -25,13 +25,13 @@ def written_by_a_run(folder: Path) -> list[str]:
     return names + [name for name, mark in marks.items() if _holds(folder / name, mark)]
 
 
-def read_record(path: Path) -> Mapping[str, Any] | None:
+def read_record(path: Path, device: str = "cpu") -> Mapping[str, Any] | None:
     """A run's report or checkpoint, of any version. None for any other file."""
     try:
         if path.suffix == ".json":
             found = json.loads(path.read_bytes())
         else:
-            found = torch.load(path, map_location="cpu", weights_only=True)
+            found = torch.load(path, map_location=device, weights_only=True)
     except Exception:
         return None
     return found if isinstance(found, Mapping) and {"version", "settings", "dense"} <= found.keys() else None

@@ -21,7 +21,7 @@ _CAUSES = (
 )
 _CACHES = (
     " On the CPU, oneDNN also caches a kernel for every new shape: set ONEDNN_PRIMITIVE_CACHE_CAPACITY=256 and "
-    "LRU_CACHE_CAPACITY=256 before importing torch."
+    "LRU_CACHE_CAPACITY=256 before importing torch. Matplotlib figures hold memory too, until they are closed."
 )
 
 
