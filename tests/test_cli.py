@@ -320,6 +320,7 @@ def test_a_published_checkpoint_with_its_own_class_and_normalisation(tmp_path):
         ("--mean 127 --std 64", "Divide both by 255"),
         ("--mean 0.5", "both --mean and --std"),
         ("--mean 0.5,0.5 --std 0.5,0.5", "three numbers each"),
+        ("--model absent/published_resnet.py:build", "No such file"),
         ("--weights-key ema", "pass that as --weights"),
         ("--model published_resnet:build --width 2", "Leave out --pretrained and --width"),
         ("--model torchvision.models:resnet18 --mean 0,0,0 --std 1,1,1", "one logit for each class"),

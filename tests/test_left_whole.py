@@ -48,6 +48,12 @@ def test_other_square_layers_shrink(kind):
     assert narrowest(edsr(**kind), images(2, kind.get("colours", 3)))["0"] == 1
 
 
+@pytest.mark.parametrize(("width", "kept"), [(3, 3), (4, 1)])
+def test_a_frozen_linear_layer_counts_only_with_three_channels(width, kept):
+    model = nn.Sequential(nn.Linear(width, width).requires_grad_(False), nn.Linear(width, 2))
+    assert narrowest(model, torch.randn(2, width))["0"] == kept
+
+
 def test_the_colours_survive_prune_once_and_a_resume():
     model = edsr()
     first = pk.prune_once(model, images(), [images(64)], keep=pk.Macs(0.3), rounds=1, refine=0, min_channels=0.1)

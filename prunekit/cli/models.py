@@ -98,9 +98,11 @@ def call_factory(name: str, classes: int) -> nn.Module:
     """`package.module:name` or `folder/file.py:name`. A number of classes that it requires is passed."""
     module, _, attribute = name.rpartition(":")
     file = Path(module).expanduser() if module.endswith(".py") else None
-    usual = list(sys.path)
-    sys.path[:0] = [*([str(file.absolute().parent)] if file else []), os.getcwd()]  # as under `python`
+    folders = [*([str(file.absolute().parent)] if file else []), os.getcwd()]  # as under `python`
+    sys.path[:0] = folders
     try:
+        if file and not file.samefile(inspect.getfile(pkgutil.resolve_name(file.stem))):
+            raise ImportError(f"another module is named {file.stem}, so rename the file")
         model = found = pkgutil.resolve_name(f"{file.stem}:{attribute}" if file else name)
         if not isinstance(found, nn.Module):
             required = (each for each in inspect.signature(found).parameters.values() if each.default is each.empty)
@@ -111,7 +113,8 @@ def call_factory(name: str, classes: int) -> nn.Module:
             "function or class in it that needs no argument but num_classes, as in models.detector:build."
         ) from error
     finally:
-        sys.path[:] = usual
+        for folder in folders:
+            sys.path.remove(folder)
     if not isinstance(model, nn.Module):
         raise PruneError(f"{name} returned {type(model).__name__}. It must return a torch.nn.Module.")
     return model

@@ -7,7 +7,7 @@ from ..graph.graph import Graph
 from ..rules import Span
 from ..utils import get_attribute
 
-MOST_COLOURS = 4
+COLOURS, MOST_COLOURS = 3, 4
 
 
 def mark_colours(model: nn.Module, graph: Graph) -> Graph:
@@ -25,12 +25,14 @@ def _is_fixed_transform(model: nn.Module, span: Span, width: int) -> bool:
     weight = get_attribute(model, span.key)
     if width < 2 or weight.shape[:2] != (width, width) or weight.numel() != width**2:
         return False
+    if weight.dim() == 2:
+        return width == COLOURS and not weight.requires_grad
     if width > MOST_COLOURS:
-        return not weight.requires_grad and _is_diagonal_conv(weight)
-    return not weight.requires_grad or _is_diagonal_conv(weight)
+        return not weight.requires_grad and _is_diagonal(weight)
+    return not weight.requires_grad or _is_diagonal(weight)
 
 
-def _is_diagonal_conv(weight: Tensor) -> bool:
-    if weight.dim() < 3 or type(weight.data) is not Tensor or weight.is_meta:  # reading a shard needs every rank
+def _is_diagonal(weight: Tensor) -> bool:
+    if type(weight.data) is not Tensor or weight.is_meta:  # reading a shard needs every rank
         return False
     return torch.equal(weight.flatten(1) != 0, torch.eye(len(weight), dtype=torch.bool, device=weight.device))
