@@ -54,7 +54,7 @@ def defaults(given, arguments):
         held, rows = ("test", slice(None)) if given.test else ("train", slice(-400, None))
         link(given.cifar / held, Path(scratch, "data/val"), rows)
         for way in given.ways:
-            report, _ = run(Path(scratch), [*WAYS[way].split(), *arguments])
+            report, _ = run(Path(scratch), ["--mirror", *WAYS[way].split(), *arguments])
             dense, pruned = report["dense"], report["pruned"]
             first = report["training"]["reconstruction"].get("accuracy")
             print(

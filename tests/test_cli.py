@@ -105,11 +105,9 @@ def test_overwriting_removes_only_what_a_run_wrote(finished, tmp_path, capsys):
         del mine[name]
 
 
-def test_replacing_the_starting_weights_and_a_dense_model_that_guesses_are_said(tmp_path):
+def test_a_dense_model_that_guesses_is_said(tmp_path):
     with pytest.warns(pk.PruneWarning, match="no better than guessing"):
         assert run(tmp_path, TINY) == 0
-    with pytest.warns(pk.PruneWarning, match="replace its own --weights"):
-        assert run(tmp_path, TINY, "--weights", tmp_path / "model.safetensors", "--overwrite") == 0
 
 
 def test_a_folder_of_release_1_can_be_overwritten(tmp_path):

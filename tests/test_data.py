@@ -1,13 +1,17 @@
 """Data sets and folders as people really have them."""
 
 import gzip
+import multiprocessing
+import os
 import shutil
 import struct
 import subprocess
 import sys
 import tarfile
 import tracemalloc
+import unicodedata
 import zlib
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -18,6 +22,7 @@ from PIL import Image
 import prunekit as pk
 from prunekit.cli import datasets, folders
 from prunekit.cli.batches import Batches
+from prunekit.cli.workers import Workers
 
 
 def picture(path, mode="RGB", size=(12, 9), colour=(200, 10, 10)):
@@ -92,7 +97,9 @@ def test_splits_are_found(tmp_path, layout, splits, held_out):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("layout", ["trains/steam trains/diesel cars", "bullet_train test_tube cat dog", "train valve"])
+@pytest.mark.parametrize(
+    "layout", ["trains trains/steam trains/diesel cars", "bullet_train test_tube cat dog", "train valve"]
+)
 def test_classes_with_the_names_of_splits_stay_classes(tmp_path, layout):
     assert folders.load(tree(tmp_path, layout), 4).classes == sorted({word.split("/")[0] for word in layout.split()})
 
@@ -100,11 +107,17 @@ def test_classes_with_the_names_of_splits_stay_classes(tmp_path, layout):
 @pytest.mark.parametrize(
     ("layout", "splits", "words"),
     [
-        ("lernen/{} pruefen/{}", None, "Cannot tell.*--splits TRAIN,TEST.*--splits none"),
+        ("lernen/{} pruefen/{}", None, "Cannot tell.*--class-level 1.*--splits TRAIN,TEST"),
         ("{}/train {}/test", None, "Cannot tell"),
         ("train test", None, "Cannot tell"),
         ("{} later/{}", None, "Cannot tell"),
         ("train/{} test/unknown", None, "pass --splits train alone"),
+        ("train/{} car", None, "Cannot tell"),
+        ("training_set/{} pruefung/{}", None, "Cannot tell"),
+        ("{} test_set", None, "Cannot tell"),
+        ("batch1/{} batch2/cat batch2/fish", None, "--class-level 2"),
+        ("batch1/cat batch2/dog", None, "--class-level 2"),
+        ("train/batch1/{} train/batch2/{} test/batch3/{}", None, "--class-level 2"),
         ("train_a/{} train_b/{} test/{}", None, "Cannot tell"),
         ("lernen/{} pruefen/{}", "lernen,prufen", "Did you mean 'pruefen'"),
         ("lernen/{} pruefen/{}", "lernen,./lernen", "one other"),
@@ -119,38 +132,79 @@ def test_splits_that_cannot_be_told_are_refused(tmp_path, layout, splits, words)
     ("layout", "words"),
     [
         ("training_set/{} test_set", "leaving out test_set"),
-        ("train/{} car", "leaving out car"),
-        ("training_set/{} pruefung/{}", "pruefung has the classes of training_set"),
         ("train/{} val/cat", "no images of dog"),
         ("{} .", "in no class"),
     ],
 )
-def test_what_is_left_out_or_guessed_is_said(tmp_path, layout, words):
+def test_what_a_split_leaves_out_is_said(tmp_path, layout, words):
     with pytest.warns(pk.PruneWarning, match=words):
         assert folders.load(tree(tmp_path, layout), 4).classes == ["cat", "dog"]
 
 
-def test_a_split_among_the_classes_and_a_copied_test_set_are_named(tmp_path):
-    with pytest.warns(pk.PruneWarning, match="test_set is taken for a class"):
-        folders.load(tree(tmp_path / "flat", "{} test_set"), 4)
-    shutil.copytree(tree(tmp_path / "copied", "train/{}") / "train", tmp_path / "copied/test")
-    with pytest.warns(pk.PruneWarning, match="is a copy of"):
-        folders.load(tmp_path / "copied", 4)
+def test_a_copied_test_set_is_named_beside_the_accuracy(tmp_path):
+    shutil.copytree(tree(tmp_path, "train/{}") / "train", tmp_path / "test")
+    with pytest.warns(pk.PruneWarning, match="repeats training images"):
+        assert "repeats training images" in folders.load(tmp_path, 4).plain()["held_out_from"]
 
 
-def test_workers_end_with_a_killed_run(tmp_path):
+@pytest.mark.parametrize(
+    ("level", "classes", "labels"),
+    [(1, ["batch1", "batch2"], [0] * 4 + [1] * 4), (2, ["cat", "dog", "fish"], [0] * 4 + [1] * 2 + [2] * 2)],
+)
+def test_the_level_of_the_classes_is_a_flag(tmp_path, level, classes, labels):
+    data = folders.load(tree(tmp_path, "batch1/{} batch2/cat batch2/fish"), 4, level=level)
+    assert (data.classes, data.train.labels.tolist()) == (classes, labels)
+    assert [data.train.images.path(n).parts[level - 3 - 1] for n in range(8)] == [classes[label] for label in labels]
+
+
+@pytest.mark.filterwarnings("error")
+def test_linked_folders_are_read_once_and_a_broken_link_is_named(tmp_path):
+    root, more = tree(tmp_path / "data", "{}"), tree(tmp_path / "elsewhere", "cats fish")
+    for link, target in {"cat/more": more / "cats", "cat/again": more / "cats", "fish": more / "fish"}.items():
+        (root / link).symlink_to(target)
+    (root / "dog/loop").symlink_to(root)
+    data = folders.load(root, 4)
+    assert (data.classes, data.train.labels.bincount().tolist()) == (["cat", "dog", "fish"], [4, 2, 2])
+    shutil.rmtree(more / "fish")
+    with pytest.raises(pk.PruneError, match=r"fish links to .* missing"):
+        folders.load(root, 4)
+
+
+def test_both_spellings_of_an_accent_are_one_class(tmp_path):
+    composed, decomposed = (unicodedata.normalize(form, "café") for form in ("NFC", "NFD"))
+    data = folders.load(tree(tmp_path, f"train/{composed} train/tea test/{decomposed} test/tea"), 4)
+    assert (data.classes, data.held_out.labels.tolist()) == ([composed, "tea"], [0, 0, 1, 1])
+
+
+def test_a_photo_that_cannot_be_read_is_not_left_out(tmp_path):
+    (tree(tmp_path, "{}") / "cat/3.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(pk.PruneError, match=r"3\.HEIC.*Convert"):
+        folders.load(tmp_path, 4)
+
+
+@pytest.fixture(params=sorted({"fork", "forkserver"} & {*multiprocessing.get_all_start_methods()}) or ["spawn"])
+def start_method(request):
+    usual = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(request.param, force=True)
+    yield request.param
+    multiprocessing.set_start_method(usual, force=True)
+
+
+def test_workers_end_with_a_killed_run(tmp_path, start_method):
     code = """
-import sys, torch, pathlib, prunekit.cli.folders as folders
-stream = folders.find(pathlib.Path(sys.argv[1]), 256).train.stream([torch.arange(2)] * 99, workers=2)
+import multiprocessing, sys, torch, pathlib
+from prunekit.cli import folders, workers
+multiprocessing.set_start_method(sys.argv[2])
+stream = folders.find(pathlib.Path(sys.argv[1]), 256).train.stream([torch.arange(2)] * 99, workers.Workers(2))
 print(next(stream)[1], flush=True)
 input()
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with psutil.Popen([sys.executable, "-c", code, tree(tmp_path, "{}")], **pipes) as run:
+    with psutil.Popen([sys.executable, "-c", code, tree(tmp_path, "{}"), start_method], **pipes) as run:
         run.stdout.readline()
-        assert len(run.children()) >= 2
+        assert len(run.children(recursive=True)) >= 2
         run.kill()
-        assert run.communicate(timeout=20)[0] == b""  # the workers hold the pipe open
+        assert run.communicate(timeout=60)[0] == b""  # the workers hold the pipe open
 
 
 def deep_colour_png(path, value):
@@ -166,20 +220,28 @@ def deep_colour_png(path, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "pixel"),
+    ("name", "pixel", "white"),
     [
-        ("twelve.png", np.uint16(4095)),
-        ("fourteen.tif", np.uint16(16383)),
-        ("unit.tif", np.float32(0.9)),
-        ("large.tif", np.int32(10**6)),
-        ("signed.tif", np.int32(-1000)),
-        ("colour.png", 4095),
+        ("dark.png", np.uint16(9), None),
+        ("twelve.png", np.uint16(3001), 4095),
+        ("fourteen.tif", np.uint16(16001), 16383),
+        ("unit.tif", np.float32(0.9), 1),
+        ("large.tif", np.int32(10**6 - 7), 10**6),
+        ("colour.png", 3001, 4095),
+        ("colour.png", 3001, None),
     ],
 )
-def test_an_image_that_would_turn_black_is_refused(tmp_path, name, pixel):
+def test_an_image_of_many_bits_keeps_its_precision(tmp_path, name, pixel, white):
     path = tree(tmp_path, "{}") / "dog" / name
     deep_colour_png(path, pixel) if type(pixel) is int else Image.fromarray(np.full((4, 4), pixel)).save(path)
-    with pytest.raises(pk.PruneError, match=rf"{name} has more than 8 bits"):
+    read = folders.load(tmp_path, 4, white=white).train.images[torch.tensor([4])]
+    torch.testing.assert_close(read, torch.full((1, 3, 4, 4), 255 * float(pixel) / (white or 65535)))
+
+
+@pytest.mark.parametrize("pixel", [np.int32(10**6), np.int32(-1000), np.float32("nan")])
+def test_an_image_that_would_be_clipped_is_refused(tmp_path, pixel):
+    Image.fromarray(np.full((4, 4), pixel)).save(tree(tmp_path, "{}") / "dog/odd.tif")
+    with pytest.raises(pk.PruneError, match=r"odd\.tif has values from.*--white"):
         folders.load(tmp_path, 4)
 
 
@@ -187,20 +249,26 @@ def test_sixteen_full_bits_equal_eight(tmp_path):
     picture(tree(tmp_path, "{}") / "dog/3.png", colour=(128,) * 3)
     deep_colour_png(tmp_path / "dog/4.png", 128 * 257)
     Image.fromarray(np.full((4, 4), 128 * 257, np.uint16)).save(tmp_path / "dog/5.png")
-    assert folders.load(tmp_path, 4).train.images[torch.arange(4, 7)].unique().tolist() == [128]
+    read = folders.load(tmp_path, 4).train.images[torch.arange(4, 7)]
+    torch.testing.assert_close(read, torch.full((3, 3, 4, 4), 128.0))
 
 
-def test_workers_give_the_same_batches_and_the_same_error(tmp_path):
+def test_default_workers_give_the_same_batches_and_the_same_error(tmp_path, start_method):
     for number in range(12):
         picture(tmp_path / str(number % 2) / f"{number}.png", colour=(20 * number, 0, 0))
     data, state = folders.load(tmp_path, 16), torch.get_rng_state()
-    alone, shared = (Batches(data, 4, 16, ([0.0], [1.0]), torch.device("cpu"), 0, workers=n) for n in (0, 2))
-    expected = list(alone.training_batches(range(6)))[3:]
-    torch.testing.assert_close(list(shared.training_batches(range(3, 6))), expected, rtol=0, atol=0)
-    assert torch.equal(torch.get_rng_state(), state)
-    (tmp_path / "1/3.png").write_bytes(b"")
-    with pytest.raises(pk.PruneError, match=r"^Cannot read the image .*3\.png"):
-        folders.check(data, workers=2)
+    with closing(Workers(None)) as workers:
+        assert os.getpid() not in workers.results([os.getpid] * 3)
+        alone, shared = (
+            Batches(data, 4, 16, ([0.0], [1.0]), torch.device("cpu"), 0, workers=each) for each in (Workers(), workers)
+        )
+        expected = list(alone.training_batches(range(6)))[3:]
+        next(shared.training_batches(range(6)))  # batches that were read ahead must not reach the next stream
+        torch.testing.assert_close(list(shared.training_batches(range(3, 6))), expected, rtol=0, atol=0)
+        assert torch.equal(torch.get_rng_state(), state)
+        (tmp_path / "1/3.png").write_bytes(b"")
+        with pytest.raises(pk.PruneError, match=r"^Cannot read the image .*3\.png"):
+            folders.check(data, workers)
 
 
 def test_a_folder_holds_no_pixels(tmp_path):

@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from support import assert_same, torchrun
 
 import prunekit as pk
-from prunekit.cli import checkpoints, job
+from prunekit.cli import checkpoints, training
 from prunekit.cli.main import main
 
 SOURCE = """
@@ -36,6 +36,7 @@ def by_timm(num_classes):
 """
 NAMES = ["a zero", "b one", "c two", "d three"]
 OWN = "run --model code/own_net.py:net --weights best.pth --data photos --mean 0.3 --std 0.4 --out out --device cpu"
+LOADING = OWN.replace(":net --weights best.pth", ":trained")
 QUICK = " --refine 8 --finetune-epochs 1 --batch-size 16"
 
 pytestmark = [pytest.mark.usefixtures("quick_reports"), pytest.mark.filterwarnings("ignore::prunekit.PruneWarning")]
@@ -78,7 +79,7 @@ def report_of(command):
         return json.load(file)
 
 
-@pytest.mark.parametrize("command", [OWN, OWN.replace(":net --weights best.pth", ":trained")])
+@pytest.mark.parametrize("command", [OWN, LOADING])
 def test_a_trained_model_is_pruned_at_once_and_distilled(made, command, capsys):
     _, dense, x, y = made
     report = report_of(command + QUICK)
@@ -93,8 +94,7 @@ def test_a_trained_model_is_pruned_at_once_and_distilled(made, command, capsys):
 
 
 def test_an_untrained_factory_is_trained_first_and_a_type_can_be_ignored():
-    with pytest.warns(pk.PruneWarning, match="taken for untrained"):
-        report = report_of(OWN.replace("--weights best.pth", "--ignore nn.Linear --lr 0.02 --finetune-epochs 0"))
+    report = report_of(OWN.replace("--weights best.pth", "--ignore nn.Linear --lr 0.02 --finetune-epochs 0"))
     assert report["training"]["dense_steps"] == 12 and not report["settings"]["distill"]
     assert report["history"][-1]["widths"]["6"] == 32
 
@@ -110,19 +110,20 @@ def swap(first, second):
             shutil.move(f"{split}/{old}", f"{split}/{new}")
 
 
-def test_data_that_do_not_suit_the_model_are_named():
+def test_data_that_do_not_suit_the_model_are_named(capsys):
     warnings.simplefilter("error", pk.PruneWarning)
     with pytest.raises(pk.PruneWarning, match=r"little better than guessing.*--mean"):
         main([*OWN.split(), "--mean", "1", "--std", "1000"])
+    assert main([*LOADING.split(), "--mean", "1", "--std", "1000"]) == 1
+    assert "pass --trained or --no-trained" in capsys.readouterr().err
     swap("a zero", "b one")
-    with pytest.raises(pk.PruneWarning, match="takes 'a zero' for 'b one'"):
-        main(OWN.split())
+    assert main(OWN.split()) == 1 and "takes 'a zero' for 'b one'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("stop", [0, 6])
 def test_a_run_resumes_on_the_same_data_alone(stop, monkeypatch, capsys):
     report_of(OWN + QUICK)
-    uninterrupted, step = load_file("out/model.safetensors"), job.Job._step
+    uninterrupted, step = load_file("out/model.safetensors"), training.Trainer.step
     shutil.copy("best.pth", "out/checkpoint.pt")
 
     def interrupted(self, number, *batch):
@@ -131,7 +132,7 @@ def test_a_run_resumes_on_the_same_data_alone(stop, monkeypatch, capsys):
         return step(self, number, *batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(job.Job, "_step", interrupted)
+        patch.setattr(training.Trainer, "step", interrupted)
         patch.setattr(checkpoints, "LEAST_SECONDS_APART", 0)
         patch.setattr(checkpoints, "MOST_SHARE_OF_TIME", 1e9)
         assert main((OWN + QUICK + " --overwrite").split()) == 130

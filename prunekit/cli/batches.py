@@ -1,7 +1,7 @@
 """Batches for a model. Each depends on the seed and the step alone, so that a run can resume at any step."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .data import Data, Split
+from .logits import Logits
 from .models import Statistics
+from .workers import Workers
 
 STATISTICS_IMAGES = 1000
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601, as in Pillow and torchvision
@@ -34,7 +36,9 @@ class Batches:
     device: torch.device
     seed: int
     colours: int = 3  # that the model takes
-    workers: int = 0
+    workers: Workers = field(default_factory=Workers)
+    statistics_are_measured: bool = False  # on the data, since neither a flag nor the model gave any
+    logits: Logits = field(default_factory=lambda: Logits(0))  # where the model answers these batches
 
     @property
     def steps_an_epoch(self) -> int:
@@ -54,9 +58,10 @@ class Batches:
     def held_out_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         return self._plain(self.data.held_out, torch.arange(len(self.data.held_out)).split(self.batch_size))
 
-    def sample(self, count: int, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def sample(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Up to `count` training images, as they are."""
-        return self._plain(self.data.train, _order(len(self.data.train), self.seed, 0)[:count].split(batch_size))
+        positions = _order(len(self.data.train), self.seed, 0)[:count]
+        return self._plain(self.data.train, positions.split(self.batch_size))
 
     def _plain(self, split: Split, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         for images, labels in split.stream(batches, self.workers):
@@ -69,13 +74,15 @@ class Batches:
         parts = (self._in_colours(images / 255).double() for images, _ in train.stream(positions, self.workers))
         mean, square = torch.cat([torch.stack([x.mean((2, 3)), x.square().mean((2, 3))]) for x in parts], 1).mean(1)
         deviation = (square - mean**2).clamp(0).sqrt()
-        return [round(x, 4) for x in mean.tolist()], [max(round(x, 4), 0.01) for x in deviation.tolist()]
+        # Four places suit 8-bit images. Data that fill little of a 16-bit range need more.
+        places = 4 if deviation.min() >= 0.01 else 8
+        return [round(x, places) for x in mean.tolist()], [round(x, places) or 1.0 for x in deviation.tolist()]
 
     def example(self, count: int) -> Tensor:
         return self._prepare(self.data.train.batch(torch.arange(count) % len(self.data.train))[0])
 
     def _augment(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """Shift each image by up to a fourteenth of its side, and mirror half of them where that is harmless."""
+        """Shift each image by up to a fourteenth of its side, and mirror half of them if the data allow it."""
         count, _, height, width = images.shape
         reach = height // 14
         shifts = torch.randint(-reach, reach + 1, (2, count, 1), generator=generator)

@@ -59,7 +59,10 @@ class Config(argparse.Namespace):
             self._default(name, saved.get(name))
 
     def complete(self, trained: bool) -> None:
-        """A trained model is pruned at once and reconstructed, and then distilled at a low rate."""
+        """A trained model is pruned at once and reconstructed, and then fine-tuned at a low rate.
+
+        Its `distill` stays None, until a trial on validation images settles it.
+        """
         scale = 4 if self.data == "digits" else 1
         at_once = self.refine is not None or self.calibration is not None
         self._default("epochs", 0 if trained else scale * (2 if self.pretrained else 6))
@@ -67,7 +70,7 @@ class Config(argparse.Namespace):
         self._default("finetune_epochs", scale * 3)
         self._default("lr", 1e-3 if self.optimizer == "adamw" else 0.02 if trained or self.pretrained else 0.1)
         self._default("finetune_lr", self.lr * 0.3)
-        self._default("distill", trained)
+        self._default("distill", None if trained and self.prune_epochs + self.finetune_epochs else False)
         if at_once and self.prune_epochs:
             raise PruneError("--calibration and --refine need --prune-epochs 0. Pass that, or leave them out.")
 
@@ -137,6 +140,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pretrained", action=argparse.BooleanOptionalAction, help="start from published weights (for a timm tag)")
     add("--weights", type=_path, metavar="FILE", help="start from a checkpoint, from torch.save or safetensors")
     add("--weights-key", metavar="KEY", help="which entry of the checkpoint, if it holds several models")
+    add("--trained", action=argparse.BooleanOptionalAction, help="it knows your classes (if its weights are loaded)")
+    add(
+        "--logits",
+        type=lambda text: text.split(","),
+        metavar="NAME[,AUX]",
+        help="the key or position of the logits among several outputs, then those of auxiliary classifiers",
+    )
 
     add = parser.add_argument_group("data").add_argument
     add("--data", default="digits", help=f"{', '.join(datasets.NAMES)}, or a folder of class folders (digits)")
@@ -146,6 +156,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TRAIN[,TEST]",
         help="the folders in --data to train and evaluate on, or none (by their names)",
     )
+    add("--class-level", type=int, choices=[1, 2], help="2 if the class folders lie in others, as in batch1/cats (1)")
+    add("--white", type=positive, metavar="VALUE", help="in files of over 8 bits, such as 4095 for 12 bits (65535)")
+    add("--mirror", action=argparse.BooleanOptionalAction, help="flip training images (for CIFAR and Fashion-MNIST)")
     add("--workers", type=at_least(0, int), help="processes that decode a folder's images (one a core, up to 8)")
     add("--size", type=count, help="resize images to this many pixels a side")
     add("--mean", type=_numbers(at_least(0)), metavar="R,G,B", help="of pixels from 0 to 1 (the model's or the data's)")
@@ -189,7 +202,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weight-decay", type=at_least(0), default=5e-4, help="(0.0005)")
     either = training.add_mutually_exclusive_group().add_argument
     either(
-        "--distill", action="store_true", help="while and after pruning, learn from the dense model too (if trained)"
+        "--distill", action="store_true", help="while and after pruning, learn from the dense model too (by a trial)"
     )
     either("--no-distill", action="store_true", help="learn from the labels alone")
     add("--seed", type=at_least(0, int), default=0, help="(0)")

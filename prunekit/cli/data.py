@@ -1,27 +1,26 @@
 """Labelled images, split for training and evaluation."""
 
-import multiprocessing
-import os
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import tee
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from ..errors import PruneError
+from .images import ImageFiles, read_batch
+from .workers import Workers
 
 
 @dataclass(frozen=True)
-class Split(Dataset):
-    images: Any  # indexed by a tensor, it gives [images, channels, height, width] as bytes
+class Split:
+    images: Tensor | ImageFiles  # indexed by a tensor, it gives [images, channels, height, width], from 0 to 255
     labels: Tensor
     indices: Tensor  # which of them belong to this split
 
     @classmethod
-    def whole(cls, images: Any, labels: Tensor) -> "Split":
+    def whole(cls, images: Tensor | ImageFiles, labels: Tensor) -> "Split":
         return cls(images, labels.long(), torch.arange(len(labels)))
 
     def __len__(self) -> int:
@@ -30,21 +29,13 @@ class Split(Dataset):
     def batch(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self.images[self.indices[positions]], self.labels[self.indices[positions]]
 
-    def __getitem__(self, positions: list[int]) -> Any:
-        """In a worker. Arrays need none of a container's scarce shared memory, and a raised error would be reworded."""
-        try:
-            return [part.numpy() for part in self.batch(torch.tensor(positions))]
-        except PruneError as error:
-            return error
-
-    def stream(self, batches: Iterable[Tensor], workers: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
-        """The images at each of these positions, which workers decode a few batches ahead."""
-        sampler = (positions.tolist() for positions in batches)
-        options: dict[str, Any] = {"num_workers": workers, "collate_fn": _as_it_is, "generator": torch.Generator()}
-        for batch in DataLoader(self, None, sampler=sampler, worker_init_fn=_end_with_parent, **options):
-            if isinstance(batch, PruneError):
-                raise batch
-            yield torch.from_numpy(batch[0]), torch.from_numpy(batch[1])
+    def stream(self, batches: Iterable[Tensor], workers: Workers) -> Iterator[tuple[Tensor, Tensor]]:
+        """The images at each of these positions. Files are decoded by the workers."""
+        if not isinstance(files := self.images, ImageFiles):
+            return map(self.batch, batches)
+        ahead, behind = tee(self.indices[positions] for positions in batches)
+        decoded = workers.results(files.task(read_batch, indices) for indices in ahead)
+        return ((torch.from_numpy(x), self.labels[indices]) for x, indices in zip(decoded, behind, strict=True))
 
     def hold_out(self, share: float) -> tuple["Split", "Split"]:
         """The same share of each class, and the same images whatever the run's seed."""
@@ -58,33 +49,23 @@ class Split(Dataset):
         return replace(self, indices=shuffled[~held]), replace(self, indices=shuffled[held])
 
 
-def _end_with_parent(_: int) -> None:
-    """After a kill -9, a worker would wait for ever to hand over its batch."""
-
-    def wait() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=wait, daemon=True).start()
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
-
-
 @dataclass(frozen=True)
 class Data:
     train: Split
     held_out: Split
     classes: list[str]
-    mirrors: bool  # whether a mirrored image keeps its class
+    mirrors: bool  # whether a mirrored image is known to keep its class
     held_out_from: str = "the test set"
     digest: str | None = None  # of a folder's files
 
     @property
     def shape(self) -> torch.Size:
         return self.train.batch(torch.arange(1))[0].shape[1:]
+
+    def for_validation(self) -> "Data":
+        """A tenth of the training images takes the place of the held-out ones."""
+        training, validation = self.train.hold_out(0.1)
+        return replace(self, train=training, held_out=validation, held_out_from="a tenth of the training data")
 
     def plain(self) -> dict[str, Any]:
         sizes = {"train": len(self.train), "held_out": len(self.held_out)}

@@ -2,7 +2,10 @@
 
 import os
 import re
+import sys
 from array import array
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +17,17 @@ from ..errors import PruneError, brief
 from ..utils import require
 
 MOST_PIXELS = 80_000_000
-LEAST_BRIGHTNESS = 64  # of 255 in a 16-bit file. Data of 14 bits or fewer stay below it.
+WHITE_OF_16_BITS = 65535
 
 
 class ImageFiles:
-    """Indexed by a tensor, it gives [images, 3, size, size] as bytes.
+    """Indexed by a tensor, it gives [images, 3, size, size], from 0 to 255. Files of more than 8 bits give floats.
 
-    The names lie in one buffer, since a Python object for each would take more memory, in every worker.
+    The names lie in one buffer, since a Python object for each would take more memory, in every forked worker.
     """
 
-    def __init__(self, root: Path, size: int) -> None:
-        self.root, self.size = root, size
+    def __init__(self, root: Path, size: int, white: float | None = None) -> None:
+        self.root, self.size, self.white = root, size, white
         self._names, self._ends = bytearray(), array("q", [0])
 
     def append(self, name: str) -> None:
@@ -41,42 +44,77 @@ class ImageFiles:
         return self.root / os.fsdecode(self.name(index))
 
     def __getitem__(self, indices: Tensor) -> Tensor:
-        pictures = [np.asarray(self._read(index, self.size)) for index in indices.tolist()]
-        return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
+        return torch.from_numpy(self.task(read_batch, indices)())
+
+    def task(self, read: Callable[..., Any], indices: Tensor) -> Callable[[], Any]:
+        """A call of `read` on these files, which can be sent to another process."""
+        return partial(read, [self.path(index) for index in indices.tolist()], self.size, self.white)
 
     def typical_side(self) -> int:
         """The median of the shorter sides, over a sample."""
         sample = range(0, len(self), -(-len(self) // 9))
-        return int(np.median([min(self._read(index, None).size) for index in sample]))
+        return int(np.median([min(_read(self.path(index), None, self.white).shape[:2]) for index in sample]))
 
-    def _read(self, index: int, size: int | None) -> Any:
-        path = self.path(index)
-        pillow, operations = require("PIL.Image"), require("PIL.ImageOps")
-        try:
+
+def read_batch(paths: list[Path], size: int, white: float | None) -> np.ndarray:
+    return np.stack([_read(path, size, white) for path in paths]).transpose(0, 3, 1, 2)
+
+
+def read_peaks(paths: list[Path], size: int, white: float | None) -> list[float]:
+    """The brightest pixel of each file that has more than 8 bits, as a share of white."""
+    images = (_read(path, size, white) for path in paths)
+    return [float(image.max()) / 255 for image in images if image.dtype != np.uint8]
+
+
+def _read(path: Path, size: int | None, white: float | None) -> np.ndarray:
+    """[height, width, 3], upright, laid on white and cropped to a square."""
+    pillow, operations = require("PIL.Image"), require("PIL.ImageOps")
+
+    def fitted(image: Any) -> np.ndarray:
+        return np.asarray(operations.fit(image, (size, size)) if size else image)
+
+    try:
+        with pillow.open(path) as file:
+            if file.width * file.height > MOST_PIXELS:  # the header says so, before anything is decoded
+                raise ValueError(f"it has {file.width} x {file.height} pixels, and the limit is {MOST_PIXELS:,}")
+            if size:
+                file.draft(None, (2 * size, 2 * size))  # a large JPEG is decoded at a fraction of its size
+            low_tiles = _tiles_of_low_bytes(file)
+            image = operations.exif_transpose(file)
+        if image.mode[0] not in "IF" and not low_tiles:
+            image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return fitted(image.convert("RGB"))
+        values = np.atleast_3d(np.asarray(image, np.float32))
+        if low_tiles:
             with pillow.open(path) as file:
-                if file.width * file.height > MOST_PIXELS:  # the header says so, before anything is decoded
-                    raise ValueError(f"it has {file.width} x {file.height} pixels, and the limit is {MOST_PIXELS:,}")
-                if size:
-                    file.draft(None, (2 * size, 2 * size))  # a large JPEG is decoded at a fraction of its size
-                is_deep = file.mode[0] in "IF" or re.search(";16[BLN]", str(file.tile))
-                image = operations.exif_transpose(file)
-            image = (_eight_bits(image, path) if is_deep else image).convert("RGBA")
-            image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image).convert("RGB")
-            return operations.fit(image, (size, size)) if size else image
-        except PruneError:
-            raise
-        except Exception as error:
-            raise PruneError(f"Cannot read the image {path} ({brief(error)}). Repair, shrink or remove it.") from error
+                file.tile = low_tiles
+                values = 256 * values + np.asarray(operations.exif_transpose(file))
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        raise PruneError(f"Cannot read the image {path} ({brief(error)}). Convert, repair or remove it.") from error
+    colours = _as_shares(values[..., :3], white, path)
+    if values.shape[2] == 4:
+        colours = 1 - (1 - colours) * values[..., 3:] / WHITE_OF_16_BITS
+    planes = [fitted(pillow.fromarray(255 * plane)).clip(0, 255) for plane in colours.transpose(2, 0, 1)]
+    return np.stack(planes * (3 // len(planes)), 2)
 
 
-def _eight_bits(image: Any, path: Path) -> Any:
-    """Only a file that fills 16 bits shows which value is white. Pillow has already reduced one with colours."""
-    if image.mode != "F":
-        grey = image.mode[0] == "I"
-        values = np.asarray(image) >> 8 if grey else np.asarray(image.convert("RGB"))
-        if values.min() >= 0 and LEAST_BRIGHTNESS <= values.max() <= 255:
-            return require("PIL.Image").fromarray(values.astype(np.uint8)) if grey else image
-    raise PruneError(
-        f"The image {path} has more than 8 bits a channel, and does not show which value is white, so it would turn "
-        "black or be clipped. Convert it, and any like it, to 8 bits on the scale that the model was trained with."
-    )
+def _tiles_of_low_bytes(file: Any) -> list[Any]:
+    """Pillow keeps only the high bytes of 16-bit colour. Told the opposite byte order, it decodes the low ones."""
+    opposite = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+    tiles = []
+    for tile in file.tile:
+        layout, *others = tile[3] if isinstance(tile[3], tuple) and tile[3] else [tile[3]]
+        if match := re.fullmatch("(RGB[AX]?;16)([BLN])", str(layout)):
+            layout = match[1] + opposite[match[2]]
+            tiles.append(tile._replace(args=(layout, *others) if others else layout))
+    return tiles
+
+
+def _as_shares(values: np.ndarray, white: float | None, path: Path) -> np.ndarray:
+    white = white or WHITE_OF_16_BITS
+    if not 0 <= values.min() <= values.max() <= white:
+        raise PruneError(
+            f"The image {path} has values from {values.min():g} to {values.max():g}, where 0 is black and {white:g} is "
+            "white. Pass the value that is white as --white, and convert an image with negative or missing values."
+        )
+    return values / np.float32(white)

@@ -6,13 +6,10 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.optim import SGD, AdamW, lr_scheduler
+from torch import nn
 from tqdm import tqdm
 
 from ..errors import PruneError, PruneWarning, some, warn
@@ -20,40 +17,46 @@ from ..graph.profiling import count
 from ..inspection import Inspection
 from ..oneshot import prune_at_once
 from ..pruner import Pruner
+from ..reporting.comparison import NOTABLE_LOSS
+from ..utils import map_tensors
 from .assessment import assess
-from .batches import derived_seed
+from .batches import Batches, derived_seed
 from .config import CALIBRATION_IMAGES, Config
-from .data import Data
 from .launch import Process
-from .measuring import accuracy, heads, inspect_dense, label_loss, latencies_ms
+from .measuring import accuracy, inspect_dense, latencies_ms
 from .schedule import Schedule
-from .setup import prepare
+from .setup import Start
+from .training import Trainer
 
-AUXILIARY_WEIGHT = 0.3
-_OPTIMIZERS: dict[str, Any] = {"sgd": partial(SGD, momentum=0.9, nesterov=True), "adamw": AdamW}
+
+class Diverged(PruneError):
+    """Training gave numbers that are not finite. Resuming would give them again."""
 
 
 class Job:
-    def __init__(self, config: Config, data: Data, process: Process) -> None:
+    def __init__(self, config: Config, start: Start, process: Process, resumes: bool) -> None:
         self.config, self.process = config, process
+        self.model, self.batches, self.digest, data = start.model, start.batches, start.digest, start.batches.data
         self.step = 0
         self.losses: list[tuple[int, float]] = []  # by step, from when pruning began
         self.reconstruction: dict[str, float] = {}  # its images and steps, and the accuracy after it
-        self.model, self.batches = prepare(config, data, process.device)
+        self.untuned: dict[str, Any] = {}  # the reconstructed weights, in case fine-tuning harms them
         if (size := self.batches.batch_size) < 2 * process.ranks:
             raise PruneError(f"A batch of {size} is too small for {process.ranks} processes. Use fewer.")
-        trained, mirrors, note = assess(self.model, self.batches, config)
-        self.batches.data = replace(data, mirrors=mirrors)
-        config.complete(trained)
+        note = assess(self.model, self.batches, config) if start.trained and not resumes else ""
+        if ":" in config.model and config.trained is None and not start.trained:
+            note = f"{config.model} starts with random weights, so it is taken for untrained."
+        config.complete(start.trained)
         self.schedule = Schedule(config, self.batches.steps_an_epoch)
+        self.extra_steps = self.schedule.pruning + self.schedule.tuning
         self.dense_model = copy.deepcopy(self.model).cpu()
-        self.wrapped = process.wrap(self.model)
-        self.optimizer = _OPTIMIZERS[config.optimizer](self.model.parameters(), weight_decay=config.weight_decay)
+        self.trainer = Trainer(self.model, self.batches, config, self.schedule, process)
+        self.wrapped, self.optimizer = self.trainer.wrapped, self.trainer.optimizer
         names = ("keep", "rounds", "score", "allocation", "round_to", "min_channels", "repair", "blocks")
         self._options = {name: getattr(config, name) for name in names}
         self._options["ignore"] = [_ignored(self.model, name) for name in config.ignore]
         examples = size if config.keep.per_batch else 2  # as the report times it
-        options = self._options | {"distill": config.distill}
+        options: dict[str, Any] = self._options | {"distill": config.distill is not False}
         if config.repair is None and not self.schedule.pruning:
             options["repair"] = True
         self.pruner = Pruner(self.wrapped, self.optimizer, self.batches.example(examples), **options)
@@ -69,59 +72,98 @@ class Job:
 
     def train(self, after_step: Callable[[], None]) -> None:
         training, *later = self.schedule.phases
-        self.optimizer.param_groups[0].update(lr=1.0, initial_lr=1.0)  # the schedule gives whole rates
-        self.scheduler = lr_scheduler.LambdaLR(self.optimizer, self.schedule.rate, self.step - 1)
         self._phase(*training, after_step)
         if self.step == self.schedule.dense and not self.pruner.history:
+            if self.schedule.dense:
+                self._end_training()
             self.dense_model.load_state_dict(self.model.state_dict())
             if not self.schedule.pruning:
                 self._prune_at_once()
                 after_step()
-        with self.pruner:
+        if self.config.distill is None:
+            self.config.distill = self._teacher_leads()
+        with warnings.catch_warnings(), self.pruner:
+            if not self.config.distill:  # the pruner got its teacher before the trial declined it
+                warnings.filterwarnings("ignore", "Nothing was distilled", PruneWarning)
             for phase in later:
                 self._phase(*phase, after_step)
+        if self.extra_steps:
+            self._end_training()
+        if self.untuned:
+            self._undo_harmful_tuning()
+
+    def _end_training(self) -> None:
+        if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+            raise Diverged(f"The weights are not finite after step {self.step}. Lower --lr or --finetune-lr.")
+        self.trainer.measure_norms()
 
     def _prune_at_once(self) -> None:
-        batches = list(self.batches.sample(self.config.calibration or CALIBRATION_IMAGES, self.batches.batch_size))
+        batches = list(self.batches.sample(self.config.calibration or CALIBRATION_IMAGES))
         images = sum(len(labels) for _, labels in batches)
         self.process.say(f"Pruning at once, from {images:,} training images.")
         torch.manual_seed(derived_seed(self.config.seed, self.step))
-        prune_at_once(self.wrapped, self.pruner, batches, label_loss, True, self.config.refine)
+        prune_at_once(self.wrapped, self.pruner, batches, self.batches.logits.label_loss, True, self.config.refine)
         self.reconstruction = {"images": images, "steps": Inspection(self.pruner).run()["refinement_steps"]}
         if self.schedule.tuning:
             self.reconstruction["accuracy"] = accuracy(self.model, self.batches)
+            self.untuned = _on_host(self.model)
+
+    def _validation(self) -> Batches:
+        """The run's choices are made on a tenth of the training images, so that they cannot flatter its report."""
+        data = self.batches.data
+        if len(data.train) == len(data.classes):  # one image of each class leaves none to spare
+            return replace(self.batches, data=replace(data, held_out=data.train))
+        return replace(self.batches, data=data.for_validation())
+
+    def _teacher_leads(self) -> bool:
+        """Distillation holds a model near its teacher. That helps, unless the labels alone lead beyond the teacher."""
+        validation = self._validation()
+        teacher = accuracy(self.dense_model.to(validation.device), validation)
+        self.dense_model.cpu()
+        if self.process.agree(teacher + NOTABLE_LOSS >= 1):  # no trial could win
+            return True
+        steps = range(self.schedule.dense, self.schedule.dense + self.extra_steps)
+        student = accuracy(self.trainer.trial(validation, steps), validation)
+        leads = self.process.agree(student <= teacher + NOTABLE_LOSS)
+        self.process.say(
+            f"On {len(validation.data.held_out):,} validation images, the dense model gets {teacher:.1%} and a trial "
+            f"on the labels alone {student:.1%}, so the run {'distills' if leads else 'does not distill'}."
+        )
+        return leads
+
+    def _undo_harmful_tuning(self) -> None:
+        validation, tuned = self._validation(), _on_host(self.model)
+        after = accuracy(self.model, validation)
+        self.model.load_state_dict(self.untuned)
+        before = accuracy(self.model, validation)
+        if before - after <= max(NOTABLE_LOSS, 2 * math.sqrt(after * (1 - after) / len(validation.data.held_out))):
+            self.model.load_state_dict(tuned)
+            return
+        self.extra_steps = 0
+        warn(
+            f"Fine-tuning lowered the accuracy on training images from {before:.1%} to {after:.1%}, so the run keeps "
+            "the weights from before it. Try a lower --finetune-lr."
+        )
 
     def _phase(self, name: str, steps: range, after_step: Callable[[], None]) -> None:
         self.wrapped.train()
         left = range(max(steps.start, self.step), steps.stop)
         hidden, done = not left or self.process.rank > 0, len(steps) - len(left)
         bar = tqdm(left, f"{name:11}", len(steps), initial=done, unit="step", disable=hidden, mininterval=1)
-        batches = self.batches.training_batches(left, self.process.rank, self.process.ranks)
-        for step, (x, y) in zip(bar, batches, strict=False):
-            loss = self._step(step, x, y)
+        distills = self.config.distill and steps.start >= self.schedule.dense
+        for step, (x, y) in zip(bar, self.trainer.batches_of(left), strict=True):
+            loss = self.trainer.step(step, x, y, self.pruner.distillation_loss if distills else None)
             if step >= self.schedule.dense:
                 self.pruner.prune_every(self.schedule.period)
             if step % 20 == 0 or step == steps[-1]:
                 if not math.isfinite(loss.item()):
-                    raise PruneError(f"The loss is {loss.item()} at step {step}. Lower --lr or --finetune-lr.")
+                    raise Diverged(f"The loss is {loss.item()} at step {step}. Lower --lr or --finetune-lr.")
                 if step >= self.schedule.dense:
                     self.losses.append((step + 1 - self.schedule.dense, loss.item()))
                 size = f", {self.pruner.history[-1].macs:,} MACs" if self.pruner.history else ""
                 bar.set_postfix_str(f"loss {loss.item():.3f}{size}", refresh=False)
             self.step = step + 1
             after_step()
-
-    def _step(self, step: int, x: Tensor, y: Tensor) -> Tensor:
-        torch.manual_seed(derived_seed(self.config.seed, step, self.process.rank))
-        self.optimizer.zero_grad()
-        logits = heads(self.wrapped(x))
-        loss, *auxiliary = (F.cross_entropy(head, y) for head in logits)
-        if self.config.distill and step >= self.schedule.dense:
-            loss = loss + self.pruner.distillation_loss(x)
-        (loss + AUXILIARY_WEIGHT * sum(auxiliary)).backward()
-        self.optimizer.step()
-        self.scheduler.step()
-        return loss.detach()
 
     def report(self) -> dict[str, Any]:
         batches, schedule, one = self.batches, self.schedule, self.batches.example(1)
@@ -137,9 +179,10 @@ class Job:
             "settings": self.config.plain() | {"device": str(batches.device), "batch_size": batches.batch_size},
             "input": {"shape": list(one.shape[1:]), "mean": mean, "std": deviation},
             "data": batches.data.plain(),
+            "weights_digest": self.digest,
             "training": {
                 "dense_steps": schedule.dense,
-                "extra_steps": schedule.pruning + schedule.tuning,
+                "extra_steps": self.extra_steps,
                 "reconstruction": self.reconstruction,
             },
             "groups": run["groups"],
@@ -157,6 +200,10 @@ class Job:
             warn(f"The report will lack the dense model's ranking: {error}")
             return {}
         return found
+
+
+def _on_host(model: nn.Module) -> dict[str, Any]:
+    return map_tensors(lambda tensor: tensor.to("cpu", copy=True), model.state_dict())
 
 
 def _ignored(model: nn.Module, name: str) -> Any:

@@ -23,6 +23,13 @@ class Process(NamedTuple):
         if self.rank == 0 and text:
             print(text, flush=True)
 
+    def agree(self, answer: bool) -> bool:
+        """The first process's answer, which the others wait for."""
+        flag = torch.tensor(float(answer), device=self.device)
+        if self.ranks > 1:
+            dist.broadcast(flag, 0)
+        return bool(flag)
+
     def wrap(self, model: nn.Module) -> nn.Module:
         return DistributedDataParallel(model) if self.ranks > 1 else model
 
@@ -36,7 +43,7 @@ def launched(device_name: str | None) -> Iterator[Process]:
             device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
             torch.get_device_module(device).set_device(device)
         torch.ones(1, device=device).item()
-    except Exception as error:
+    except (RuntimeError, AssertionError, ImportError) as error:  # each backend has its way to say that it is absent
         raise PruneError(f"Cannot use --device {device_name}: {brief(error)}. Try --device cpu.") from error
     if ranks == 1:
         yield Process(0, 1, device)

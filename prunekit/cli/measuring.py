@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..costs.stopwatch import take_turns
@@ -26,13 +25,13 @@ TIMING_SECONDS = 2.0
 def inspect_dense(model: nn.Module, source: Batches, options: dict[str, Any]) -> dict[str, Any]:
     """In eval mode, which leaves the model's statistics as they are, and on training batches."""
     batches = list(source.training_batches(range(SCORED_BATCHES)))
-    loss = partial(label_loss, batch=batches[0])
+    loss = partial(source.logits.label_loss, batch=batches[0])
     with warnings.catch_warnings():  # the run's own pruner has given any that apply
         warnings.simplefilter("ignore", PruneWarning)
         pruner = Pruner(model.eval(), None, source.example(2), **options)
         with pruner.scoring():
             for batch in batches:
-                label_loss(model, batch).backward()
+                source.logits.label_loss(model, batch).backward()
         model.zero_grad()
         inspection = Inspection(pruner)
         return {
@@ -44,19 +43,10 @@ def inspect_dense(model: nn.Module, source: Batches, options: dict[str, Any]) ->
         }
 
 
-def label_loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    return F.cross_entropy(heads(model(batch[0]))[0], batch[1])
-
-
-def heads(output: Any) -> list[Tensor]:
-    """The logits, then those of any auxiliary classifiers."""
-    return list(tensors_in(output))
-
-
 @torch.no_grad()
 def accuracy(model: nn.Module, batches: Batches) -> float:
     model.eval()
-    right = sum((heads(model(x))[0].argmax(1) == y).sum() for x, y in batches.held_out_batches())
+    right = sum((batches.logits(model(x)).argmax(1) == y).sum() for x, y in batches.held_out_batches())
     return int(right) / len(batches.data.held_out)
 
 
@@ -65,7 +55,7 @@ def latencies_ms(models: Sequence[nn.Module], batch: Tensor, seconds: float | No
     """The median time of each model, as they take turns."""
 
     def timed(model: nn.Module) -> float:
-        return timeit(lambda: heads(model(batch))[0].sum().item(), number=1)  # reading a number waits for the device
+        return timeit(lambda: next(tensors_in(model(batch))).sum().item(), number=1)  # .item() waits for the device
 
     seconds = seconds or TIMING_SECONDS
     return (1000 * np.median(take_turns([partial(timed, m.eval()) for m in models], 5, seconds, 1), axis=0)).tolist()

@@ -17,7 +17,7 @@ from ..utils import require
 from . import networks
 
 Statistics = tuple[list[float], list[float]]  # the mean and deviation of each colour
-_IMAGENET: Statistics = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+IMAGENET: Statistics = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 _CLASS_COUNTS = ("num_classes", "n_classes", "classes", "num_labels")
 
 
@@ -79,7 +79,7 @@ def _from_torchvision(name: str, classes: int, pretrained: bool) -> Classifier:
         own = model.state_dict()
         own.update({k: value for k, value in source.state_dict().items() if k in own and own[k].shape == value.shape})
         model.load_state_dict(own)
-    statistics = (list(transform.mean), list(transform.std)) if pretrained else _IMAGENET
+    statistics = (list(transform.mean), list(transform.std)) if pretrained else IMAGENET
     return Classifier(model, 3, transform.crop_size[0], statistics)
 
 
@@ -90,7 +90,7 @@ def _from_timm(name: str, classes: int, pretrained: bool) -> Classifier:
 def _described_by_timm(model: Any) -> Classifier:
     config = model.pretrained_cfg
     channels, size, _ = config.get("input_size", (3, 224, 224))
-    mean, deviation = config.get("mean", _IMAGENET[0]), config.get("std", _IMAGENET[1])
+    mean, deviation = config.get("mean", IMAGENET[0]), config.get("std", IMAGENET[1])
     return Classifier(model, channels, size, (list(mean), list(deviation)))
 
 

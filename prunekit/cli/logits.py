@@ -1,0 +1,94 @@
+"""Find the logits among what a model returns, which may also hold features or auxiliary classifiers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import PruneError, some
+
+AUXILIARY_WEIGHT = 0.3
+
+
+@dataclass
+class Logits:
+    classes: int
+    names: Sequence[str] = ()  # from --logits: the classifier's output, then any auxiliary ones
+    are_probabilities: bool = False
+
+    def __call__(self, output: Any) -> Tensor:
+        return self.find(output)[0]
+
+    def find(self, output: Any) -> list[Tensor]:
+        """The classifier's output, then those of the auxiliary ones, which torchvision names aux_logits."""
+        if isinstance(output, Tensor) and output.shape[1:] == (self.classes,):
+            return [output]
+        parts = dict(_named_tensors(output))
+        fitting = {name: part for name, part in parts.items() if part.shape[1:] == (self.classes,)}
+        names = self.names or (
+            ["logits", *(name for name in fitting if name.startswith("aux_logits"))] if "logits" in fitting else []
+        )
+        if names and names[0] in fitting:  # a model may leave out its auxiliary classifiers in eval mode
+            return [fitting[name] for name in names if name in fitting]
+        if not names and len(fitting) == 1:
+            return list(fitting.values())
+        shapes = some((f"{name} of shape {tuple(part.shape)}".lstrip() for name, part in parts.items()), 8)
+        if fitting:
+            raise PruneError(
+                f"Cannot tell which output holds the logits: {shapes}. Name it, as in --logits {min(fitting)}."
+            )
+        raise PruneError(
+            f"The model's outputs are {shapes}, and the data has {self.classes} classes. "
+            "Check the folders, or build it with one logit for each class."
+        )
+
+    def loss(self, output: Any, labels: Tensor) -> Tensor:
+        """To train with."""
+        first, *auxiliary = self.find(output)
+        # DDP waits for a gradient of every parameter, also of a head that only gives features.
+        nothing = sum(part.flatten()[:0].sum() for _, part in _named_tensors(output) if part.requires_grad)
+        others = sum(F.cross_entropy(logits, labels) for logits in auxiliary)
+        return self._cross_entropy(first, labels) + AUXILIARY_WEIGHT * others + nothing
+
+    def label_loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        """To rank units by."""
+        return self._cross_entropy(self(model(batch[0])), batch[1])
+
+    def _cross_entropy(self, scores: Tensor, labels: Tensor) -> Tensor:
+        if self.are_probabilities:
+            scores = scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
+        return F.cross_entropy(scores, labels)
+
+    def check(self, output: Any) -> None:
+        """On an output in train mode. Notes whether the model ends in a softmax, which the loss must not repeat."""
+        found = self.find(output)
+        if len(found) < len(self.names):
+            choices = some(name for name, _ in _named_tensors(output) if name) or "the only one"
+            raise PruneError(f"--logits must name outputs with one logit for each class. The outputs are {choices}.")
+        self.are_probabilities = bool(found[0].min() >= 0 and (found[0].sum(1) - 1).abs().max() < 1e-4)
+
+
+class LogitsFirst(nn.Module):
+    """For an export, which gives the name `logits` to its first output."""
+
+    def __init__(self, model: nn.Module, logits: Logits) -> None:
+        super().__init__()
+        self.model, self.logits = model, logits
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        first = self.logits(output := self.model(images))
+        return first, *(part for _, part in _named_tensors(output) if part is not first)
+
+
+def _named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor under its key, field or position, with dots between the levels."""
+    if isinstance(value, Tensor):
+        yield path, value
+        return
+    value = value._asdict() if hasattr(value, "_asdict") else value
+    value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+    for key, part in (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items():
+        yield from _named_tensors(part, f"{path}.{key}" if path else str(key))
