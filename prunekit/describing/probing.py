@@ -18,6 +18,7 @@ from ..pretrained.configs import (
 )
 from ..pretrained.models import is_transformers_model
 from ..utils import is_torchs, join
+from .space import config_errors
 
 LONGEST_LIST = 64  # of sizes, such as one for each stage
 _TRIED_SIZE = 64  # for a field that is None
@@ -33,7 +34,7 @@ class Outline(NamedTuple):
     @classmethod
     def built(cls, shell: Any, fields: Fields) -> "Outline | None":
         """None if the family refuses these fields."""
-        with suppress(Exception):
+        with suppress(*config_errors()):
             return cls.of(on_meta(shell, fields))
         return None
 

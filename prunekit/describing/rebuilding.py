@@ -43,6 +43,7 @@ def rebuilt_fault(
     try:
         with trial(plan, model), full_precision(model):
             without_adapters(model)
+            _without_autocast(model)
             _randomise(model)
             expected, again = _results(model, example), _results(model, example)
             drop_layers(Journal(), inner := model.get_submodule(space.path), layers)
@@ -51,11 +52,20 @@ def rebuilt_fault(
             if space.path:
                 model.get_submodule(owner)._modules[name] = rebuilt
             found = _results(model if space.path else rebuilt, example)
-    except Exception as error:
+    except Exception as error:  # the model's own code, run at new widths
         raise_if_out_of_memory(error)
         return f"a model built from the config fails with {brief(error)}"
+    if expected and not any(x.isfinite().any() for x in expected):
+        return "the model's outputs are not finite with random weights, so nothing can be compared"
     is_same = len(found) == len(expected) and all(map(_agree, expected, again, found))
     return None if is_same else "a model built from the config computes something else with the same weights"
+
+
+def _without_autocast(model: nn.Module) -> None:
+    """Accelerate's mixed precision wraps `forward` in an autocast, which the rebuilt model would lack."""
+    for module in model.modules():
+        if "_original_forward" in vars(module):
+            vars(module)["forward"] = vars(module)["_original_forward"]
 
 
 def _randomise(model: nn.Module) -> None:
@@ -72,12 +82,15 @@ def _randomise(model: nn.Module) -> None:
 
 def _results(model: nn.Module, example: Example) -> list[Tensor]:
     torch.manual_seed(0)
-    return [widened(x).nan_to_num(0, 0, 0) for x in tensors_in(example.run(model, False)) if x.is_floating_point()]
+    return [widened(x) for x in tensors_in(example.run(model, False)) if x.is_floating_point()]
 
 
 def _agree(expected: Tensor, again: Tensor, found: Tensor) -> bool:
     if expected.shape != found.shape or not expected.numel():
         return expected.shape == found.shape
+    if not torch.equal(expected.isfinite(), found.isfinite()):
+        return False
+    expected, again, found = (x.nan_to_num(0, 0, 0) for x in (expected, again, found))
     return bool((found - expected).abs().max() <= TOLERANCE * expected.abs().max() + 4 * (again - expected).abs().max())
 
 

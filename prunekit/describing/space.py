@@ -8,6 +8,14 @@ from typing import Any, NamedTuple
 from ..graph.graph import Graph
 from ..pretrained.configs import Fields, Shapes, changed_config, field_value, on_meta, shapes_of
 from ..pretrained.models import base_name
+from ..utils import require
+
+
+def config_errors() -> tuple[type[Exception], ...]:
+    """What a family's config or constructor raises for values that it does not take. Few check them on purpose."""
+    validation = require("huggingface_hub.errors", "huggingface").StrictDataclassError
+    by_accident = ArithmeticError, AttributeError, ImportError, LookupError, RuntimeError, TypeError
+    return validation, AssertionError, ValueError, *by_accident
 
 
 class ConfigAxis(NamedTuple):
@@ -91,7 +99,7 @@ class ConfigSpace:
         """A quick test: by the config's own checks."""
         try:
             changed_config(self.shell.config, fields)
-        except Exception:
+        except config_errors():
             return False
         return True
 
@@ -99,7 +107,7 @@ class ConfigSpace:
         """Whether a model built from these fields has the shapes of these widths."""
         try:
             built = shapes_of(on_meta(self.shell, fields))
-        except Exception:
+        except config_errors():
             return False
         return self.misfit(graph, widths, built) is None
 
