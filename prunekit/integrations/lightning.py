@@ -1,15 +1,19 @@
 """Prune under a Lightning Trainer."""
 
+import math
 import sys
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from ..errors import positive_integer
+from ..errors import PruneError, positive_integer
 from ..pruner import Pruner
+from ..surgery.followers import as_list
 from ..surgery.loading import resize_on_load
-from ..utils import map_tensors, require
+from ..utils import is_a, map_tensors, require
+from .best import is_short_of_target
 
 # Lightning comes under two names, and a Trainer takes only callbacks of its own.
 _NAMES = ["lightning.pytorch", "pytorch_lightning"]
@@ -19,6 +23,9 @@ _Callback: Any = type("_Callback", tuple(require(name, "lightning").Callback for
 
 class PruningCallback(_Callback):
     """Prunes under a Lightning Trainer, and logs each event. The pruner is `.pruner` once training starts.
+
+    `ModelCheckpoint` and `EarlyStopping` compare only models that meet the target. The copies that `WeightAveraging`
+    and `StochasticWeightAveraging` keep shrink with the model.
 
     Args:
         example: A batch as the model takes it. It is moved to the model's device.
@@ -39,26 +46,38 @@ class PruningCallback(_Callback):
         self._saved: dict[str, Any] = {}
         self._step = 0
         self._resizing = ExitStack()
+        self._thresholds: dict[Any, float] = {}  # those of EarlyStopping, set aside until the target is met
+        self._stale_metrics: dict[str, Tensor] = {}  # as they were logged before the last prune
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        # The weights are loaded before any callback sees the checkpoint.
+        if stage == "fit" and is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+            raise PruneError(
+                "Under ddp_spawn, ddp_fork and ddp_notebook, Lightning ends by loading the weights into the dense "
+                "model of the first process, where pruned ones do not fit. Use strategy='ddp' in a script."
+            )
+        if self.pruner and not _continues(self.pruner, module):
+            self.pruner, self._saved = None, {}
+        # The weights are loaded before any callback sees the checkpoint. An average that a later callback makes is a
+        # copy of the module, and so has the hook too.
         self._resizing.close()
-        self._resizing.enter_context(resize_on_load(module))
+        for model in (module, *_averages(trainer)):
+            self._resizing.enter_context(resize_on_load(model))
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         self._resizing.close()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._resizing.close()
-        state, self._saved = self.state_dict(), {}
         example = map_tensors(lambda tensor: tensor.to(module.device), self._example)
-        example = trainer.precision_plugin.convert_input(example)
+        example = map_tensors(trainer.precision_plugin.convert_input, example)
         options = {"scaler": getattr(trainer.precision_plugin, "scaler", None), **self._options}
-        self.pruner = Pruner(trainer.strategy.model, trainer.optimizers, example, **options)
-        if state:
-            self.pruner.load_state_dict(state)
-        self.pruner.__enter__()
-        self._step = trainer.global_step
+        options["followers"] = [*as_list(options.get("followers")), *_averages(trainer)]
+        pruner = Pruner(trainer.strategy.model, trainer.optimizers, example, **options)
+        if state := self.state_dict():
+            pruner.load_state_dict(state)
+        self.pruner, self._saved = pruner.__enter__(), {}
+        self._step, self._stale_metrics = trainer.global_step, {}
+        self._hold_back_monitors(trainer)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
         if self.pruner and self.pruner._distiller:
@@ -68,18 +87,31 @@ class PruningCallback(_Callback):
             loss.add_(scaler.scale(term) if scaler else term)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        if self.pruner and trainer.global_step != self._step:  # not while gradients accumulate
+        # Gradients may still accumulate. StochasticWeightAveraging's last epoch only updates the batch norms.
+        if self.pruner and trainer.global_step != self._step and not trainer.fit_loop._skip_backward:
             self._step = trainer.global_step
             if event := self.pruner.prune_every(self._every):
                 for logger in trainer.loggers:
                     logger.log_metrics(event.metrics(), step=trainer.global_step)
+                self._stale_metrics = dict(trainer.callback_metrics)
+                for callback in _monitors(trainer):
+                    _forget_scores(callback)
+                    if is_a(callback, "ModelCheckpoint"):
+                        callback.best_model_path = ""
+        self._hold_back_monitors(trainer)
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if self._is_open:
+            self._hold_back_monitors(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._restore_thresholds()
         if self.pruner:
             self.pruner.close()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._resizing.close()
+        self._restore_thresholds()
         if self.pruner:
             self.pruner.__exit__(type(exception))
 
@@ -93,4 +125,52 @@ class PruningCallback(_Callback):
         return self._saved or (self.pruner.state_dict() if self.pruner else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved = state
+        if self.pruner and self._is_open:  # a tuner has tried some steps, and takes them back
+            self.pruner.load_state_dict(state)
+        else:
+            self._saved = state
+
+    @property
+    def _is_open(self) -> bool:
+        return bool(self.pruner and self.pruner._progress.phase.is_open)
+
+    def _hold_back_monitors(self, trainer: Any) -> None:
+        """The metric of a larger model must neither choose the best checkpoint nor stop the run."""
+        is_short = is_short_of_target(self.pruner)
+        self._restore_thresholds()
+        for callback in _monitors(trainer):
+            stale = self._stale_metrics.get(callback.monitor)
+            if is_short or (stale is not None and stale is trainer.callback_metrics.get(callback.monitor)):
+                _forget_scores(callback)
+            if is_short and is_a(callback, "EarlyStopping"):
+                self._thresholds[callback], callback.stopping_threshold = callback.stopping_threshold, None
+
+    def _restore_thresholds(self) -> None:
+        while self._thresholds:
+            callback, threshold = self._thresholds.popitem()
+            callback.stopping_threshold = threshold
+
+
+def _continues(pruner: Pruner, module: nn.Module) -> bool:
+    """Whether this is the pruner's model, or one loaded from it. A new one, as for the next fold, starts afresh."""
+    shapes = [[parameter.shape for parameter in model.parameters()] for model in (pruner._wrappers.model, module)]
+    return pruner._wrappers.model is module or (bool(pruner.history) and shapes[0] == shapes[1])
+
+
+def _averages(trainer: Any) -> list[nn.Module]:
+    callbacks = [x for x in trainer.callbacks if is_a(x, "WeightAveraging") or is_a(x, "StochasticWeightAveraging")]
+    return [callback._average_model for callback in callbacks if callback._average_model is not None]
+
+
+def _monitors(trainer: Any) -> list[Any]:
+    return [x for x in trainer.callbacks if (is_a(x, "ModelCheckpoint") or is_a(x, "EarlyStopping")) and x.monitor]
+
+
+def _forget_scores(callback: Any) -> None:
+    """Checkpoints keep their entries with the worst score, so that ModelCheckpoint replaces their files as usual."""
+    worst = torch.tensor(math.inf if callback.mode == "min" else -math.inf, device="cpu")
+    if is_a(callback, "EarlyStopping"):
+        callback.best_score, callback.wait_count = worst, 0
+    else:
+        callback.best_k_models = dict.fromkeys(callback.best_k_models, worst)
+        callback.kth_value, callback.best_model_score = worst, None

@@ -11,12 +11,16 @@ from ..utils import stored_tensors
 _INSIDES = ("_orig_mod", "module", "ema", "ema_model")
 
 
+def as_list(followers: Any) -> list[Any]:
+    """The option may be None, one follower or several."""
+    return [] if followers is None else list(followers) if isinstance(followers, list | tuple) else [followers]
+
+
 def unwrap_followers(model: nn.Module, followers: Any) -> dict[str, nn.Module]:
     """The copy of the model inside each follower, by what to call it in a message."""
     copies = {}
     keys = stored_tensors(model).keys()
-    listed = [] if followers is None else followers if isinstance(followers, list | tuple) else [followers]
-    for number, follower in enumerate(listed):
+    for number, follower in enumerate(as_list(followers)):
         inner = follower
         while inner is not None and not (isinstance(inner, nn.Module) and stored_tensors(inner).keys() == keys):
             inner = next((getattr(inner, name) for name in _INSIDES if hasattr(inner, name)), None)
