@@ -171,6 +171,76 @@ def test_blocks_go_too(root, tmp_path):
     assert Path(best.export(format="onnx", imgsz=64, simplify=False)).exists()
 
 
+@pytest.mark.parametrize("options", [{"keep": pk.Params(0.5)}, {"keep": pk.Params(0.985), "min_channels": 0.99}])
+def test_an_epoch_that_pruned_and_met_a_nan_is_repeated_from_the_last_checkpoint(root, tmp_path, options):
+    """The second case can only remove a block."""
+    yolo, starts = YOLO(root / "small.yaml"), []
+
+    def note(trainer):
+        starts.append((trainer.epoch, size(trainer.model), trainer.model.model[2].m[0].cv1.conv.weight.requires_grad))
+
+    def spoil(trainer):
+        if len(starts) == 2 and trainer.pruner.done:
+            trainer.model.criterion.layer = trainer.model.model[-1].cv2  # as the loss of pose holds one
+            trainer.model.model[0].conv.weight.data.fill_(torch.nan)
+
+    yolo.add_callback("on_train_epoch_start", note)
+    yolo.add_callback("on_train_batch_end", spoil)
+    attach(yolo, every=3, rounds=1, blocks="min_channels" in options, **options)
+    best = YOLO(train(yolo, root, tmp_path, epochs=2) / "best.pt")
+    trainer, dense = yolo.trainer, starts[0][1]
+    assert starts == [(0, dense, True), (1, dense, True), (1, dense, True)]
+    assert [event.step for event in trainer.pruner.history] == [3]
+    assert trainer.model.criterion.layer is trainer.model.model[-1].cv2
+    assert size(best.model) == size(trainer.model) == trainer.pruner.history[0].params < dense
+    assert {x for group in trainer.optimizer.param_groups for x in group["params"]} == set(trainer.model.parameters())
+    assert all(x.isfinite().all() for x in trainer.model.parameters())
+    assert len(best.predict(root / "images/0.png", conf=0)[0].boxes) > 0
+
+
+def test_a_smaller_batch_goes_on_with_the_pruner_and_an_earlier_best_is_kept(root, tmp_path):
+    yolo, earlier = YOLO(root / "small.yaml"), tmp_path / "run/weights/best.pt"
+    earlier.parent.mkdir(parents=True)
+    earlier.write_text("dense")
+
+    def limit(model, inputs):
+        if yolo.trainer.pruner.history and yolo.trainer.batch_size == 4:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    yolo.add_callback("on_train_start", lambda trainer: trainer.model.register_forward_pre_hook(limit))
+    attach(yolo, every=1, keep=pk.Params(0.5))
+    best = YOLO(train(yolo, root, tmp_path, epochs=1, exist_ok=True) / "best.pt")
+    assert yolo.trainer.batch_size == 2 and 0.4 < size(best.model) / size(YOLO(root / "small.yaml").model) <= 0.5
+    assert earlier.with_stem("best-before-pruning").read_text() == "dense"
+
+
+def test_pruning_reaches_the_processes_of_the_launcher(root, tmp_path):
+    """Ultralytics' own launcher, with two processes on the CPU in place of two GPUs."""
+    from ultralytics.models.yolo.detect import DetectionTrainer
+
+    class OnTwoProcesses(DetectionTrainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.world_size, self.ddp = 2, "LOCAL_RANK" not in os.environ
+
+        def _setup_ddp(self):
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+            torch.distributed.init_process_group("gloo")
+            wrap = torch.nn.parallel.DistributedDataParallel.__init__
+            torch.nn.parallel.DistributedDataParallel.__init__ = lambda *given, device_ids, **x: wrap(*given, **x)
+
+        def final_eval(self):
+            torch.save([x.detach() for x in self.model.parameters()], tmp_path / f"rank{os.environ['RANK']}.pt")
+            torch.distributed.barrier()
+            os._exit(0)  # gloo's threads sometimes abort the interpreter's teardown
+
+    yolo = YOLO(root / "small.yaml")
+    attach(yolo, every=1, keep=pk.Params(0.5))
+    best = YOLO(train(yolo, root, tmp_path, epochs=2, trainer=OnTwoProcesses) / "best.pt")
+    assert 0.4 < size(best.model) / size(YOLO(root / "small.yaml").model) <= 0.5
+    assert_same(*(torch.load(tmp_path / f"rank{rank}.pt", weights_only=True) for rank in range(2)))
+
+
 def test_a_run_that_is_too_short_is_refused_before_it_trains(root, tmp_path):
     yolo = YOLO(root / "small.yaml")
     attach(yolo, every=50, keep=pk.Macs(0.5))

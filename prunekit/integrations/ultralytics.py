@@ -17,11 +17,12 @@ from ..errors import PruneError, positive_integer
 from ..layers.removed import running_modules
 from ..planning.settings import check_options
 from ..pruner import Pruner
-from ..surgery.followers import unwrap_followers
 from ..utils import find_attribute, require
+from .best import is_short_of_target
 
-_engine, _utils, _callbacks = (
-    require(f"ultralytics.{name}", "ultralytics") for name in ("engine.model", "utils", "utils.callbacks")
+_engine, _utils, _callbacks, _files = (
+    require(f"ultralytics.{name}", "ultralytics")
+    for name in ("engine.model", "utils", "utils.callbacks", "utils.files")
 )
 
 # A checkpoint is the pickled average of the model. What it holds under these names is plain data.
@@ -85,18 +86,20 @@ def _train(yolo: Any, every: int | None, options: dict[str, Any], /, trainer: An
 
 
 class _Pruning:
-    """Goes in front of a task's trainer."""
+    """Goes in front of a task's trainer. For several GPUs, Ultralytics pickles the class with these options."""
 
     every: int | None = None
     options: Mapping[str, Any] = {}
     attached = False
     pruner: Pruner | None = None
     _saved: dict[str, Any] | None = None
+    _was_pruning = False  # when this epoch began, which is when last.pt was written
+    _best_is_foreign = False  # whether a best.pt can only be an earlier run's
 
     def get_model(self: Any, cfg: Any = None, weights: Any = None, verbose: bool = True) -> nn.Module:
         build, source = super().get_model, getattr(weights, "yaml", {})  # type: ignore[misc]
-        if self.resume and (saved := getattr(weights, STATE, None)):
-            self._saved = json.loads(saved)
+        if self.resume:
+            self._saved = _state_in(weights)
         if FIRST_LAYER in source or (self.attached and source and _is_narrower(weights)):
             return _with_layers_of(weights, build(cfg=_buildable(source), weights=None, verbose=False), verbose)
         return build(cfg=_buildable(cfg), weights=weights, verbose=verbose)
@@ -104,9 +107,13 @@ class _Pruning:
     def run_callbacks(self: Any, event: str) -> None:
         if event == "on_train_start":
             self._open()
+        elif event == "on_train_epoch_start":
+            self._was_pruning = bool(self.pruner and not self.pruner.done)
         elif event == "on_train_epoch_end" and self.pruner:
+            self.pruner._calibrator.share_inputs()  # every rank comes here, and one of them saves
             setattr(self.ema.ema, STATE, json.dumps(self.pruner.state_dict()))
-            if self._is_short_of_target():
+            _leave_removed_unfused(self.ema.ema)
+            if is_short_of_target(self.pruner):
                 self._forget_best()
         elif event == "on_train_end" and self.pruner:
             self.pruner.close()
@@ -119,37 +126,65 @@ class _Pruning:
         if not self.pruner or self.pruner.done:
             return
         model = self.pruner._wrappers.model
-        if self.ema.ema not in self.pruner._followers.values():  # it is made anew after a NaN
-            self.pruner._followers = unwrap_followers(model, self.ema.ema)
+        if not nn.utils.get_total_norm(model.parameters()).isfinite():  # the epoch will be repeated from last.pt
+            return
         if event := self.pruner.prune_every(self.every):
             self.ema._pairs = None  # its views of the old tensors
             model.yaml = _guarded(model.yaml)
-            _leave_removed_unfused(self.ema.ema)
             self._forget_best()
             _utils.LOGGER.info(f"\nprunekit: {event.params:,} parameters and {event.macs:,} MACs remain")
 
     def save_model(self: Any) -> Any:
-        if self._is_short_of_target():
+        if self._best_is_foreign and self.best.exists():  # it misses the target, but may be the only copy
+            self.best.rename(_files.increment_path(self.best.with_stem("best-before-pruning")))
+        self._best_is_foreign = False
+        if is_short_of_target(self.pruner):
             self._forget_best()
-            self.best.unlink(missing_ok=True)  # an earlier run's, which this one would otherwise have replaced
         return super().save_model()  # type: ignore[misc]
 
+    def _build_train_pipeline(self: Any) -> None:
+        if self.pruner:  # a batch ran out of memory, and its unfinished pass must not count
+            self.pruner._calibrator.flush(stepped=False)
+        super()._build_train_pipeline()  # type: ignore[misc]
+
+    def _handle_nan_recovery(self: Any, epoch: int) -> bool:
+        """Ultralytics loads last.pt into the model, which may be narrower by now, and then the rest of the state."""
+        if not self._was_pruning:
+            return super()._handle_nan_recovery(epoch)  # type: ignore[misc]
+        attributes = vars(self.pruner._wrappers.model)
+        attributes["load_state_dict"] = lambda state: attributes.pop("load_state_dict")  # see the next method
+        try:
+            return super()._handle_nan_recovery(epoch)  # type: ignore[misc]
+        finally:
+            attributes.pop("load_state_dict", None)
+
+    def _load_checkpoint_state(self: Any, ckpt: dict[str, Any]) -> None:
+        """After a NaN the model and the pruner go back to last.pt too, so the repeated epoch prunes again."""
+        if self._was_pruning:
+            self.pruner.__exit__(Exception)
+            _restore_layers(self.pruner._wrappers.model, self.optimizer, ckpt["ema"])
+            self.pruner._wrappers.rebuild()
+        super()._load_checkpoint_state(ckpt)  # type: ignore[misc]
+        if self._was_pruning:
+            self._saved = _state_in(ckpt["ema"])
+            self._open()
+
     def _open(self: Any) -> None:
-        saved, options = self._saved, dict(self.options)
+        saved = self._saved
         if self.every is None and saved is None:
             return
         if self.args.get("distill_model") or self.args.get("quantize") == 8:
             raise PruneError("A run that prunes cannot also use distill_model or quantize=8. Do that in a later run.")
         if self.every is None:
-            self.every, options = saved["progress"]["period"], {"blocks": saved["settings"].get("blocks", False)}
+            self.every, self.options = saved["progress"]["period"], {"blocks": saved["settings"].get("blocks", False)}
         shape = 1, self.data.get("channels", 3), self.args.imgsz, self.args.imgsz
         example = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(self.device)
-        options = {"forward": _predictions, "scaler": self.scaler, "followers": [self.ema.ema], **options}
+        options = {"forward": _predictions, "scaler": self.scaler, "followers": [self.ema.ema], **self.options}
         pruner = Pruner(self.model, self.optimizer, example, **options)
         if saved:
             pruner.load_state_dict(saved)
         self._require_steps(pruner)
-        self.pruner = pruner.__enter__()
+        self.pruner, self._best_is_foreign = pruner.__enter__(), is_short_of_target(pruner)
 
     def _require_steps(self: Any, pruner: Pruner) -> None:
         """The count is an upper bound: during the warm-up, at most every batch is a step."""
@@ -163,13 +198,32 @@ class _Pruning:
                 f"{self.accumulate} batches, as nbs={self.args.nbs} asks. Lower `every` or `rounds`, or train longer."
             )
 
-    def _is_short_of_target(self: Any) -> bool:
-        return bool(self.pruner and self.pruner._submodel.settings.keep and not self.pruner.done)
-
     def _forget_best(self: Any) -> None:
         """A larger model is no candidate for best.pt, and no reason to stop early."""
         self.best_fitness = -math.inf
         self.stopper.best_fitness, self.stopper.best_epoch = 0.0, self.epoch
+
+
+def _state_in(model: nn.Module | None) -> dict[str, Any] | None:
+    return json.loads(getattr(model, STATE, "null"))
+
+
+def _restore_layers(model: Any, optimizer: torch.optim.Optimizer, saved: Any) -> None:
+    """Give the model copies of a checkpoint's layers, and the optimizer their parameters, with no state."""
+    old, layers = dict(model.named_parameters()), dict(model.model.named_modules())
+    is_channels_last = not all(parameter.is_contiguous() for parameter in old.values())
+    model.model, model.yaml = copy.deepcopy(saved.model).float().train(), saved.yaml
+    # A loss may hold a layer, as that of pose holds its flow model.
+    replaced = {id(layers[path]): layer for path, layer in model.model.named_modules()}
+    model.criterion = copy.deepcopy(model.criterion, replaced)
+    layout = torch.channels_last if is_channels_last else torch.preserve_format
+    model.to(next(iter(old.values())).device, memory_format=layout)
+    new = {old[key]: parameter for key, parameter in model.named_parameters()}
+    for before, parameter in new.items():  # removing a block freezes it, and that may now be undone
+        parameter.requires_grad_(bool(parameter.numel()) and (before.requires_grad or not before.numel()))
+    for group in optimizer.param_groups:
+        group["params"] = [new[parameter] for parameter in group["params"]]
+    optimizer.state.clear()
 
 
 def _predictions(model: nn.Module, images: Tensor) -> Any:
