@@ -123,9 +123,9 @@ def test_time_in_onnx_runtime(monkeypatch):
     session, run = OnnxStopwatch._session, OnnxStopwatch._run
     monkeypatch.setattr(stopwatch, "LEAST_SECONDS", 0)
 
-    def sized(program, *profile):
-        made = session(program, *profile)
-        made.seconds = 1e-6 * sum(math.prod(x.dims) for x in onnx.load_from_string(program[0]).graph.initializer)
+    def sized(export, *profile):
+        made = session(export, *profile)
+        made.seconds = 1e-6 * sum(math.prod(x.dims) for x in onnx.load(export.path).graph.initializer)
         return made
 
     monkeypatch.setattr(OnnxStopwatch, "_session", staticmethod(sized))

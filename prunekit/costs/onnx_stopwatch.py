@@ -3,8 +3,10 @@
 import ast
 import json
 import re
+import shutil
 import tempfile
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -37,6 +39,16 @@ class _Flat(nn.Module):
         return tuple(tensors_in(self.example.call(self.model, map_tensors(lambda _: next(given), self.example.value))))
 
 
+class _Export:
+    """On disk for as long as this lives, since a model over 2 GB keeps its weights in a second file."""
+
+    def __init__(self, program: Any, inputs: dict[str, Tensor]) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="prunekit-"), "model.onnx")
+        weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
+        program.save(self.path)
+        self.inputs = {value.name: inputs[value.name].cpu().numpy() for value in program.model.graph.inputs}
+
+
 class OnnxStopwatch(Stopwatch):
     """Each set of widths takes an export. The dense model's is kept, since every measurement is beside it."""
 
@@ -44,18 +56,18 @@ class OnnxStopwatch(Stopwatch):
         super().__init__(model, example, graph)
         for name in ("onnx", "onnxscript", "onnxruntime"):
             require(name, "onnx")
-        self._dense: Any = None
+        self._dense: _Export | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_dense": None}
 
     def by_layer(self, widths: Sequence[int]) -> dict[str, float]:
         """From the runtime's profile. A node that it adds, such as a change of layout, counts with the one before."""
-        names, program = list(self._graph.layers), self._export(widths)
+        names, export = list(self._graph.layers), self._export(widths)
         with tempfile.TemporaryDirectory() as folder:
-            session = self._session(program, Path(folder, "profile"))
+            session = self._session(export, Path(folder, "profile"))
             for _ in range(LEAST_TURNS):
-                self._run(session, program[1])
+                self._run(session, export)
             events = json.loads(Path(session.end_profiling()).read_bytes())
         layer, times = names[0], defaultdict[tuple[str, str], list[float]](list)
         for event in (event for event in events if event["name"].endswith("_kernel_time")):
@@ -67,11 +79,10 @@ class OnnxStopwatch(Stopwatch):
         return dict(totals)
 
     def _timer(self, widths: Sequence[int]) -> Callable[[], float]:
-        program = self._export(widths)
-        return partial(self._run, self._session(program), program[1])
+        export = self._export(widths)
+        return partial(self._run, self._session(export), export)
 
-    def _export(self, widths: Sequence[int]) -> tuple[bytes, dict[str, Any]]:
-        """The model, and its inputs by name."""
+    def _export(self, widths: Sequence[int]) -> _Export:
         is_dense = list(widths[: len(self._graph.groups)]) == self._graph.traced_widths
         if is_dense and self._dense:
             return self._dense
@@ -85,10 +96,13 @@ class OnnxStopwatch(Stopwatch):
                     table.update({name: nn.Parameter(x, False) for name, x in table.items() if x is not None})
                 program = onnx_program(_Flat(self._model, self._example), tuple(tensors), input_names=list(inputs))
             self._tag(program.model.graph)
-            used = (value.name for value in program.model.graph.inputs)
-            found = program.model_proto.SerializeToString(), {name: inputs[name].cpu().numpy() for name in used}
+            found = _Export(program, inputs)
             if is_dense:
-                self._run(self._session(found), found[1])
+                self._run(self._session(found), found)
+        except OSError as error:
+            raise PruneError(
+                f"pk.Latency cannot write its export ({brief(error)}). Set TMPDIR to a folder with room for two models."
+            ) from error
         except Exception as error:
             raise PruneError(
                 f"pk.Latency cannot export the model and run it in ONNX Runtime: {brief(error.__cause__ or error)}. "
@@ -108,17 +122,17 @@ class OnnxStopwatch(Stopwatch):
                 part.name = part.name and f"layer_{number}_{part.name}"
 
     @staticmethod
-    def _session(program: tuple[bytes, Any], profile: Path | None = None) -> Any:
+    def _session(export: _Export, profile: Path | None = None) -> Any:
         onnxruntime = require("onnxruntime", "onnx")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # two sessions take turns
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        return onnxruntime.InferenceSession(program[0], options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(export.path, options, providers=["CPUExecutionProvider"])
 
     @staticmethod
-    def _run(session: Any, inputs: dict[str, Any]) -> float:
+    def _run(session: Any, export: _Export) -> float:
         start = time.perf_counter()
-        session.run(None, inputs)
+        session.run(None, export.inputs)
         return time.perf_counter() - start

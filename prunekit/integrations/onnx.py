@@ -1,6 +1,7 @@
 """Export a classifier to ONNX, and check the file in ONNX Runtime."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -12,18 +13,28 @@ from ..utils import require, tensors_in
 
 
 def export(model: nn.Module, example: Tensor, path: Path, description: str = "") -> None:
-    """One self-contained file that takes `images` in batches of any size and gives `logits`."""
+    """A file that takes `images` in batches of any size and gives `logits`.
+
+    A protobuf holds at most 2 GB, so the weights of a large model go beside it, under its name and `.data`.
+    """
+    with TemporaryDirectory(prefix=".onnx-", dir=path.parent) as folder:
+        got = _exported_logits(model, example, Path(folder, path.name), description)
+        with torch.no_grad():
+            want = next(tensors_in(model(example))).cpu().numpy()
+        scale = np.abs(want[np.isfinite(want)]).max(initial=0)  # a masked logit must not excuse the others
+        if not np.allclose(got, want, atol=1e-2 * scale):  # accelerators may multiply in TF32
+            raise PruneError("ONNX Runtime computes other logits than torch. Finish with --resume and no --onnx.")
+        for file in sorted(Path(folder).iterdir(), reverse=True):  # the weights first
+            file.replace(path.with_name(file.name))
+
+
+def _exported_logits(model: nn.Module, example: Tensor, path: Path, description: str) -> np.ndarray:
     options = {"input_names": ["images"], "output_names": ["logits"], "dynamic_shapes": ({0: "batch"},)}
     try:
-        proto = onnx_program(model, (example,), **options).model_proto
-        proto.doc_string = description
-        exported = proto.SerializeToString()
-        session = require("onnxruntime", "onnx").InferenceSession(exported, providers=["CPUExecutionProvider"])
-        got = session.run(None, {"images": example.cpu().numpy()})[0]
+        program = onnx_program(model, (example,), **options)
+        program.model.doc_string = description
+        program.save(path)
+        session = require("onnxruntime", "onnx").InferenceSession(path, providers=["CPUExecutionProvider"])
+        return session.run(None, {"images": example.cpu().numpy()})[0]
     except Exception as error:
         raise PruneError(f"The ONNX export failed: {brief(error)}. Finish with --resume and no --onnx.") from error
-    with torch.no_grad():
-        want = next(tensors_in(model(example))).cpu().numpy()
-    if not np.allclose(got, want, atol=1e-2 * np.abs(want).max()):  # accelerators may multiply in TF32
-        raise PruneError("ONNX Runtime computes other logits than torch. Finish with --resume and no --onnx.")
-    path.write_bytes(exported)
