@@ -2,8 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-OLDEST = torch==2.6.0 torchvision==0.21.0
+# Every name>=version among the dependencies and the extras of pyproject.toml, as name==version.
+LOWER_BOUNDS = $(shell sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | tr '>' '=')
 CORE_TESTS = collapse devices hooks layout limits loading loop_changes planning recurrent resume scores surgery
+# A few for each extra, and those of DDP and FSDP2, which use private parts of torch.
+EXTRA_TESTS = \
+	distributed.py \
+	onnx.py \
+	plots.py::test_the_report_of_a_loop \
+	plots.py::test_widths_removals_and_history_follow_the_events \
+	cli.py::test_the_report_describes_the_weights \
+	cli.py::test_published_models_on_a_folder \
+	lightning.py \
+	folders.py::test_both_kinds_of_folder_load \
+	adapters.py::test_adapters_keep_their_rank_merge_and_load \
+	trainer_restarts.py::test_a_checkpoint_that_a_later_callback_asks_for_resumes \
+	trainer_restarts.py::test_fit_config_under_bf16 \
+	trainer_restarts.py::test_accumulation_leaves_the_weight_of_distillation_alone \
+	ultralytics.py::test_an_epoch_that_pruned_and_met_a_nan_is_repeated_from_the_last_checkpoint \
+	ultralytics.py::test_pruning_reaches_the_processes_of_the_launcher
 
 .PHONY: demo test test-oldest lint docs
 
@@ -13,10 +30,13 @@ demo: $(VENV)/.recipes
 test: $(VENV)/.test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
+# It needs Python 3.10 or 3.11, which the oldest releases have wheels for.
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/python -m pip install --editable . $(OLDEST) hypothesis pytest pytest-xdist safetensors
-	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python -m pytest --numprocesses=auto --maxprocesses=4 $(CORE_TESTS:%=tests/test_%.py)
+	printf '%s\n' $(LOWER_BOUNDS) > $(VENV)-oldest/bounds.txt
+	$(VENV)-oldest/bin/python -m pip install --no-compile --editable '.[test]' --constraint $(VENV)-oldest/bounds.txt
+	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
+		$(CORE_TESTS:%=tests/test_%.py) $(EXTRA_TESTS:%=tests/test_%)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

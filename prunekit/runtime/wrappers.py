@@ -77,13 +77,15 @@ class Wrappers:
             torch.compiler.reset()
 
     def store_sharded(self, tensor: Any, whole: Tensor) -> None:
-        from torch.distributed.tensor import distribute_tensor
+        from torch.distributed.tensor import DTensor, Replicate
 
         if tensor in self._records:
             distributed.reshard(self._records[tensor], whole)
         else:
-            shard = distribute_tensor(whole.contiguous(), tensor.device_mesh, tensor.placements, src_data_rank=None)
-            distributed.replace_sharded(tensor, shard.clone())
+            # Every rank holds the whole values, so each takes its shard with no communication.
+            mesh = tensor.device_mesh
+            replicated = DTensor.from_local(whole.contiguous(), mesh, [Replicate()] * mesh.ndim, run_check=False)
+            distributed.replace_sharded(tensor, replicated.redistribute(mesh, tensor.placements).clone())
 
 
 def is_redirected(module: nn.Module) -> bool:
