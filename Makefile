@@ -13,7 +13,9 @@ EXTRA_TESTS = \
 	plots.py::test_widths_removals_and_history_follow_the_events \
 	cli.py::test_the_report_describes_the_weights \
 	cli.py::test_published_models_on_a_folder \
-	lightning.py \
+	lightning.py::test_the_best_checkpoint_is_the_best_that_meets_the_target \
+	lightning.py::test_early_stopping_starts_at_the_target \
+	lightning.py::test_the_average_is_that_of_the_units_that_stay \
 	folders.py::test_both_kinds_of_folder_load \
 	adapters.py::test_adapters_keep_their_rank_merge_and_load \
 	trainer_restarts.py::test_a_checkpoint_that_a_later_callback_asks_for_resumes \

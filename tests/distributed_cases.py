@@ -198,8 +198,10 @@ def disagreement_is_refused():
 
 def sharded(model=None):
     model, mesh = model or build(), init_device_mesh("cpu", (2,))
+    # On the CPU, torch 2.6 takes a second gather for a write to the weights, and refuses the backward pass.
+    options = {"reshard_after_forward": False} if torch.__version__ < "2.7" else {}
     for part in (*model.children(), model):
-        fully_shard(part, mesh=mesh)
+        fully_shard(part, mesh=mesh, **options)
     return model
 
 
@@ -248,6 +250,8 @@ CASES = [
 ]
 
 if __name__ == "__main__":
+    # FSDP2 calls these, and the CPU's stand-in for a stream lacks them in torch 2.6.
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     for case in CASES:
         try:

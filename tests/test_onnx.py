@@ -47,7 +47,7 @@ def test_a_large_model_has_its_weights_beside_it(tmp_path, every_model_is_large)
 
 class Unfaithful(nn.Module):
     def forward(self, x):
-        return x + torch.tensor([-torch.inf] + [float(torch.onnx.is_in_onnx_export())] * 31)
+        return x + torch.tensor([-torch.inf] + [float(type(x) is not torch.Tensor)] * 31)  # traced or not
 
 
 def test_a_wrong_export_is_refused_though_a_logit_is_masked(tmp_path):

@@ -149,6 +149,8 @@ def test_accumulation_leaves_the_weight_of_distillation_alone(tmp_path, kind):
         options = {"distill": True, "score": "l2", "rounds": 1}
         trainer = make(tmp_path, kind, options=options, max_steps=4, optim="sgd", learning_rate=0.1, **settings)
         trainer.train_dataset = ROWS[:1] * 8
+        # transformers 5.3 has Accelerate divide the whole loss once more.
+        trainer.args.learning_rate *= trainer.accelerator.gradient_accumulation_steps
         trainer.train()
         weights.append(trainer.model.state_dict())
     assert_same(*weights, 1e-5)

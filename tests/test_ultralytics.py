@@ -226,6 +226,7 @@ def test_pruning_reaches_the_processes_of_the_launcher(root, tmp_path):
         def _setup_ddp(self):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
             torch.distributed.init_process_group("gloo")
+            torch.distributed.reduce = lambda *_, **__: None  # for the logged loss; gloo has no mean in torch 2.6
             wrap = torch.nn.parallel.DistributedDataParallel.__init__
             torch.nn.parallel.DistributedDataParallel.__init__ = lambda *given, device_ids, **x: wrap(*given, **x)
 
