@@ -52,12 +52,13 @@ class PruningCallback(_Callback):
         self._optimizer_state: dict[Tensor, Any] = {}
         self._pruned_checkpoint: str | None = None  # the folder that the model shrank to fit, if any
         # The Trainer saves and loads outside any event, so these methods are wrapped.
-        for name, wrapper in {
+        wrappers: dict[str, Callable[..., None]] = {
             "_save_checkpoint": self._save,
             "save_state": self._save,
             "_load_from_checkpoint": self._load_checkpoint,
             "_load_best_model": self._load_best,
-        }.items():
+        }
+        for name, wrapper in wrappers.items():
             setattr(trainer, name, partial(wrapper, getattr(trainer, name)))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
