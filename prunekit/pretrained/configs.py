@@ -1,6 +1,7 @@
 """The fields of a config, and the model that it describes."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from ..utils import is_a, join, stored_tensors
-from .models import quiet_transformers
+from .models import is_transformers_model, quiet_transformers
 
 Fields = Mapping[str, Any]  # values by path, such as "text_config.hidden_size" or "depths.2"
 Shapes = dict[str, tuple[int, ...]]
@@ -74,6 +75,17 @@ def _copy_options(source: Any, target: Any) -> None:
             vars(target)[name] = value
         elif is_a(value, "PreTrainedConfig"):
             _copy_options(value, getattr(target, name))
+
+
+def is_built_from_config(model: nn.Module) -> bool:
+    """Whether it is a model of transformers whose constructor needs nothing but the config."""
+    if not is_transformers_model(model):
+        return False
+    try:
+        inspect.signature(type(model)).bind(model.config)
+    except TypeError:
+        return False
+    return True
 
 
 def on_meta(model: Any, fields: Fields) -> Any:

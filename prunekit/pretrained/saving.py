@@ -4,8 +4,7 @@ import inspect
 import json
 import os
 import re
-import tempfile
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 from ..errors import PruneError, brief, closest
 from ..runtime.wrappers import Wrappers
 from ..utils import is_a, require
-from .configs import on_meta, shapes_of
+from ..utils.replacing import replacing_files
+from .configs import is_built_from_config, on_meta, shapes_of
 from .keys import is_marker
 from .models import base_name, is_transformers_model, saves_adapters_alone
 
@@ -35,7 +35,8 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike, **options: Any)
 
     Args:
         model: A model of transformers, or a PEFT model.
-        folder: Where to write. Weights from an earlier save are replaced, and other files stay.
+        folder: Where to write. Weights from an earlier save are replaced, and other files stay. If the process is
+            killed, the folder holds the earlier model or this one.
         **options: Those of the model's own `save_pretrained`, such as `max_shard_size`.
 
     Raises:
@@ -69,10 +70,10 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike, **options: Any)
     if not options.pop("is_main_process", True):
         return
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-            _write(model, Path(scratch), options)
-            _replace_files(folder, Path(scratch), options.get("variant"))
+        with replacing_files(folder, partial(_is_saved_file, options.get("variant"))) as new:
+            _write(model, new, options)
+            for file in new.iterdir():  # safetensors lets only the owner read
+                file.chmod(new.stat().st_mode & 0o666)
     except PruneError:
         raise
     except Exception as error:
@@ -88,7 +89,7 @@ def save_with_base(model: nn.Module, save_directory: str | os.PathLike, *_: Any,
 
 def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
     has_adapters, base = saves_adapters_alone(model), model.get_base_model() if is_a(model, "PeftModel") else model
-    dense = _described_shapes(base)
+    dense = shapes_of(on_meta(base, {})) if is_built_from_config(base) else {}
     given = options.pop("state_dict", None)
     state = dict(model.state_dict() if given is None else given)
     shapes = {key: tuple(x.shape) for key, x in state.items() if isinstance(x, Tensor)}
@@ -119,12 +120,6 @@ def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
     _write_json(folder / MANIFEST, manifest)
 
 
-def _described_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    with suppress(Exception):  # its constructor may need more than a config
-        return shapes_of(on_meta(model, {}))
-    return {}
-
-
 def _write_weights(state: dict[str, Any], folder: Path, options: dict[str, Any]) -> None:
     """Under the keys of `state_dict()`, since a family's conversions assume the widths of its config."""
     variant = f".{options['variant']}" if options.get("variant") else ""
@@ -149,14 +144,7 @@ def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=1, default=sorted), "utf-8")  # an adapter's config holds sets
 
 
-def _replace_files(folder: Path, new: Path, variant: str | None) -> None:
+def _is_saved_file(variant: str | None, name: str) -> bool:
     """What an earlier save left, such as a single file beside new shards, would be loaded instead of them."""
     suffix = re.escape(f".{variant}") if variant else ""
-    names = {file.name for file in new.iterdir()}
-    mode = (new / (CONFIG if CONFIG in names else MANIFEST)).stat().st_mode  # safetensors lets only the owner read
-    for name in names:
-        (new / name).chmod(mode)
-        (new / name).replace(folder / name)
-    for file in (file for file in folder.iterdir() if file.name not in names):
-        if file.name in (MANIFEST, ADAPTER_CONFIG) or re.fullmatch(_WEIGHTS.format(suffix, suffix), file.name):
-            file.unlink()
+    return name in (MANIFEST, ADAPTER_CONFIG) or bool(re.fullmatch(_WEIGHTS.format(suffix, suffix), name))

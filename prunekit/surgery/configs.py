@@ -2,19 +2,20 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import PruneError, warn
+from ..errors import PruneError, brief, warn
 from ..pretrained.configs import (
     Fields,
     assignments,
     attributes_of,
     fields_of,
     is_about_tokens,
+    is_built_from_config,
     is_size,
     list_lengths,
     on_meta,
@@ -76,14 +77,18 @@ def following_config(journal: Journal, model: Any, saved: Fields | None, state: 
     """Resize the model inside. If a folder's config describes its smaller weights, the model takes those sizes too."""
     shapes = {key: tuple(x.shape) for key, x in state.items() if isinstance(x, Tensor) and not is_marker(key)}
     fields, after = _other_sizes(model.config, saved) if saved and is_transformers_model(model) else {}, None
-    if fields and saved and GUARDED_FIELD not in saved and not _describes(model, shapes):
-        with suppress(Exception):  # the config of another family, which the keys will show
+    _require_same_kind(model, saved or {}, {})
+    if fields and GUARDED_FIELD not in (saved or {}) and is_built_from_config(model) and not _describes(model, shapes):
+        try:
             before, after = on_meta(model, {}), on_meta(model, fields)
+        except Exception as error:  # each family refuses a size in its own way
+            raise PruneError(
+                f"{type(model).__name__} cannot be built with the sizes in {CONFIG} ({brief(error)}). {SAME_MODEL}"
+            ) from error
     if after is None or not _describes(after, shapes):
         yield
         _require_same_kind(model, saved or {}, fields)
         return
-    _require_same_kind(model, saved or {}, {})
     lengths = list_lengths(model)
     layers = {path: range(n, lengths[path]) for path, n in list_lengths(after).items() if n < lengths.get(path, 0)}
     drop_layers(journal, model, layers)
