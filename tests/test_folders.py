@@ -111,6 +111,7 @@ def edit_shard(file, change):
     save_file(tensors, file)
 
 
+LFS = "version https://git-lfs.github.com/spec/v1\n"
 KEY = "model.layers.1.mlp.up_proj.weight"
 DAMAGE = {
     "missing": lambda shard: shard.unlink(),
@@ -150,6 +151,9 @@ def test_a_damaged_shard_is_named_with_its_tensor_and_changes_nothing(pruned, tm
             "model.safetensors: .* lacks model.layers.2",
         ),
         ("config.json", lambda path: edit_json(path, model_type="gpt2"), "model.safetensors: .* lacks transformer"),
+        ("config.json", lambda path: path.write_text(LFS), "config.json is a Git LFS pointer"),
+        ("model.safetensors", lambda path: path.write_text(LFS), "model.safetensors is a Git LFS pointer"),
+        ("model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-1]), "model.safetensors is cut off"),
         ("model.safetensors", Path.unlink, "holds neither model.safetensors"),
         ("", shutil.rmtree, "is not a folder"),
     ],

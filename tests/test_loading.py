@@ -1,8 +1,18 @@
 """A pruned state dict loads into a fresh dense model, or changes nothing."""
 
 import argparse
+import collections
 import copy
+import dataclasses
+import datetime
+import decimal
+import enum
+import pathlib
+import random
+import re
+import uuid
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -107,3 +117,76 @@ def test_a_pickled_model_is_not_loaded(tmp_path):
     torch.save(nn.Linear(2, 2), tmp_path / "whole.pt")
     with pytest.raises(pk.PruneError, match=r"no plain weights.*state_dict"):
         pk.load_state_dict(nn.Linear(2, 2), tmp_path / "whole.pt")
+
+
+@dataclasses.dataclass
+class Options:
+    path: pathlib.Path
+
+    def __setstate__(self, state):
+        raise AssertionError("The file's own classes must not run.")
+
+
+Phase, Score = enum.Enum("Phase", "TRAIN"), collections.namedtuple("Score", "loss")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_plain_data_may_lie_beside_the_weights(pruned, tmp_path, is_zip):
+    data = [collections.defaultdict(list, loss=[0.5]), collections.defaultdict(int, a=1), collections.deque([1, 2], 5)]
+    data += [datetime.timedelta(hours=1), datetime.datetime.now(datetime.timezone.utc), datetime.date(2020, 1, 1)]
+    data += [np.array(["cat"]), np.str_("a"), np.array([b"a"]), np.array([None, {}]), np.datetime64("2020")]
+    data += [np.zeros(1, "i4,f4"), range(3), frozenset("a"), decimal.Decimal(1), b"", b"a", {1}, tmp_path]
+    if is_zip:
+        data += [Options(tmp_path), Phase.TRAIN, Score(1), uuid.uuid4(), re.compile("a"), random.Random(0), np.float32]
+        data += [np.random.default_rng(0), np.random.RandomState(0), pathlib.PurePosixPath("a")]
+    allowed = set(torch.serialization.get_safe_globals())
+    for saved in ({"model": pruned.state_dict(), "data": data}, pruned.state_dict() | {"log": data[0], "best": None}):
+        torch.save(saved, tmp_path / "last", _use_new_zipfile_serialization=is_zip)
+        assert_same(pk.load_state_dict(Residual(), tmp_path / "last").state_dict(), pruned.state_dict())
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_a_models_extra_state_is_loaded_whole_or_refused(tmp_path):
+    class Stateful(nn.Linear):
+        def get_extra_state(self):
+            return vars(self).get("extra")
+
+        def set_extra_state(self, state):
+            self.extra = state
+
+    model = Stateful(2, 2)
+    model.extra = {"age": datetime.timedelta(1)}
+    torch.save(model.state_dict(), tmp_path / "last")
+    assert pk.load_state_dict(Stateful(2, 2), tmp_path / "last").extra == model.extra
+    torch.save(model.state_dict() | {"_extra_state": [Score(1)]}, tmp_path / "last")
+    with pytest.raises(pk.PruneError, match="add_safe_globals"):
+        pk.load_state_dict(Stateful(2, 2), tmp_path / "last")
+    with torch.serialization.safe_globals([Score]):
+        assert pk.load_state_dict(Stateful(2, 2), tmp_path / "last").extra == [Score(1)]
+
+
+def test_a_call_in_a_checkpoint_is_refused_and_not_made(pruned, tmp_path):
+    class Opening:
+        def __reduce__(self):
+            return open, (str(tmp_path / "made"), "w")
+
+    torch.save({"model": pruned.state_dict(), "other": Opening()}, tmp_path / "last")
+    with pytest.raises(pk.PruneError, match="open, which could run code"):
+        pk.load_state_dict(Residual(), tmp_path / "last")
+    assert not (tmp_path / "made").exists()
+
+
+def save_in_the_older_format(state, path):
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_in_the_older_format, safetensors.torch.save_file])
+def test_a_file_that_is_not_whole_gets_its_true_cause(pruned, tmp_path, save):
+    save(pruned.state_dict(), file := tmp_path / "weights")
+    whole = file.read_bytes()
+    contents = {whole[:end]: "cut off" for end in (0, 5, 100, len(whole) // 2, -1)}
+    contents |= {b"version https://git-lfs.github.com/spec/v1\n": "Git LFS pointer", b"<!DOCTYPE html>": "starts with"}
+    for content, cause in contents.items():
+        file.write_bytes(content)
+        with pytest.raises(pk.PruneError, match=cause):
+            pk.load_state_dict(Residual(), file)

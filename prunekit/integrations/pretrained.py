@@ -15,6 +15,7 @@ from ..surgery.folders import Saved, read_json
 from ..surgery.loading import load_saved
 from ..utils import require, stored_tensors
 
+_GENERATION = "generation_config.json"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
@@ -51,10 +52,12 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
     if options.get("quantization_config"):
         raise PruneError("pk.from_pretrained cannot quantise while it loads. Quantise the loaded model.")
     generation = options.pop("generation_config", None)
+    if has_generation := (folder / _GENERATION).exists():
+        read_json(folder / _GENERATION)  # transformers would not say what is wrong with it
     try:
         with torch.random.fork_rng([]):
             model = _dense(transformers, kind, folder, dtype, options)
-            if model.can_generate() and (generation or (folder / "generation_config.json").exists()):
+            if model.can_generate() and (generation or has_generation):
                 model.generation_config = generation or transformers.GenerationConfig.from_pretrained(folder)
             if adapters := (saved.manifest or {}).get("adapters"):
                 model = _with_adapters(model, adapters)
@@ -79,14 +82,14 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
 def _local(folder: str | os.PathLike, options: dict[str, Any]) -> Path:
     if (path := Path(folder).expanduser()).is_dir():
         return path
-    reason = ""
-    if isinstance(folder, str) and folder.count("/") == 1 and not path.parent.is_dir():
-        try:
-            wanted = ["*.json", "*.safetensors", "*.py"]
-            return Path(require("huggingface_hub").snapshot_download(folder, allow_patterns=wanted, **options))
-        except Exception as error:
-            reason = f", nor a model on the Hub ({brief(error)})"
-    raise PruneError(f"{path} is not a folder{reason}. Pass the folder that the model was saved to.")
+    remedy = "Pass the folder that the model was saved to."
+    if not isinstance(folder, str) or folder.count("/") != 1 or path.parent.is_dir():
+        raise PruneError(f"{path} is not a folder. {remedy}")
+    download = require("huggingface_hub", "huggingface").snapshot_download
+    try:
+        return Path(download(folder, allow_patterns=["*.json", "*.safetensors", "*.py"], **options))
+    except Exception as error:
+        raise PruneError(f"{path} is not a folder, nor a model on the Hub ({brief(error)}). {remedy}") from error
 
 
 def _dense(transformers: Any, kind: Any, folder: Path, dtype: Any, options: dict[str, Any]) -> Any:

@@ -1,24 +1,17 @@
 """Find a model's weights in what a user saved."""
 
-import argparse
-import os
-import re
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from datetime import datetime
-from pathlib import PurePosixPath, PureWindowsPath
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-import torch
-from torch.torch_version import TorchVersion
+from torch import Tensor
 
-from ..errors import PruneError, brief, some
+from ..errors import PruneError, some
 from ..rules import SIZE_PREFIX
-from ..utils import join, plain_name, require
-from ..utils.limits import require_room_for
+from ..utils import join, plain_name
 from .blocks import skips_in
+from .plain_data import has_skipped
+from .weight_files import read_weights as read_weights
 
 DEEPEST_ENTRY = 3  # of the dicts and lists around a state dict
 SAME_MODEL = "Build the model as it was before pruning."
@@ -26,42 +19,6 @@ ADAPTERS_ALONE = (
     "holds adapters alone, which say nothing of how their base was pruned. "
     "Save the whole model with pk.save_pretrained. Adapters of a model that was not pruned load with PEFT."
 )
-
-
-def read_weights(path: str | os.PathLike) -> Any:
-    """A file from `torch.save` or safetensors, told apart by content."""
-    try:
-        require_room_for(path)
-        with open(path, "rb") as file:
-            if file.read(9)[8:] != b"{":
-                file.seek(0)
-                with torch.serialization.safe_globals(_plain_types()):
-                    return torch.load(file, map_location="cpu", weights_only=True)
-        return require("safetensors.torch").load_file(path)
-    except PruneError:
-        raise
-    except OSError as error:
-        raise PruneError(f"Cannot read {os.fspath(path)}: {error.strerror or error}. Check the path.") from error
-    except Exception as error:
-        refused = re.search(r"GLOBAL (\S+)", str(error))
-        why = f"it holds a {refused[1]}, which could run code" if refused else brief(error).partition(". ")[0]
-        raise PruneError(
-            f"{os.fspath(path)} holds no plain weights ({why}). "
-            "Write it with torch.save(model.state_dict(), path) or with safetensors."
-        ) from error
-
-
-def _plain_types() -> list[Any]:
-    """What training scripts save beside the weights: their options, paths, NumPy's scores and its random state."""
-    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    numpy = [np.dtype, np.ndarray, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
-    numpy += [(x, f"numpy.{core}.multiarray.{x.__name__}") for x in (scalar, array) for core in ("core", "_core")]  # type: ignore[union-attr]
-    kinds = {"PosixPath": PurePosixPath, "WindowsPath": PureWindowsPath}  # a pure path can be made on any system
-    paths = [(kind, f"{module}.{name}") for name, kind in kinds.items() for module in ("pathlib", "pathlib._local")]
-    allowed = torch.serialization.get_safe_globals()  # leaving the block would take away those that the user added
-    return [
-        x for x in (argparse.Namespace, SimpleNamespace, TorchVersion, datetime, *numpy, *paths) if x not in allowed
-    ]
 
 
 def find_weights(own: Mapping[str, Any], state: Any, key: str | None) -> dict[str, Any]:
@@ -81,7 +38,9 @@ def find_weights(own: Mapping[str, Any], state: Any, key: str | None) -> dict[st
             f"key={next(iter(parts))!r}, or with --weights-key on the command line."
         )
     found = next(iter(parts.values()), None) or _unprefixed(state if _is_table(state) else {}, names)
-    return {name: x for name, x in found.items() if name in names or not isinstance(x, int | float | str)}
+    if found.keys().isdisjoint(names):  # the error will list its keys
+        return found
+    return {k: x for k, x in found.items() if k in names or isinstance(x, Tensor) or k.endswith("_extra_state")}
 
 
 def _parts_that_fit(value: Any, names: Mapping[str, str], path: str, depth: int) -> Iterator[tuple[str, dict]]:
@@ -104,6 +63,12 @@ def match_keys(own: Mapping[str, Any], found: Mapping[str, Any]) -> "OrderedDict
     """The state under the model's own keys."""
     names = {plain_name(name): name for name in own}
     values = OrderedDict((names[name], value) for name, value in found.items() if name in names)
+
+    for name in (name for name, value in values.items() if has_skipped(value)):
+        raise PruneError(
+            f"`{name}` holds an object that is not built while loading. "
+            "Allow its class with torch.serialization.add_safe_globals, or save it as plain values."
+        )
 
     # safetensors stores a tied tensor once.
     stored = {id(own[name]) for name in values}

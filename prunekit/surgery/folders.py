@@ -14,7 +14,8 @@ from ..errors import PruneError, brief, some
 from ..pretrained.keys import has_place, with_own_keys
 from ..pretrained.models import is_transformers_model
 from ..pretrained.saving import ADAPTER_CONFIG, CONFIG, FORMAT, MANIFEST, VERSION
-from .checkpoints import ADAPTERS_ALONE, SAME_MODEL, read_weights
+from .checkpoints import ADAPTERS_ALONE, SAME_MODEL
+from .weight_files import read_weights, refuse_lfs_pointer
 
 _AGAIN = "Copy the folder again, or save the model again with pk.save_pretrained."
 _NAMES = [
@@ -61,10 +62,9 @@ class Saved:
             try:
                 tensors = read_weights(file)
             except PruneError as error:
-                holds = f", which should hold {some((f'`{key}`' for key in keys), 2)}," if keys else ""
-                raise PruneError(
-                    f"{file}{holds} cannot be read ({brief(error.__cause__ or error)}). {_AGAIN}"
-                ) from error
+                if not keys:
+                    raise
+                raise PruneError(f"{error} It should hold {some((f'`{key}`' for key in keys), 2)}.") from error
             if not isinstance(tensors, Mapping):
                 raise PruneError(f"{file} holds no state dict. {_AGAIN}")
             if missing := [key for key in keys if key not in tensors]:
@@ -114,9 +114,12 @@ class Saved:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        refuse_lfs_pointer(path, content := path.read_bytes())
+        found = json.loads(content)
+    except OSError as error:
         raise PruneError(f"Cannot read {path} ({brief(error)}). {_AGAIN}") from error
+    except ValueError as error:
+        raise PruneError(f"Cannot read {path}, which is cut off or damaged ({brief(error)}). {_AGAIN}") from error
     if not isinstance(found, dict):
         raise PruneError(f"{path} holds no JSON object. {_AGAIN}")
     return found
