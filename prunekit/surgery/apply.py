@@ -23,6 +23,7 @@ from .blocks import skip_modules
 from .journal import Cuts, Journal
 from .optimizers import restart_curvature, state_cuts
 from .plan import Plan
+from .reported_widths import follow_widths
 from .stated_sizes import record_sizes
 from .unsaved import make_persistent
 
@@ -60,10 +61,12 @@ def apply(
 
     Without the journal of a transaction there is no undo, which suits stand-in weights.
     """
-    journal, models = journal or Journal(), {"the model": model, **(followers or {})}
+    models = {"the model": model, **(followers or {})}
     tensors = locate(plan, models)
     states = dict(state_cuts(optimizers, tensors))
     emptied = [tensor for tensor, (_, cuts) in tensors.items() if not all(cut.keep for cut in cuts.values())]
+    updates = [follow_widths(each, set(emptied), plan.sizes) for each in models.values() if journal and tensors]
+    journal = journal or Journal()
     paths = dict.fromkeys(owner_path(key) for key, cuts in tensors.values() if all(cut.keep for cut in cuts.values()))
     owners = [module for m in models.values() for module in map(m.get_submodule, paths) if _derives_tensors(module)]
     weights = [(owner, storage) for owner in owners for storage in renormalised_weights(owner)]
@@ -85,6 +88,8 @@ def apply(
         _set_sizes(journal, each, plan.sizes)
         record_sizes(journal, each, {path: plan.sizes[path] for path in plan.stated})
         skip_modules(journal, each, plan.skips)
+    for update in updates:
+        update(journal)
     rederive(owners)
     restart_curvature(journal, optimizers, tensors)
 

@@ -1,0 +1,139 @@
+"""Widths that a model reports to other code: timm's `num_features` and `feature_info`, and a backbone's `out_channels`.
+
+The forward pass never reads them, so no trace can find them. Each is tied before a cut to the nearest layer that has
+that width, and read from that layer afterwards. That needs no example, so it also works while loading.
+"""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..rules import layers_of
+from ..utils import get_attribute, is_torchs, join
+from ..utils.reading import names_around, names_used
+from .journal import Journal
+
+_RESULTS = ("out_channels", "last_channel")
+# Of a timm head: the first counts what enters it, and the others what enters its classifier.
+_HEAD_SIZES = ("in_features", "num_features", "hidden_size", "embed_dim")
+
+
+class _Port(NamedTuple):
+    """The input or output of a layer, and the dimension of a tensor that shows its width."""
+
+    layer: str
+    tensor: Tensor
+    dim: int
+    entries: int  # a channel
+
+    @property
+    def width(self) -> int:
+        return self.tensor.shape[self.dim] // self.entries
+
+
+class _Ports:
+    """Those of a model's layers. Modules are nearly always registered in the order in which they run."""
+
+    def __init__(self, model: nn.Module, emptied: Container[Tensor]) -> None:
+        self.order = {path: number for number, (path, _) in enumerate(model.named_modules())}
+        self.inputs, self.outputs = list[_Port](), list[_Port]()
+        for axis in (axis for layer in layers_of(model).values() for axis in layer.axes):
+            for span in axis.spans[:1]:
+                port = _Port(axis.layer, get_attribute(model, span.key), span.dim, span.repeat * span.inner)
+                if port.tensor not in emptied and port.width == axis.spec.size:
+                    self.inputs += [port] * bool(axis.spec.inputs)
+                    self.outputs += [port] * bool(axis.spec.outputs)
+
+    def entering(self, *paths: str) -> list[_Port]:
+        """The likeliest first: the inputs inside these modules, and then the outputs before them."""
+        start = min(map(self.order.__getitem__, paths))
+        before = [port for port in self.outputs if self.order[port.layer] < start]
+        return [*_inside(self.inputs, paths), *reversed(before)]
+
+    def leaving(self, path: str) -> list[_Port]:
+        """The likeliest first: the last output up to the module's end, the next input, and its earlier outputs.
+
+        A module that ends in a concatenation has no output of its whole width, but the layer after it reads that.
+        """
+        end = max(number for inner, number in self.order.items() if _is_inside(inner, path))
+        last = [port for port in self.outputs if self.order[port.layer] <= end][-1:]
+        after = [port for port in self.inputs if self.order[port.layer] > end][:2]
+        return [*last, *after, *reversed(_inside(self.outputs, [path]))]
+
+
+def follow_widths(model: nn.Module, emptied: Container[Tensor], planned: Container[str]) -> Callable[[Journal], None]:
+    """Call it before a cut, and its result afterwards. The cut itself sets the attributes in `planned`."""
+    reporting = {path: module for path, module in model.named_modules() if _reports_widths(module)}
+    ties: list[tuple[dict[str, Any], str, _Port]] = []
+    ports = _Ports(model, emptied) if reporting else None
+    for path, module in reporting.items():
+        assert ports is not None
+        read = names_around(model, path)  # a number that a forward pass reads must stay as the proof saw it
+        for table, name, near in _reported(path, module, ports):
+            if table is not vars(module) or (name not in read and join(path, name) not in planned):
+                ties += [(table, name, port) for port in near if port.width == table[name]][:1]
+
+    def update(journal: Journal) -> None:
+        for table, name, port in ties:
+            journal.on_undo(partial(table.__setitem__, name, table[name]))
+            table[name] = port.width
+
+    return update
+
+
+def _reports_widths(module: nn.Module) -> bool:
+    if (is_torchs(module) and not isinstance(module, nn.Sequential)) or not module._modules:
+        return False
+    return _is_timms(module) or any(name in vars(module) for name in (*_RESULTS, "num_features"))
+
+
+def _is_timms(module: nn.Module) -> bool:
+    is_from_timm = any(base.__module__.startswith("timm.") for base in type(module).__mro__)
+    return is_from_timm and any(hasattr(module, name) for name in ("feature_info", "reset_classifier", "reset"))
+
+
+def _reported(path: str, module: Any, ports: _Ports) -> Iterator[tuple[dict[str, Any], str, list[_Port]]]:
+    """Each as the dict that holds it, its name there, and the ports whose width it may be."""
+    leaving = ports.leaving(path)
+    features = [*_inside(ports.inputs, [path])[-1:], *leaving]  # a classifier's input, if the module ends in one
+    near = dict.fromkeys(_RESULTS, leaving) | {"num_features": features}
+    if _is_timms(module) and hasattr(module, "reset"):
+        near |= dict.fromkeys(_HEAD_SIZES, features) | {"in_features": ports.entering(path)}
+    elif _is_timms(module) and hasattr(module, "get_classifier"):
+        near |= _around_head(path, module, ports)
+    yield from ((vars(module), name, each) for name, each in near.items() if type(vars(module).get(name)) is int)
+    info = vars(module).get("feature_info") or ()
+    for entry in getattr(info, "info", info) if _is_timms(module) else ():
+        # A model made with features_only=True flattens the names of the stages, or holds the whole model as a child.
+        names = [
+            entry["module"],
+            entry["module"].replace(".", "_", 1),
+            f"model.{entry['module']}",
+            f"body.{entry['module']}",
+        ]
+        if (stage := next((x for name in names if (x := join(path, name)) in ports.order), None)) is not None:
+            yield entry, "num_chs", ports.leaving(stage)
+
+
+def _around_head(path: str, model: Any, ports: _Ports) -> dict[str, list[_Port]]:
+    """`num_features` enters `forward_head`, and `head_hidden_size` enters the classifier at its end."""
+    found = model.get_classifier()
+    found = found if isinstance(found, tuple | list) else [found]
+    classifiers = [join(path, name) for name, module in model.named_modules() if any(module is x for x in found)]
+    head = [join(path, name) for name in model._modules.keys() & names_used(model, "forward_head")]
+    if not classifiers or not (head := [name for name in head if name in ports.order]):
+        return {}
+    features = ports.entering(*head)
+    hidden = [*reversed(_inside(ports.inputs, classifiers)), *ports.entering(*classifiers)]
+    is_width = vars(model).get("embed_dim") == vars(model).get("num_features")  # and not the first stage's alone
+    return {"num_features": features, "head_hidden_size": hidden, "embed_dim": features if is_width else []}
+
+
+def _inside(ports: Iterable[_Port], paths: Sequence[str]) -> list[_Port]:
+    return [port for port in ports if any(_is_inside(port.layer, path) for path in paths)]
+
+
+def _is_inside(inner: str, outer: str) -> bool:
+    return not outer or f"{inner}.".startswith(f"{outer}.")
