@@ -1,10 +1,12 @@
 """PEFT's adapters shrink with their layers, and are saved with their base."""
 
 import copy
+import pickle
 
 import peft
 import pytest
 import torch
+import transformers
 from small_transformers import TOKENS, assert_same_logits, auto, build, cut
 from support import assert_same, chain, images
 
@@ -125,3 +127,60 @@ def test_a_fitted_config_gives_an_ordinary_model_once_merged(tmp_path):
     copy.deepcopy(model).merge_and_unload().save_pretrained(tmp_path)
     assert_same_logits(auto("llama").from_pretrained(tmp_path), model, 1e-4)
     assert torch.is_tensor(model.generate(TOKENS[:1], max_new_tokens=2))
+
+
+def pruned_from(folder):
+    """Adapters on `q_proj` would still fit the dense model in that folder."""
+    build().save_pretrained(folder)
+    model = auto("llama").from_pretrained(folder)
+    pk.Pruner(model, None, TOKENS).remove("model.layers.0.mlp.gate_proj", range(32))
+    return model
+
+
+@pytest.mark.parametrize("route", ["get_peft_model", "add_adapter", "load_adapter", "reloaded", "prompt"])
+def test_adapters_that_come_after_the_prune_are_saved_with_their_base(route, tmp_path):
+    model, config = copy.deepcopy(pruned_from(tmp_path / "dense")), lora(target_modules=["q_proj"])
+    if route == "reloaded":
+        model = pk.load_state_dict(auto("llama").from_pretrained(tmp_path / "dense"), model.state_dict())
+    if route == "add_adapter":
+        model.add_adapter(config)
+    elif route == "load_adapter":
+        peft.get_peft_model(build(), config).save_pretrained(tmp_path / "adapters")
+        model.load_adapter(tmp_path / "adapters")
+    else:
+        prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        model = peft.get_peft_model(model, prompt if route == "prompt" else config)
+    model.save_pretrained(folder := tmp_path / "saved")
+    assert_same_logits(pk.from_pretrained(auto("llama"), folder), model)
+    for load in (peft.AutoPeftModelForCausalLM.from_pretrained, lambda x: peft.PeftModel.from_pretrained(build(), x)):
+        with pytest.raises(Exception, match=r"prunekit\.from_pretrained"):
+            load(folder)
+    if route == "get_peft_model":
+        assert b"prunekit.pretrained" not in pickle.dumps(model.merge_and_unload())
+
+
+def test_new_adapters_of_a_model_from_its_pruned_folder_are_saved_alone(tmp_path):
+    pk.save_pretrained(pruned_from(tmp_path / "dense"), tmp_path / "small")
+    model = peft.get_peft_model(pk.from_pretrained(auto("llama"), tmp_path / "small"), lora())
+    model.save_pretrained(tmp_path / "adapters")
+    assert not (tmp_path / "adapters/model.safetensors").exists()
+    base = pk.from_pretrained(auto("llama"), tmp_path / "small")
+    assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapters"), model)
+
+
+def test_a_plain_trainer_saves_resumes_and_picks_the_best_of_such_adapters(tmp_path):
+    def train(folder, resume=None):
+        model = peft.get_peft_model(copy.deepcopy(pruned), lora(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+        best = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
+        options = {"max_steps": 2, "learning_rate": 0.01, "use_cpu": True, "report_to": [], "greater_is_better": True}
+        arguments = transformers.TrainingArguments(tmp_path / folder, **best, **options)
+        transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows).train(resume)
+        return model
+
+    pruned, rows = pruned_from(tmp_path / "dense"), [{"input_ids": row, "labels": row} for row in TOKENS]
+    model, first = train("run"), tmp_path / "run/checkpoint-1"
+    assert_same_logits(pk.from_pretrained(auto("llama"), first), model)  # it has the higher loss
+    train("again", str(first))
+    assert_same_logits(
+        *(pk.from_pretrained(auto("llama"), tmp_path / x / "checkpoint-2") for x in ("run", "again")), 1e-4
+    )

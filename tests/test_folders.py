@@ -189,16 +189,26 @@ def test_a_loaded_model_loses_a_block_for_good_whatever_its_kernels_do(tmp_path)
     assert_same_logits(*(model.train().eval() for model in models))
 
 
-def test_heads_that_a_generation_config_names_are_dropped_once_they_move():
-    sizes = {
-        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
-    }
-    config = transformers.BartConfig(vocab_size=50, d_model=8, **sizes)
-    model = transformers.BartForConditionalGeneration(config)
-    model.generation_config.alignment_heads = [[1, 1]]
-    with pytest.warns(pk.PruneWarning, match="alignment_heads"):
-        pk.Pruner(model, None, TOKENS).remove("model.decoder.layers.1.encoder_attn.q_proj", [0])
-    assert not hasattr(model.generation_config, "alignment_heads")
+def test_heads_that_a_generation_config_names_are_followed_or_dropped(tmp_path):
+    def aligned():
+        sizes = {f"{side}_{x}": 3 for side in ("encoder", "decoder") for x in ("layers", "attention_heads", "ffn_dim")}
+        torch.manual_seed(0)
+        config = transformers.BartConfig(vocab_size=50, d_model=12, init_std=0.5, attn_implementation="eager", **sizes)
+        model = transformers.BartForConditionalGeneration(config).eval()
+        model.generation_config = transformers.GenerationConfig(alignment_heads=[[2, 0], [1, 1], [2, 2]])
+        return model
+
+    def attention(model):
+        weights = model(TOKENS, output_attentions=True).cross_attentions
+        return [weights[layer][:, head] for layer, head in model.generation_config.alignment_heads]
+
+    before, path = attention(model := aligned()), "model.decoder.layers.2.encoder_attn.q_proj"
+    pk.Pruner(model, None, TOKENS).remove(path, [0])
+    pk.save_pretrained(model, tmp_path)
+    for each in (model, pk.from_pretrained(type(model), tmp_path, attn_implementation="eager")):
+        torch.testing.assert_close(attention(each), before[1:])
+    with pytest.warns(pk.PruneWarning, match="alignment_heads"):  # a state dict does not say which heads went
+        assert not hasattr(pk.load_state_dict(aligned(), model.state_dict()).generation_config, "alignment_heads")
 
 
 def test_no_head_starts_from_random_weights(pruned, tmp_path):

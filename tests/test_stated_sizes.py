@@ -198,7 +198,10 @@ def test_a_layer_norm_without_weights_keeps_its_width_in_the_state_dict():
     def build():
         return nn.Sequential(nn.Linear(5, 8), nn.LayerNorm(8, elementwise_affine=False), nn.Linear(8, 2))
 
-    assert prune_and_check(build, X)[1][1].normalized_shape == (4,)
+    model = prune_and_check(build, X)[1]
+    assert model[1].normalized_shape == (4,)
+    with pytest.raises(pk.PruneError, match="normalized_shape"):
+        pk.load_state_dict(build(), dict(model.named_parameters()))
 
 
 @dataclasses.dataclass
@@ -229,6 +232,8 @@ def test_blocks_that_share_a_config_each_get_their_own_size_and_share_the_rest()
     pk.Pruner(model, None, x).remove("1.qkv", [1])
     assert_equals_zeroed(model, dense, (x,))
     assert (model[1].config.heads, model[2].config.heads, config.heads) == (3, 4, 4)
+    with pytest.raises(pk.PruneError, match=r"`1\.config`"):
+        pk.load_state_dict(build(Config()), dict(model.named_parameters()))
     loaded = pk.load_state_dict(build(Config()).double(), model.state_dict())
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     for other in (loaded, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled):
@@ -237,13 +242,76 @@ def test_blocks_that_share_a_config_each_get_their_own_size_and_share_the_rest()
     assert model[1].config.scale == 2.0 and isinstance(model[1].config, Config)
 
 
-def test_a_checkpoint_of_parameters_alone_needs_an_example():
-    model = transformer()
+def without_records(state):
+    for key in [key for key in state if "_size_v1_" in key]:
+        del state[key]
+    return state
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda model: {key: x.detach() for key, x in model.named_parameters()},
+        lambda model: {"model": without_records(model.state_dict())},
+    ],
+)
+def test_a_checkpoint_that_lost_its_sizes_needs_an_example(save):
+    model, fresh = transformer(), transformer()
     pk.Pruner(model, None, X).remove("first.qkv", [1, 2])
-    parameters = dict(model.named_parameters())
-    assert_same(pk.load_state_dict(transformer(), parameters, example=X)(X), model(X))
-    with pytest.warns(UserWarning, match=r"parameters alone.*first\.heads"):
-        pk.load_state_dict(transformer(), parameters)
+    with pytest.raises(pk.PruneError, match=r"`first\.heads`.*Pass `example`"):
+        pk.load_state_dict(fresh, save(model))
+    assert fresh.first.qkv.out_features == 48
+    assert_same(pk.load_state_dict(fresh, save(model), example=X)(X), model(X))
+
+
+@pytest.mark.parametrize("name", STATED)
+def test_no_way_to_use_a_size_goes_unnoticed(name):
+    pk.Pruner(model := STATED[name][0](), None, images(), keep=pk.Channels(0.5), rounds=1, score="l2").prune()
+    with pytest.raises(pk.PruneError, match="Pass `example`"):
+        pk.load_state_dict(STATED[name][0](), dict(model.named_parameters()))
+
+
+def test_a_size_that_only_the_module_around_its_owner_reads_is_noticed():
+    def wiring(m, x):
+        return m.out(m.part["a"](x).unflatten(1, (m.part.heads, -1)).softmax(2).flatten(1, 2))
+
+    class Part(nn.ModuleDict):
+        heads: int
+
+    def build():
+        model = Wired(wiring, part=Part({"a": conv(3, 16)}), out=conv(16, 2))
+        model.part.heads = 4
+        return model
+
+    pk.Pruner(model := build(), None, images()).remove("part.a", [0, 1])
+    assert model.part.heads == 2
+    with pytest.raises(pk.PruneError, match=r"`part\.heads`"):
+        pk.load_state_dict(build(), dict(model.named_parameters()))
+
+
+def test_a_whole_state_dict_needs_no_example_where_no_size_changed():
+    model = transformer()
+    earlier = model.state_dict()  # as a release that wrote no record for such a prune would have saved it
+    pk.Pruner(model, None, X).remove("embed", [1, 2])
+    earlier.update(model.named_parameters())
+    loaded = pk.load_state_dict(transformer(), dict(model.state_dict()))
+    for state in (earlier, dict(loaded.state_dict())):
+        assert_same(pk.load_state_dict(transformer(), state)(X), model(X))
+
+
+def test_parameters_alone_load_where_no_size_is_in_doubt():
+    def build():
+        return nn.Sequential(transformer(), nn.Linear(2, 8), nn.Linear(8, 2))
+
+    pk.Pruner(model := build(), None, X).remove("1", [1, 2])
+    assert model.state_dict().keys() == build().state_dict().keys()
+    assert_same(pk.load_state_dict(build(), dict(model.named_parameters()))(X), model(X))
+
+
+def test_a_checkpoint_that_lost_the_marks_of_removed_blocks_is_refused():
+    pk.Pruner(model := transformer(), None, X, blocks=True).remove("first (block)", [0])
+    with pytest.raises(pk.PruneError, match="lost its `_removed_v1` keys"):
+        pk.load_state_dict(transformer(), dict(model.named_parameters()), example=X)
 
 
 def test_a_literal_width_is_named_with_its_line_and_the_replacement():

@@ -77,3 +77,9 @@ def test_one_that_two_modules_share_is_cut_once_or_locks(plain):
     else:
         pruner.remove("a", [0])
         assert model.out.alias is model.scale and len(model.scale) == 7
+
+
+def test_a_checkpoint_of_parameters_alone_is_refused(plain):
+    pk.Pruner(model := build(plain), None, images()).remove("a", [1])
+    with pytest.raises(pk.PruneError, match="`scale`"):
+        pk.load_state_dict(build(plain), dict(model.named_parameters()))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..errors import PruneError, brief
+from ..pretrained.adapters import PRUNED, saving_whole
 from ..pretrained.configs import unfilled
 from ..pretrained.models import quiet_transformers
 from ..pretrained.saving import CONFIG, GUARDED_FIELD, MANIFEST
@@ -56,9 +57,9 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
         read_json(folder / _GENERATION)  # transformers would not say what is wrong with it
     try:
         with torch.random.fork_rng([]):
-            model = _dense(transformers, kind, folder, dtype, options)
-            if model.can_generate() and (generation or has_generation):
-                model.generation_config = generation or transformers.GenerationConfig.from_pretrained(folder)
+            model = base = _dense(transformers, kind, folder, dtype, options)
+            if base.can_generate() and has_generation:
+                generation = generation or transformers.GenerationConfig.from_pretrained(folder)
             if adapters := (saved.manifest or {}).get("adapters"):
                 model = _with_adapters(model, adapters)
     except PruneError:
@@ -76,6 +77,14 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
         if not classes or any(type(module).__name__ in classes for module in model.modules()):
             raise
         raise PruneError(f"{error} The folder holds a {classes[0]}, so load it as that class.") from error
+    if generation and base.can_generate():  # only now, since it describes the pruned model
+        base.generation_config = generation
+    if adapters:  # the folder holds no base that they could be saved apart from
+        for assignment in saving_whole(model):
+            setattr(*assignment)
+    else:  # new adapters will name this folder as their base
+        for module in model.modules():
+            vars(module).pop(PRUNED, None)
     return model.eval()
 
 

@@ -82,9 +82,15 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike, **options: Any)
         ) from error
 
 
-def save_with_base(model: nn.Module, save_directory: str | os.PathLike, *_: Any, **options: Any) -> None:
-    """Stands in for the `save_pretrained` of a pruned model with adapters, which would write the adapters alone."""
-    save_pretrained(model, save_directory, **options)
+def save_with_base(model: Any, save_directory: str | os.PathLike, *arguments: Any, **options: Any) -> None:
+    """Stands in for the `save_pretrained` of a pruned model with adapters, which would write the adapters alone.
+
+    Pickled models name this function.
+    """
+    if saves_adapters_alone(model):
+        save_pretrained(model, save_directory, **options)
+    else:
+        type(model).save_pretrained(model, save_directory, *arguments, **options)
 
 
 def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
@@ -109,6 +115,12 @@ def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
         active = model.active_adapters() if model is base else model.active_adapters
         manifest["adapters"] = {"configs": configs, "active": active, "wrapped": model is not base}
         _write_json(folder / ADAPTER_CONFIG, {GUARDED_ADAPTER_FIELD: GUARD, "base_model_name_or_path": None})
+        if model is not base:  # the Trainer takes a PeftModel's best weights from this file alone
+            alone = require("peft", "peft").get_peft_model_state_dict(
+                model, state, active[0], save_embedding_layers=False
+            )
+            copies = {key: tensor.contiguous().clone() for key, tensor in alone.items()}
+            require("safetensors.torch", "huggingface").save_file(copies, folder / "adapter_model.safetensors")
     if is_transformers_model(base):
         base.config.save_pretrained(folder)
         added = {"architectures": [type(base).__name__], "dtype": str(base.dtype).removeprefix("torch.")}

@@ -21,8 +21,11 @@ ADAPTERS_ALONE = (
 )
 
 
-def find_weights(own: Mapping[str, Any], state: Any, key: str | None) -> dict[str, Any]:
-    """The state dict, under plain names. It may be one entry of a training checkpoint, or the keys under a prefix."""
+def find_weights(own: Mapping[str, Any], state: Any, key: str | None) -> "OrderedDict[str, Any]":
+    """The state dict, under plain names. It may be one entry of a training checkpoint, or the keys under a prefix.
+
+    It keeps the `_metadata` that torch gave it, whose keys may still have their prefixes.
+    """
     if not _is_table(state) and not (isinstance(state, list | tuple) and any(map(_is_table, state))):
         raise PruneError(f"state must be a state dict or the path of one, not {type(state).__name__}.")
     names = {plain_name(name): name for name in own}
@@ -40,10 +43,10 @@ def find_weights(own: Mapping[str, Any], state: Any, key: str | None) -> dict[st
     found = next(iter(parts.values()), None) or _unprefixed(state if _is_table(state) else {}, names)
     if found.keys().isdisjoint(names):  # the error will list its keys
         return found
-    return {k: x for k, x in found.items() if k in names or isinstance(x, Tensor) or k.endswith("_extra_state")}
+    return _like(found, {k: x for k, x in found.items() if k in names or isinstance(x, Tensor) or "_extra_state" in k})
 
 
-def _parts_that_fit(value: Any, names: Mapping[str, str], path: str, depth: int) -> Iterator[tuple[str, dict]]:
+def _parts_that_fit(value: Any, names: Mapping[str, str], path: str, depth: int) -> Iterator[tuple[str, Any]]:
     entries = dict(zip(map(str, range(len(value))), value, strict=True)) if isinstance(value, list | tuple) else value
     if not _is_table(entries):
         return
@@ -54,7 +57,7 @@ def _parts_that_fit(value: Any, names: Mapping[str, str], path: str, depth: int)
     for prefix in (key.removesuffix(last) for key in table if key.endswith(f".{last}")):
         part = {key.removeprefix(prefix): x for key, x in table.items() if key.startswith(prefix)}
         if 2 * len(part.keys() & names) > len(names):
-            yield join(path, prefix[:-1]), part
+            yield join(path, prefix[:-1]), _like(table, part)
     for name, entry in entries.items() if depth else ():
         yield from _parts_that_fit(entry, names, join(path, name), depth - 1)
 
@@ -91,9 +94,16 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
 
 
-def _unprefixed(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+def _unprefixed(state: Mapping[str, Any], names: Mapping[str, str]) -> "OrderedDict[str, Any]":
     """Without what compile and DataParallel add to the keys."""
     found = {plain_name(key): value for key, value in state.items()}
     while found and found.keys() - names.keys() and all(key.startswith("module.") for key in found):
         found = {key.removeprefix("module."): value for key, value in found.items()}
-    return found
+    return _like(state, found)
+
+
+def _like(source: Mapping[str, Any], entries: Mapping[str, Any]) -> "OrderedDict[str, Any]":
+    """The entries, with the metadata of the state dict that they came from."""
+    state = OrderedDict(entries)
+    vars(state)["_metadata"] = getattr(source, "_metadata", None)
+    return state

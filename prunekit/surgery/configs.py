@@ -1,14 +1,14 @@
 """Keep a Hugging Face model's config, and what it saves, in step with its shapes."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import PruneError, brief, warn
+from ..errors import PruneError, brief
+from ..pretrained.adapters import saving_whole
 from ..pretrained.configs import (
     Fields,
     assignments,
@@ -22,31 +22,34 @@ from ..pretrained.configs import (
     shapes_of,
 )
 from ..pretrained.keys import is_marker
-from ..pretrained.models import is_transformers_model, saves_adapters_alone
-from ..pretrained.saving import CONFIG, GUARDED_FIELD, save_with_base
+from ..pretrained.models import is_transformers_model
+from ..pretrained.saving import CONFIG, GUARDED_FIELD
 from ..rules import SIZE_PREFIX
 from ..utils import find_attribute, is_a, join, stored_tensors
+from .alignment_heads import follow_alignment_heads
 from .checkpoints import SAME_MODEL
 from .journal import Journal
 from .plan import Cut
+from .stated_sizes import record_unchanged
 
 UNSAVED = "_keys_to_ignore_on_save"
 Layers = Mapping[str, Collection[int]]  # by the path of a ModuleList
 
 
-def note_pruned(journal: Journal, model: nn.Module, cuts: Iterable[Cut]) -> None:
+def note_pruned(journal: Journal, model: nn.Module, cuts: Sequence[Cut]) -> None:
+    """From now on, what the model saves must hold all that a fresh model would lack."""
+    record_unchanged(journal, model, cuts)
+    follow_alignment_heads(journal, model, cuts, are_known=True)
+    note_resized(journal, model)
+
+
+def note_resized(journal: Journal, model: nn.Module) -> None:
     """From now on, `save_pretrained` must write all that a fresh model would lack."""
-    loses_heads = any(cut.dim == 0 and "encoder_attn.q_proj" in cut.key for cut in cuts)
     for module in model.modules():
-        generation: Any = vars(module).get("generation_config")
-        if loses_heads and getattr(generation, "alignment_heads", None):
-            warn("The generation config's alignment_heads name heads by position, so they are dropped. Find them anew.")
-            journal.on_undo(partial(setattr, generation, "alignment_heads", generation.alignment_heads))
-            del generation.alignment_heads
-        if saves_adapters_alone(module) and "save_pretrained" not in vars(module):
-            journal.assign(module, "save_pretrained", partial(save_with_base, module))
         if getattr(module, UNSAVED, None):
             journal.assign(module, UNSAVED, set())
+    for assignment in saving_whole(model):
+        journal.assign(*assignment)
 
 
 def set_fields(journal: Journal, model: Any, fields: Fields) -> None:
@@ -98,6 +101,8 @@ def following_config(journal: Journal, model: Any, saved: Fields | None, state: 
         if key not in shapes and own.get(key, shape) != shape and all(own[key]):
             raise PruneError(f"`{key}` has shape {shape} by the folder's config, and {own[key]} here. {SAME_MODEL}")
     follow_attributes(journal, model, before, after)
+    for assignment in saving_whole(model):  # it may have lost layers alone
+        journal.assign(*assignment)
     set_fields(journal, model, fields)
 
 

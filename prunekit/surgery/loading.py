@@ -15,20 +15,22 @@ from ..graph.example import Example, Forward
 from ..graph.profiling import profile, profile_example
 from ..graph.snapshots import guarded
 from ..layers.adapting import adaptations, prunable_equal
-from ..layers.removed import marker_of, running_modules
-from ..rules import Layer, LayerAxis, layers_of
+from ..layers.removed import PREFIX, VERSION, marker_of, running_modules
+from ..rules import SIZE_PREFIX, Layer, LayerAxis, layers_of
 from ..runtime.devices import raise_if_out_of_memory
 from ..runtime.wrappers import Wrappers
 from ..utils import find_attribute, get_attribute, leave_inference_mode, plain_name, stored_tensors
+from .alignment_heads import follow_alignment_heads
 from .apply import apply, rederive
 from .blocks import skips_in
 from .checkpoints import SAME_MODEL, find_weights, match_keys
-from .configs import following_config, note_pruned
+from .configs import following_config, note_resized
 from .folders import Saved, read_json
 from .journal import Journal, transaction, undo_all
 from .listeners import announce
 from .plan import Cut, Plan
-from .stated_sizes import inferred_sizes, record_sizes, saved_sizes, sizes_in
+from .stated_sizes import add_record, inferred_sizes, record_sizes, saved_sizes
+from .unrecorded import UNCHANGED, is_whole
 from .unsaved import make_persistent
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -49,7 +51,8 @@ def load_state_dict(
     `weights_only=True`. Load the optimizer's state afterwards, as usual.
 
     It always checks that shapes only shrink, and that the tensors of each layer agree. Only with `example` can it check
-    that the layers fit one another, so pass one for a file that you did not write.
+    that the layers fit one another, so pass one for a file that you did not write. A checkpoint of parameters alone
+    needs one too, if the model keeps sizes such as a head count in attributes.
 
     Args:
         model: The model as it was built before pruning.
@@ -82,7 +85,7 @@ def load_saved(
 ) -> None:
     config = read_json(saved.config) if saved.config else None
     with saved.naming_files():
-        _load(model, saved.for_model(Wrappers(model).model), example, entry, config, undo)
+        _load(model, saved.for_model(Wrappers(model).model), example, entry, config, undo, whole=bool(saved.files))
 
 
 def resize_on_load(model: nn.Module) -> RemovableHandle:
@@ -94,9 +97,9 @@ def _resize_hook(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: An
     own = model.state_dict(keep_vars=True)
     state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
     held = {key for key in state if key in own or isinstance(find_attribute(model, key), Tensor)}
-    state = {key: value for key, value in state.items() if key in held or skips_in([key]) or sizes_in({key: value})}
+    state = {key: value for key, value in state.items() if key in held or skips_in([key]) or SIZE_PREFIX in key}
     if any(key not in own or (isinstance(x, Tensor) and x.shape != own[key].shape) for key, x in state.items()):
-        _load(model, state, copies=False)
+        _load(model, state, copies=False, whole=True)
 
 
 def _load(
@@ -107,20 +110,22 @@ def _load(
     config: Mapping[str, Any] | None = None,
     undo: bool = True,
     copies: bool = True,
+    whole: bool = False,
 ) -> None:
-    """Without `copies`, only the tensors that shrink get their values."""
+    """Without `copies`, only the tensors that shrink get their values. `whole` says that no key was left out."""
     wrappers = Wrappers(model)
     model, journal = wrappers.model, Journal(wrappers if undo else None)
     if wrappers.sharded:
         raise PruneError("This model is sharded. Load the full state dict first, and call fully_shard afterwards.")
     state = find_weights(model.state_dict(), state, entry)
+    whole = whole or is_whole(state, getattr(state, "_metadata", None))
     leave_inference_mode(model)
 
     def load() -> None:
         dense = None if example is None else profile_example(model, layers_of(model), example)[0].outputs
         with transaction(wrappers, journal):
             with following_config(journal, model, config, state):
-                values, shapes = _resize(journal, model, state, example)
+                values, shapes = _resize(journal, model, state, example, whole)
             if example is not None and dense is not None:
                 _check_outputs(model, example, dense, shapes)
             for tensor in (x for x in shapes.keys if x not in shapes.changed) if copies and undo else ():
@@ -134,18 +139,23 @@ def _load(
     journal.forget()
 
 
-def _resize(journal: Journal, model: nn.Module, state: Mapping[str, Any], example: Example | None) -> tuple[Any, Any]:
+def _resize(
+    journal: Journal, model: nn.Module, state: Mapping[str, Any], example: Example | None, whole: bool
+) -> tuple[Any, Any]:
     paths = {plain_name(path): path for path, _ in model.named_modules()}
-    _remove_blocks(journal, model, paths, state)
+    emptying = _remove_blocks(journal, model, paths, state)
     make_persistent(journal, model, state)
     stated = saved_sizes(journal, model, paths, state)
     record_sizes(journal, model, stated)
+    for owner, _, name in (key.rpartition(".") for key in state):
+        if name == UNCHANGED and owner in paths:
+            add_record(journal, model, paths[owner], name)
     own = model.state_dict(keep_vars=True)
     values = match_keys(own, state)
     shapes = _Shapes(own, values)
     sizes = shapes.axis_sizes(model, layers_of(model), trust_free_tensors=example is not None)
-    if shapes.changed and not stated:
-        stated = inferred_sizes(model, example, values, shapes.after)
+    if shapes.changed and not stated and (example is not None or not whole):
+        stated = inferred_sizes(model, example, {} if whole else shapes.shrunk(), shapes.after)
         record_sizes(journal, model, stated)
     if any(prunable_equal(model.get_submodule(axis.layer)) for axis in sizes):
         for change in adaptations(model):
@@ -157,12 +167,15 @@ def _resize(journal: Journal, model: nn.Module, state: Mapping[str, Any], exampl
     for tensor, key in shapes.changed.items():
         journal.replace(tensor, values[key])
     if shapes.changed or skips_in(state):
-        note_pruned(journal, model, plan.cuts)
+        follow_alignment_heads(journal, model, [*emptying, *plan.cuts], are_known=False)
+        note_resized(journal, model)
     values._metadata = own._metadata  # type: ignore[attr-defined]
     return values, shapes
 
 
-def _remove_blocks(journal: Journal, model: nn.Module, modules: Mapping[str, str], state: Mapping[str, Any]) -> None:
+def _remove_blocks(
+    journal: Journal, model: nn.Module, modules: Mapping[str, str], state: Mapping[str, Any]
+) -> list[Cut]:
     """Those that the state marks. A block's tensors may also belong to the module around it, as a layer scale does."""
     marked = skips_in(state)
     skips = {modules[path]: name for path, name in marked.items() if path in modules}
@@ -173,6 +186,7 @@ def _remove_blocks(journal: Journal, model: nn.Module, modules: Mapping[str, str
         if key.startswith(inside) or (isinstance(saved, Tensor) and not saved.numel()):
             cuts += [Cut(key, dim, length, []) for dim, length in enumerate(tensor.shape)]
     apply(Plan({}, cuts, {}, skips), model, journal)
+    return cuts
 
 
 class _Shapes:
@@ -187,6 +201,11 @@ class _Shapes:
                 raise PruneError(f"`{key}` in the state dict holds no tensor data. Pass what model.state_dict() gave.")
             new = self.after[key] = tuple(values[key].shape)
             old, first = self.before[key], self.keys.setdefault(own[key], key)
+            if len(new) == len(old) and all(old) and not all(new):
+                raise PruneError(
+                    f"`{key}` is empty, as in a removed block, but the checkpoint has lost its `{PREFIX}{VERSION}` "
+                    "keys. Save the whole model.state_dict()."
+                )
             if len(new) != len(old) or any(a > b or (a == 0 < b) for a, b in zip(new, old, strict=True)):
                 raise self.mismatch(key, "pruning cannot give that")
             if self.after[first] != new:
@@ -209,6 +228,11 @@ class _Shapes:
         return Plan(
             {}, cuts, {k: v for axis, size in sizes.items() for k, v in axis.attributes_at(size).items()} | {**stated}
         )
+
+    def shrunk(self) -> dict[str, list[int]]:
+        """The old lengths of the dimensions that shrink, by key."""
+        pairs = {key: zip(self.before[key], self.after[key], strict=True) for key in self.changed.values()}
+        return {key: [old for old, new in each if new != old] for key, each in pairs.items()}
 
     def describe(self, key: str) -> str:
         return f"`{key}` has shape {self.after[key]} in the state dict and {self.before[key]} in the model"
@@ -263,14 +287,17 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
 def _check_outputs(model: nn.Module, example: Example, dense: list[tuple[int, ...]], shapes: _Shapes) -> None:
     layers = layers_of(model)
     reached: list[str] = []
-    try:
-        outputs = profile(model, layers, example, reached).outputs
-        fault = None if outputs == dense else f"its outputs go from shapes {some(dense)} to {some(outputs)}"
-    except Exception as error:
-        raise_if_out_of_memory(error)
-        fault = f"it fails on the example with {brief(error)}"
-    if fault:
+
+    def refusal(fault: str) -> PruneError:
         keys = (span.key for name in reversed(reached) for axis in layers[name].axes for span in axis.spans)
         suspect = next((key for key in keys if key in shapes.changed.values()), None)
         hint = f" Nearest to that, {shapes.describe(suspect)}." if suspect else ""
-        raise PruneError(f"With these shapes {fault}.{hint} {SAME_MODEL}")
+        return PruneError(f"With these shapes {fault}.{hint} {SAME_MODEL}")
+
+    try:
+        outputs = profile(model, layers, example, reached).outputs
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise refusal(f"it fails on the example with {brief(error)}") from error
+    if outputs != dense:
+        raise refusal(f"its outputs go from shapes {some(dense)} to {some(outputs)}")

@@ -1,30 +1,50 @@
 """Size attributes that no rule knows. No weight tells their values, so an empty buffer's shape records each."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import PruneError, some, warn
+from ..errors import PruneError, some
 from ..graph.analysis import trace_model
 from ..graph.example import Example
 from ..layers.freed import PERMIT, can_be_freed, is_freed_length
 from ..layers.own_sizes import find_size
-from ..rules import SIZE_PREFIX, layers_of
-from ..utils import is_torchs, join, stored_tensors
+from ..rules import SIZE_PREFIX
+from ..utils import join, stored_tensors
 from .checkpoints import SAME_MODEL
 from .journal import Journal
+from .plan import Cut
+from .unrecorded import HAS_RECORDS, UNCHANGED, Shrunk, sizes_in_doubt
 
 
 def record_sizes(journal: Journal, model: nn.Module, sizes: Mapping[str, int]) -> None:
     for path, size in sizes.items():
         owner, _, name = path.rpartition(".")
-        module, marker = model.get_submodule(owner), SIZE_PREFIX + name
-        journal.on_undo(partial(_put_back, module, marker, module._buffers.get(marker)))
-        module.register_buffer(marker, torch.empty(size, 0, device=next(model.parameters()).device))
+        add_record(journal, model, owner, SIZE_PREFIX + name, (size, 0))
+
+
+def record_unchanged(journal: Journal, model: nn.Module, cuts: Sequence[Cut]) -> None:
+    """After a prune that left no record, so that loading does not take the records for lost."""
+    if any(SIZE_PREFIX in key for key in stored_tensors(model)):
+        return
+    shrunk = defaultdict(list)
+    for cut in (cut for cut in map(Cut._make, cuts) if cut.keep):
+        shrunk[cut.key].append(cut.length)
+    for owner in dict(sizes_in_doubt(model, shrunk)):
+        add_record(journal, model, owner, UNCHANGED)
+
+
+def add_record(journal: Journal, model: nn.Module, owner: str, name: str, shape: tuple[int, ...] = (0,)) -> None:
+    module = model.get_submodule(owner)
+    journal.on_undo(partial(_put_back, module, name, module._buffers.get(name)))
+    module.register_buffer(name, torch.empty(shape, device=next(model.parameters()).device))
+    if "_version" not in vars(module):
+        journal.on_undo(partial(vars(module).pop, "_version", None))
+        module._version += HAS_RECORDS
 
 
 def sizes_in(state: Mapping[str, Any]) -> dict[str, int]:
@@ -32,7 +52,7 @@ def sizes_in(state: Mapping[str, Any]) -> dict[str, int]:
     found = {}
     for key, value in state.items():
         owner, _, name = key.rpartition(".")
-        if name.startswith(SIZE_PREFIX) and isinstance(value, Tensor) and value.dim():
+        if name.startswith(SIZE_PREFIX) and isinstance(value, Tensor) and value.dim() and name != UNCHANGED:
             found[join(owner, name.removeprefix(SIZE_PREFIX))] = len(value)
     return found
 
@@ -59,15 +79,22 @@ def saved_sizes(
 
 
 def inferred_sizes(
-    model: nn.Module, example: Example | None, values: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
+    model: nn.Module, example: Example | None, shrunk: Shrunk, shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, int]:
-    """For a checkpoint that records none. Only a trace of the dense model can tell them from its shapes."""
+    """For a checkpoint with no records. Only a trace of the dense model can tell them from its shapes."""
+    doubts = some((f"`{join(*each)}`" for each in sizes_in_doubt(model, shrunk)), 3)
+    unknown = (
+        f"This checkpoint has no `{SIZE_PREFIX}` keys, so it does not say whether {doubts} changed with the weights."
+    )
     if example is None:
-        _warn_of_parameters_alone(model, values)
+        if doubts:
+            raise PruneError(f"{unknown} Pass `example` to have that worked out, or save the whole model.state_dict().")
         return {}
     try:
         graph = trace_model(model, example)[0]
-    except PruneError:
+    except PruneError as error:
+        if doubts:
+            raise PruneError(f"{unknown} Save the whole model.state_dict(), since tracing failed: {error}") from error
         return {}
     found: dict[int, set[float]] = defaultdict(set)
     for key, dim, units in ((k, d, x) for k, layout in graph.layouts.items() for d, x in layout.items() if k in shapes):
@@ -82,28 +109,11 @@ def inferred_sizes(
     return sizes
 
 
-def _warn_of_parameters_alone(model: nn.Module, values: Mapping[str, Any]) -> None:
-    if not all(isinstance(value, nn.Parameter) for value in values.values()):
-        return
-    known = {path for layer in layers_of(model).values() for axis in layer.axes for path in axis.attributes}
-    counts = (
-        join(path, name)
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if type(value) is int and value > 1 and not is_torchs(module)
-    )
-    if unknown := [path for path in counts if path not in known]:
-        warn(
-            f"This checkpoint holds parameters alone, so it cannot say whether sizes such as {some(unknown)} changed "
-            "with them. Pass `example` to have them worked out, or save model.state_dict()."
-        )
-
-
 def forget_sizes(model: nn.Module) -> None:
     """With no undo: for a copy of the model."""
-    for owner, _, name in (path.rpartition(".") for path in sizes_in(stored_tensors(model))):
-        del (module := model.get_submodule(owner))._buffers[SIZE_PREFIX + name]
-        if is_freed_length(module, name):
+    for owner, _, record in (key.rpartition(".") for key in stored_tensors(model) if SIZE_PREFIX in key):
+        del (module := model.get_submodule(owner))._buffers[record]
+        if is_freed_length(module, name := record.removeprefix(SIZE_PREFIX)):
             delattr(module, name)
 
 
