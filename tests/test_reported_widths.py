@@ -56,6 +56,20 @@ def test_a_timm_model_reports_its_widths_and_takes_a_new_classifier(name):
         assert each.eval()(X).shape == (2, 5)
 
 
+def test_attention_pooling_gives_the_classifier_a_width_of_its_own():
+    def pooling():
+        return timm.create_model("test_vit3", img_size=32, depth=1, num_classes=3).eval()
+
+    model = pooling()
+    for units in ([0, 1], [2]):
+        pk.Pruner(model, None, X).remove("attn_pool.proj", units)
+    pk.Pruner(model, None, X).remove("patch_embed.proj", [0])
+    for each in (pk.load_state_dict(pooling(), model.state_dict()), model):
+        assert (each.num_features, each.head_hidden_size) == (each.forward_features(X).shape[-1], 93)
+        each.reset_classifier(5)
+        assert each(X).shape == (2, 5)
+
+
 def test_a_load_that_fails_leaves_them():
     prune(model := create("test_resnet"))
     state, fresh = model.state_dict(), create("test_resnet")

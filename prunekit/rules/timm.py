@@ -28,9 +28,10 @@ def attention(block: Any) -> list[Axis]:
 
 @register("timm.models.vision_transformer.VisionTransformer")
 def vision_transformer(model: Any) -> list[Axis]:
-    sizes = present(model, "embed_dim", "num_features", "head_hidden_size")
+    # Attention pooling gives the classifier a width of its own, and `reset_classifier` takes that from `embed_dim`.
+    sizes = ["num_features", *(() if present(model, "attn_pool") else present(model, "embed_dim", "head_hidden_size"))]
     anchors = present(model, "patch_embed.proj.weight", "blocks.0.norm1.weight")[:1]
-    return [Axis(model.embed_dim, tensors=[At(anchor, 0)], attributes=sizes) for anchor in anchors]
+    return [Axis(model.num_features, tensors=[At(anchor, 0)], attributes=sizes) for anchor in anchors]
 
 
 @register("timm.models.res2net.Bottle2neck")

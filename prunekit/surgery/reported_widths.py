@@ -128,7 +128,8 @@ def _around_head(path: str, model: Any, ports: _Ports) -> dict[str, list[_Port]]
     features = ports.entering(*head)
     hidden = [*reversed(_inside(ports.inputs, classifiers)), *ports.entering(*classifiers)]
     is_width = vars(model).get("embed_dim") == vars(model).get("num_features")  # and not the first stage's alone
-    return {"num_features": features, "head_hidden_size": hidden, "embed_dim": features if is_width else []}
+    embedding = hidden if "embed_dim" in names_used(model, "reset_classifier") else features if is_width else []
+    return {"num_features": features, "head_hidden_size": hidden, "embed_dim": embedding}
 
 
 def _inside(ports: Iterable[_Port], paths: Sequence[str]) -> list[_Port]:
