@@ -14,7 +14,7 @@ from ..utils import is_a
 from .models import is_transformers_model, saves_adapters_alone
 from .saving import save_with_base
 
-PRUNED = "_prunekit_pruned"  # true of a model that differs from the folder that its `name_or_path` names
+PRUNED = "_is_pruned_base"  # true of a model that differs from the folder that its `name_or_path` names
 
 
 def saving_whole(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
