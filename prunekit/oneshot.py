@@ -1,7 +1,8 @@
 """Prune with a few hundred examples and no training."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+import math
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -12,16 +13,19 @@ from torch.utils.hooks import RemovableHandle
 
 from .calibration.samples import SampleRecorder
 from .costs.cost import Target
-from .errors import PruneError, brief
+from .errors import PruneError, brief, some, warn
 from .graph.example import Example
+from .graph.graph import Graph
 from .graph.snapshots import guarded
 from .pruner import Pruner
-from .recovery.matching import View, random_probe
+from .recovery.output_loss import OutputLoss
+from .recovery.outputs import outputs_of
 from .recovery.reconstruction import evaluating, prepare
+from .runtime.devices import raise_if_out_of_memory
 from .surgery.apply import set_values
 from .surgery.journal import Journal, undo_all
-from .surgery.plan import plan_between
-from .utils import map_tensors, progress, stored_tensors, tensors_in, widened
+from .surgery.plan import Plan, plan_between
+from .utils import progress, stored_tensors, widened
 
 _OWN_LOSS = (
     "loss(model, batch) fails, or gives no scalar with a gradient: {}. "
@@ -44,11 +48,12 @@ def prune_once(
     """Prune a trained model with a few hundred examples, and reconstruct what the dense model computed.
 
     Each layer is refitted in forward order, and then the whole model is refined. Neither needs labels. Modes,
-    gradients and frozen flags are as they were afterwards, but frozen weights change like the others.
+    gradients and frozen flags are as they were afterwards. Ignored modules, and the frozen layers of a model that is
+    partly frozen, keep the values of the weights that stay.
 
     Args:
         model: The module, which shrinks in place.
-        example: A batch as the model takes it.
+        example: A batch as the model takes it, or several in a `pk.Calls`.
         batches: A list, a DataLoader or an iterator, which is read once and held in memory. Without `loss`, each
             batch is an input like `example`.
         loss: A function `loss(model, batch)` that gives a scalar to rank units by. Without it, they are ranked by
@@ -63,8 +68,8 @@ def prune_once(
         The closed pruner, with its `history` and `summary()`.
 
     Raises:
-        PruneError: If there are no batches, the model or the loss fails on one, or the target cannot be reached.
-            The model is then as it was, and so it is after Ctrl-C.
+        PruneError: If there are no batches, the model or the loss fails on one, the target cannot be reached, or the
+            reconstruction fails. The model is then as it was, and so it is after Ctrl-C.
 
     Examples:
         >>> pk.prune_once(model, x, [x for x, _ in loader], keep=pk.Macs(0.5), refine=10).done
@@ -75,8 +80,12 @@ def prune_once(
     if not (batches := list(batches)):
         raise PruneError("prune_once needs at least one batch, for the model or for loss(model, batch).")
     pruner = Pruner(model, None, example, keep=keep, rounds=rounds, **options)
-    score = loss or partial(_output_loss, Example(example, options.get("forward")), torch.Generator().manual_seed(0))
-    prune_at_once(model, pruner, batches, score, bool(loss), refine)
+    if loss:
+        prune_at_once(model, pruner, batches, loss, True, refine)
+    else:
+        with _reported_as(_NO_LOSS):
+            score = OutputLoss(pruner._wrappers.model, Example(example, options.get("forward")), batches)
+        prune_at_once(model, pruner, score.calls, score, False, refine)
     return pruner
 
 
@@ -94,33 +103,64 @@ def prune_at_once(
         for parameter, (trains, gradient) in flags.items():
             parameter.requires_grad, parameter.grad = trains, gradient
 
+    pruner._calibrator.protected = _protected(pruner._wrappers.model, pruner._ignored)
     guarded(model, partial(_run, model, pruner, batches, score, is_loss, refine), undo)
     journal.forget()
     del pruner._outer_journal
+    pruner._calibrator.protected = ()
+
+
+def _protected(model: nn.Module, ignored: Collection[str]) -> set[str]:
+    """The keys of the tensors that keep their values. A model that is frozen throughout is set up for inference."""
+    modules = [inner for path in ignored for inner in model.get_submodule(path).modules()]
+    tensors: set[Tensor] = set()
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        tensors = {parameter for parameter in model.parameters() if not parameter.requires_grad}
+        modules += [m for m in model.modules() if set() < set(m.parameters(recurse=False)) <= tensors]
+    tensors |= {x for module in modules for x in (*module.parameters(recurse=False), *module.buffers(recurse=False))}
+    return {key for key, tensor in stored_tensors(model).items() if tensor in tensors}
 
 
 def _run(model: nn.Module, pruner: Pruner, batches: list[Any], score: Any, is_loss: bool, refine: int | None) -> None:
     repair = pruner._submodel.settings.repair
     wrappers, graph, journal = pruner._wrappers, pruner._submodel.graph, pruner._outer_journal
-    recorder, reconstruction = SampleRecorder(wrappers.model), None
+    recorder, reconstruction, spoiled = SampleRecorder(wrappers.model), None, set()
     with evaluating(model), pruner:
         while not pruner.done:
             reconstructs = repair and not pruner.history
             with pruner.scoring(), _levelling(wrappers.model) if is_loss and repair else nullcontext():
                 for batch in progress(batches, f"scoring, round {len(pruner.history) + 1}"):
-                    call = partial(_call, score, batch)
-                    with recorder.recording(call) if reconstructs else nullcontext():
-                        _backward(model, call, _OWN_LOSS if is_loss else _NO_LOSS)
-            if reconstructs:
-                reconstruction = prepare(model, graph, recorder.samples)
+                    call, known = partial(_call, score, batch), len(recorder.samples)
+                    replay = call if is_loss else partial(_call, score.outputs, batch)
+                    with recorder.recording(replay) if reconstructs else nullcontext():
+                        is_finite = _backward(model, call, _OWN_LOSS if is_loss else _NO_LOSS)
+                    if not is_finite:
+                        del recorder.samples[known:]
+                        spoiled.add(id(batch))
+            if reconstructs and recorder.samples:
+                reconstruction = prepare(model, graph, recorder.samples, pruner._calibrator.protected)
                 if reconstruction and journal:  # this undo comes last, and takes the rounding out of the others
                     journal.on_undo(partial(set_values, wrappers.model, stored_tensors(reconstruction.dense)))
             pruner.prune()
+        if lost := sum(id(batch) in spoiled for batch in batches):
+            warn(f"{lost} of {len(batches)} batches give NaN or infinity, and were left out. Check the data.")
         if reconstruction:
-            reconstruction.run(plan_between(graph, graph.whole(), pruner._submodel.mask), refine)
+            plan = plan_between(graph, graph.whole(), pruner._submodel.mask)
+            _warn_of_plain_cuts(graph, plan, pruner._calibrator.protected)
+            reconstruction.run(plan, refine)
             reconstruction.align_norms()
             pruner._refinement_steps = reconstruction.steps
             wrappers.ranks.broadcast(stored_tensors(wrappers.model).values())
+
+
+def _warn_of_plain_cuts(graph: Graph, plan: Plan, protected: Container[str]) -> None:
+    cuts = {(cut.key, cut.dim) for cut in plan.cuts if cut.keep and cut.key in protected}
+    columns = (span for consumer in graph.consumers for axis in consumer.axes for span in axis.spans_of("column"))
+    if names := dict.fromkeys(f"`{span.owner}`" for span in columns if (span.key, span.dim) in cuts):
+        warn(
+            f"These layers lose inputs, but are frozen or ignored, so they are not refitted: {some(names)}. For better "
+            "accuracy, unfreeze them or take them out of `ignore`. The model's outputs keep their widths anyway."
+        )
 
 
 def _check(batches: Any, loss: Any, refine: Any, options: Mapping[str, Any]) -> None:
@@ -147,35 +187,37 @@ def _levelling(model: nn.Module) -> RemovableHandle:
         return torch.where(lengths > 0, gradient / lengths, gradient).to(gradient.dtype)
 
     def note(module: nn.Module, args: Any, result: Any) -> None:
-        outputs = View.of(result, {}).outputs
-        if len(outputs) == 1 and outputs[0].requires_grad and outputs[0].dim() > 1:  # several have their own weights
+        outputs = [x for x, _ in outputs_of(result) if x.requires_grad]
+        if len(outputs) == 1 and outputs[0].dim() > 1:  # several have their own weights
             outputs[0].register_hook(level)
 
     return model.register_forward_hook(note)
-
-
-def _output_loss(example: Example, generator: torch.Generator, model: nn.Module, batch: Any) -> Tensor:
-    if isinstance(batch, list | tuple) and isinstance(example.value, Tensor | Mapping):
-        batch = batch[0]  # a DataLoader's, perhaps with labels
-    if type(batch) is list and type(example.value) is tuple:
-        batch = tuple(batch[: len(example.value)])
-    device = next((x.device for x in tensors_in(example.value)), None)
-    batch = map_tensors(lambda x: x.detach().to(device, copy=True), batch)
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    return random_probe(example.call(model, batch), mask, generator)
 
 
 def _call(loss: Callable[[Any, Any], Tensor], batch: Any, model: nn.Module) -> Tensor:
     return loss(model, batch)
 
 
-def _backward(model: nn.Module, loss: Callable[[nn.Module], Tensor], message: str) -> None:
+def _backward(model: nn.Module, loss: Callable[[nn.Module], Tensor], message: str) -> bool:
+    """Returns whether the loss is finite. If not, the batch is not scored."""
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     model.zero_grad()
     try:
-        loss(model).backward()
-    except Exception as error:
-        raise PruneError(message.format(brief(error))) from error
+        with _reported_as(message):
+            value = loss(model)
+            is_finite = bool(value.isfinite())
+            # The hooks drop a pass that is not finite. Skipping it instead would leave the other ranks waiting.
+            (value if is_finite else value * math.nan).backward()
+            return is_finite
     finally:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
+
+
+@contextmanager
+def _reported_as(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error, "Scoring", "Pass smaller batches, or free some memory")
+        raise PruneError(message.format(brief(error))) from error

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -77,7 +77,8 @@ class Pruner:
     Args:
         model: The module, with its `torch.compile` and `DistributedDataParallel` wrappers if it has any.
         optimizer: One optimizer, a list of them, or None. Their state shrinks with the parameters.
-        example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords.
+        example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords. Pass
+            `pk.Calls` if one call does not reach the whole model.
         keep: How much to keep, such as `pk.Macs(0.5)`. Without it, pruning goes on until no unit is left to remove.
         rounds: How many prunes reach `keep`. The default is 2. Each keeps the same share, and one may remove nothing
             if a large unit has already met its goal.
@@ -122,6 +123,7 @@ class Pruner:
     _recheck: Recheck | None = None
     _config: ConfigFit | None = None
     _members: Members | None = None
+    _ignored: Collection[str] = ()  # the paths of the modules in `ignore`
     _state_is_checked = False
     _in_with_block = False
     _outer_journal: Journal | None = None  # prune_once's, which can undo all its rounds
@@ -186,6 +188,7 @@ class Pruner:
         model, ranks, repair, blocks = self._wrappers.model, self._wrappers.ranks, settings.repair, settings.blocks
         ignored = read_ignored(model, ignore)
         watched = {entry.module for entry in ignored if entry.module is not None}
+        self._ignored = watched
         graph, self._recheck = analyse(model, example, watched, ranks, blocks)
         graph = mark_colours(model, graph)
         if blocks:
@@ -636,12 +639,13 @@ class Pruner:
         repairs = is_round or after.settings.repair
         statistics, recent = (self._calibrator.inputs, self._calibrator.recent) if repairs else (None, None)
         with ExitStack() as stack:
-            if plan.skips and recent and not self._outer_journal:  # prune_once reconstructs once, at the end
+            outer = self._outer_journal
+            if plan.skips and recent and not outer:  # prune_once reconstructs once, at the end
                 if self._distiller:
                     self._distiller.detach()
                 parts = self._wrappers, self._followers, self._submodel.present
-                stack.enter_context(reconstructing(*parts, recent.samples(), plan, bool(after.settings.repair)))
-            with transaction(self._wrappers, self._outer_journal) as journal, full_precision(model):
+                outer = stack.enter_context(reconstructing(*parts, recent.samples(), plan, bool(after.settings.repair)))
+            with transaction(self._wrappers, outer) as journal, full_precision(model):
                 with refitting(journal, self._models, statistics, plan):
                     apply(plan, model, journal, optimizers, self._followers)
                 for each in self._models if plan.cuts else ():

@@ -6,11 +6,12 @@ import numpy as np
 from torch import nn
 
 from .calibration.calibrator import Calibrator
-from .errors import PruneError, brief, warn
+from .errors import PruneError
 from .importance.criterion import ScoreInputs
 from .planning.rounds import Ranking, discount, rank, rescale_blocks
 from .planning.submodel import SubModel
 from .recovery.ablation import ablation_errors
+from .runtime.devices import explaining
 from .state.phases import Progress
 from .utils import full_precision
 
@@ -74,8 +75,5 @@ class Ranker(NamedTuple):
         blocks = sorted(ranking.scores.keys() & graph.blocks)
         if len(blocks) < 2 or not recent or not (samples := recent.samples()):
             return {}
-        try:
+        with explaining("Running the model without each block", "Pass repair=False to rank blocks by their scores"):
             return ablation_errors(self.model, graph, samples, blocks)
-        except Exception as error:
-            warn(f"The model does not run again on its last inputs ({brief(error)}), so blocks go by their scores.")
-            return {}

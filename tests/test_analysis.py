@@ -112,15 +112,11 @@ def test_training_that_cannot_be_traced_is_reported():
         y = m.a(x)
         return m.aux(y) - target if m.training else m.out(y)
 
-    with pytest.warns(pk.PruneWarning, match="only eval mode.*aux"):
-        pruner = pk.Pruner(Wired(wiring, a=block(3, 6), aux=conv(6, 2), out=conv(6, 2)), None, images())
-    assert "did not run" in locks(pruner)["aux"]
-
-
-def test_a_layer_that_does_not_run_is_reported():
-    model = Wired(lambda m, x: m.net(x), net=Residual(), spare=conv(8, 2))
-    with pytest.warns(pk.PruneWarning, match="did not run.*spare"):
-        pk.Pruner(model, None, images())
+    model = Wired(wiring, a=block(3, 6), aux=conv(6, 2), out=conv(6, 2))
+    found = locks(pk.Pruner(model, None, images()))
+    assert "did not run" in found["aux"] and "`aux`" in found["a.0"] and "train mode fails with" in found["a.0"]
+    pk.Pruner(model, None, pk.Calls(images(), (images(), 1.0))).remove("a.0", [0])
+    assert model.aux.in_channels == model.out.in_channels == 5
 
 
 def test_summary_lists_groups_reasons_and_the_floor():

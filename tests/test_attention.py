@@ -84,7 +84,8 @@ def attention(core, shared=1, split=heads):
     def build():
         layers = {name: nn.Linear(6, 4 * SIZE * (shared if name == "q" else 1)) for name in "qkv"}
         layers |= {"norm": nn.LayerNorm(SIZE), "turn": nn.Linear(SIZE, SIZE)} if core is normalised else {}
-        tensors = {"table": nn.Parameter(torch.randn(9, 4)), "frequencies": torch.linspace(0.1, 1, SIZE)}
+        tensors = {"frequencies": torch.linspace(0.1, 1, SIZE)}
+        tensors = {"table": nn.Parameter(torch.randn(9, 4))} if core is relative else tensors
         return Wired(wiring, **layers, out=nn.Linear(4 * SIZE * shared, 3), **tensors)
 
     return build

@@ -71,7 +71,8 @@ def test_a_functional_layer_loses_inputs_and_outputs(name):
     ],
 )
 def test_channels_pass_through_a_functional_depthwise_conv(function):
-    assert prune_and_check(between(function, after=8, weight=(8, 1, 3, 3)), images())[1][3].in_channels == 4
+    weights = {"weight": (8, 1, 3, 3)} if "weight" in function.__code__.co_names else {}
+    assert prune_and_check(between(function, after=8, **weights), images())[1][3].in_channels == 4
 
 
 def test_the_weights_of_a_layer_that_is_never_called():

@@ -7,7 +7,22 @@ import weakref
 
 import pytest
 import torch
-from support import Residual, assert_same, backward, batch, chain, hook_count, images, sgd, train_step
+from support import (
+    Residual,
+    Wired,
+    assert_equals_zeroed,
+    assert_same,
+    backward,
+    batch,
+    chain,
+    conv,
+    hook_count,
+    images,
+    network,
+    sgd,
+    tagged,
+    train_step,
+)
 from torch import nn
 from torch.optim import optimizer as optimizers
 
@@ -119,13 +134,83 @@ def test_a_replaced_layer_that_fits_is_scored_and_cut():
     assert pruner.prune() == fresh.prune() and hook_count(model) == 0
 
 
-def test_an_added_layer_that_no_group_reaches_is_not_counted_in_silence():
+def test_an_added_layer_that_the_target_would_not_count_is_refused():
     model = chain(8, 8)
     pruner = pk.Pruner(model, None, images(), score="l2")
     model.append(nn.Linear(5, 5))
-    with pytest.warns(pk.PruneWarning, match="count the model as it was"):
+    with pytest.raises(pk.PruneError, match=r"883 parameters, where the pruner counts 853\. Make a new"):
         pruner.prune()
-    assert model(images()).shape == (4, 5)
+
+
+def switchable():
+    def wiring(m, x):
+        first = m.a(x).relu()
+        second = m.b(first).relu().roll(m.shift, 1) if m.shift else m.b(first).relu()
+        return m.out(first + second if m.options["skip"] else second * m.gain)
+
+    model = tagged(Wired(wiring, a=conv(3, 8), b=conv(8, 8), out=conv(8, 2)))
+    model.options, model.shift, model.gain = {"skip": False}, 0, 1.0
+    return model
+
+
+SWITCHES = {
+    "a flag": lambda m: m.options.update(skip=True),
+    "a number": lambda m: setattr(m, "shift", 2),
+    "a hook that mixes": lambda m: m.a.register_forward_hook(lambda _, x, y: y.softmax(1)),
+    "a hook with a mask": lambda m: m.b.register_forward_pre_hook(lambda _, x: x[0] * torch.arange(8).view(8, 1, 1)),
+    "a hook in training": lambda m: m.a.register_forward_hook(lambda a, x, y: y.flip(1) if a.training else y),
+}
+
+
+@pytest.mark.parametrize("change", SWITCHES)
+@pytest.mark.parametrize("copied", [lambda x: x, copy.deepcopy])
+def test_a_forward_pass_that_changed_is_refused_before_a_wrong_cut(change, copied):
+    model = switchable()
+    options = {"keep": pk.Channels(0.5), "score": "l2", "allocation": "uniform", "forward": lambda m, x: m(x)}
+    model, pruner = copied((model, pk.Pruner(model, None, images().double(), **options)))
+    SWITCHES[change](model)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(pk.PruneError, match=r"flag or a hook has changed.*new Pruner"):
+        pruner.prune()
+    assert_same(model.state_dict(), before)
+
+
+def test_a_change_that_leaves_the_groups_alone_is_no_obstacle():
+    model, x = switchable(), images().double()
+    pruner = pk.Pruner(model, None, x, keep=pk.Channels(0.5), rounds=1, score="l2")
+    model.gain = 2.0
+    model.a.register_forward_hook(lambda _, x, y: y.tanh())
+    dense = copy.deepcopy(model)
+    pruner.prune()
+    assert pruner.done
+    assert_equals_zeroed(model, dense, (x,))
+
+
+def test_a_block_that_a_hook_has_come_to_read_is_not_removed():
+    model, seen = network(), []
+    pruner = pk.Pruner(model, None, images(), blocks=True)
+    model[1].conv1.register_forward_hook(lambda _, x, y: seen.append(y.mean()))
+    model.register_forward_hook(lambda _, x, y: y + (seen.pop() if seen else 0))
+    with pytest.raises(pk.PruneError, match=r"cannot be proven.*without `1 \(block\)`"):
+        pruner.remove("1 (block)", [0])
+
+
+@pytest.mark.parametrize("position", [0, 1, 3])
+@pytest.mark.parametrize("options", [{}, {"repair": True}, {"blocks": True, "min_channels": 6}])
+def test_a_pass_with_an_infinite_loss_leaves_no_trace(position, options):
+    def run(is_spoiled):
+        torch.manual_seed(0)
+        model = network().eval()
+        pruner = pk.Pruner(model, None, images(), keep=pk.Macs(0.2), rounds=1, **options)
+        with pruner.scoring():
+            for step in range(4):
+                if is_spoiled and step == position:
+                    (model(3 * batch(9, 32)[0] + 4).square().sum() * torch.inf).backward()
+                model(batch(step, 16)[0]).square().sum().backward()
+        pruner.prune()
+        return model.state_dict()
+
+    assert_same(run(True), run(False), 1e-5)
 
 
 def test_a_second_pruner_takes_over_from_one_that_is_still_open():

@@ -63,14 +63,14 @@ INEXACT = {
 
 
 @pytest.mark.parametrize("name", INEXACT)
-@pytest.mark.filterwarnings("ignore:These (layers|parameters)")
 def test_an_inexact_group_loses_twins_as_if_they_were_zeroed(name):
     """Where every channel has a twin, half of them have the mean, variance and maximum of all."""
     wiring, growth = INEXACT[name]
 
     def build():
         parts = {"gain": nn.Parameter(torch.rand(4).repeat(2)), "layer": nn.LayerNorm(8), "group": nn.GroupNorm(1, 8)}
-        return Wired(lambda m, x: m.out(wiring(m, m.a(x))), a=conv(3, 8), gate=conv(2, 1), out=conv(8, 2), **parts)
+        used = {key: x for key, x in (parts | {"gate": conv(2, 1)}).items() if key in wiring.__code__.co_names}
+        return Wired(lambda m, x: m.out(wiring(m, m.a(x))), a=conv(3, 8), out=conv(8, 2), **used)
 
     model, x = build().double(), images().double()
     for tensor in model.a.parameters():

@@ -1,14 +1,16 @@
 """prune_once against least squares, against a plain cut, and on the inputs that users really have."""
 
 import copy
+import threading
 import warnings
+from contextlib import nullcontext
 from functools import partial, wraps
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Residual, Wired, assert_same, chain, conv, hook_count, images
+from support import Residual, Wired, assert_same, chain, conv, hook_count, images, network, sgd, train_step
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -272,19 +274,72 @@ def test_half_precision_weights_are_refined():
     assert error(models[1], dense, data[0]) < error(models[0], dense, data[0])
 
 
-def spoil(failure, model, *_):
-    model.head.weight.mul_(torch.nan)
+def spoil(failure, parameters, *_):
+    parameters[-1].mul_(torch.nan)
     raise failure
 
 
-def test_a_failure_in_refinement_leaves_the_fitted_model(monkeypatch):
-    dense, data = Residual(), images(128).split(32)
-    fitted, model = copy.deepcopy(dense), copy.deepcopy(dense)
-    pk.prune_once(fitted, images(), data, keep=pk.Macs(0.5), refine=0)
-    monkeypatch.setattr(reconstruction, "refine", partial(spoil, RuntimeError))
-    with pytest.warns(pk.PruneWarning, match="refinement"):
-        pk.prune_once(model, images(), data, keep=pk.Macs(0.5))
-    assert_same(model.state_dict(), fitted.state_dict())
+@pytest.mark.parametrize(("failure", "words"), [(RuntimeError, "refinement failed"), (MemoryError, "out of memory")])
+def test_a_stage_that_fails_is_raised_and_leaves_the_dense_model(monkeypatch, failure, words):
+    model = Residual()
+    before = copy.deepcopy(model.state_dict())
+    monkeypatch.setattr(reconstruction, "refine", partial(spoil, failure))
+    with pytest.raises(pk.PruneError, match=f"{words}.*repair=False"):
+        pk.prune_once(model, images(), images(128).split(32), keep=pk.Macs(0.5))
+    assert_same(model.state_dict(), before)
+
+
+def test_a_model_that_cannot_be_copied_is_refused_unless_it_is_only_cut():
+    model = Residual()
+    model.lock = threading.Lock()
+    with pytest.raises(pk.PruneError, match=r"dense copy.*repair=False"):
+        pk.prune_once(model, images(), images(64).split(32), keep=pk.Macs(0.5))
+    assert pk.count(model, images()) == pk.count(Residual(), images())
+    assert pk.prune_once(model, images(), images(64).split(32), keep=pk.Macs(0.5), repair=False).done
+
+
+def test_a_fit_that_fails_in_a_loop_takes_the_cut_back(monkeypatch):
+    model = network()
+    optimizer = sgd(model)
+    pruner = pk.Pruner(model, optimizer, images(), keep=pk.Macs(0.2), rounds=1, blocks=True, min_channels=6)
+    with pruner.scoring():
+        for step in range(4):
+            train_step(model, optimizer, step)
+    assert any("(block)" in name for name in pruner.plan().removed)
+    before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"], pruner.groups])
+    monkeypatch.setattr(reconstruction, "fit_in_order", lambda model, *_: spoil(MemoryError, [*model.parameters()]))
+    with pytest.raises(torch.OutOfMemoryError):
+        pruner.prune()
+    assert_same([model.state_dict(), optimizer.state_dict()["state"]], before[:2])
+    assert pruner.groups == before[2] and not pruner.history
+
+
+def is_cut_from(small, large):
+    return all(torch.isin(a, b).all() for a, b in zip(*(m.state_dict().values() for m in (small, large)), strict=True))
+
+
+@pytest.mark.parametrize("how", ["frozen", "module", "name", "class"])
+def test_frozen_and_ignored_layers_keep_their_values(how):
+    model = Residual().eval()
+    model.wide[1].running_mean.normal_()
+    dense, ignore = copy.deepcopy(model), {"module": [model.wide], "name": ["wide"], "class": [nn.BatchNorm2d]}
+    if how == "class":
+        model.inner[1] = dense.inner[1] = model.stem[1] = dense.stem[1] = nn.Identity()
+    model.wide.requires_grad_(how != "frozen")
+    with nullcontext() if how == "class" else pytest.warns(pk.PruneWarning, match="not refitted: `wide.0`"):
+        pk.prune_once(model, images(), images(256).split(32), keep=pk.Macs(0.3), refine=5, ignore=ignore.get(how, ()))
+    assert model.wide[0].in_channels < 8 and is_cut_from(model.wide[1], dense.wide[1])
+    assert is_cut_from(model.wide[0], dense.wide[0]) == (how != "class")
+    assert not is_cut_from(model.back, dense.back)
+
+
+def test_a_model_that_is_frozen_throughout_is_refitted_like_any_other():
+    model, data = Residual().eval(), images(128).split(32)
+    frozen = copy.deepcopy(model).requires_grad_(False)
+    for each in (model, frozen):
+        pk.prune_once(each, images(), data, keep=pk.Macs(0.5), refine=3)
+    assert_same(frozen.state_dict(), model.state_dict())
+    assert not any(parameter.requires_grad for parameter in frozen.parameters())
 
 
 @pytest.mark.parametrize("options", [{}, {"repair": False}, {"blocks": True}])
@@ -308,15 +363,16 @@ def test_a_call_that_fails_late_leaves_the_dense_model(monkeypatch, stop, option
     assert_same(model(x), before(x), 0)
 
 
-def test_a_batch_with_nan_is_named_and_left_out():
+@pytest.mark.parametrize("loss", [None, lambda m, x: m(x).square().mean() + (torch.inf if len(x) == 31 else 0)])
+def test_a_batch_with_nan_or_an_infinite_loss_is_named_and_left_out(loss):
     dense, data = Residual(), list(images(128).split(32))
-    clean, model, bad = copy.deepcopy(dense), copy.deepcopy(dense), images(32)
-    bad[0, 0, 0, 0] = torch.nan
+    clean, model, bad = copy.deepcopy(dense), copy.deepcopy(dense), images(31) + 2
+    bad[0, 0, 0, 0] = 0 if loss else torch.nan
     options = {"keep": pk.Macs(0.5), "score": "l2", "refine": 0}
-    pk.prune_once(clean, images(), data, **options)
-    with pytest.warns(pk.PruneWarning, match="1 of 5 batches hold NaN"):
-        pk.prune_once(model, images(), [bad, *data], **options)
-    assert error(model, dense, data[0]) < 1.1 * error(clean, dense, data[0])
+    pk.prune_once(clean, images(), data, loss, **options)
+    with pytest.warns(pk.PruneWarning, match="1 of 5 batches give NaN"):
+        pk.prune_once(model, images(), [bad, *data], loss, **options)
+    assert_same(model.state_dict(), clean.state_dict(), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -355,7 +411,7 @@ def test_images_are_augmented_only_in_ways_that_the_model_ignores():
 def test_running_text_is_recombined_from_stretches_of_itself():
     rows = torch.arange(6 * 14).view(6, 14)
     texts = [Sample(((x,), {"labels": x + 1}), []) for x in rows.split(4)]
-    per_token, per_row = (View([torch.zeros(*shape, 9)], True, {}) for shape in ((4, 14), (4,)))
+    per_token, per_row = (View.of({"logits": torch.zeros(*shape, 9)}, {}) for shape in ((4, 14), (4,)))
     assert augmentation.is_running_text(texts[0], per_token) and not augmentation.is_running_text(texts[0], per_row)
     assert not augmentation.is_running_text(Sample(texts[0].arguments, [rows[:4] > 2]), per_token)
     (x,), keywords = augmentation.recombined(texts, torch.Generator().manual_seed(0)).arguments

@@ -191,8 +191,7 @@ def test_scoring_changes_no_gradient_and_runs_no_extra_pass():
         model.stem.register_forward_hook(lambda *_: calls.append(1))
         backward(model)
         assert_same([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
-        pruner.prune()
-    assert calls == [1]
+        assert pruner.scores() and calls == [1]
 
 
 def test_examples_are_found_in_any_dimension():

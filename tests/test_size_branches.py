@@ -81,10 +81,11 @@ def test_the_check_works_beside_removed_blocks():
     assert pruner.remove("0.0", range(28)).widths["0.0"] == 12
 
 
-@pytest.mark.parametrize(("flatten", "passes"), [(lambda x: x.view(x.size(0), -1), 0), (lambda x: x.view(x.shape), 4)])
-def test_only_a_model_that_reads_a_width_is_run_again(flatten, passes):
+@pytest.mark.parametrize(("flatten", "passes"), [(lambda x: x.view(x.size(0), -1), 2), (lambda x: x.view(x.shape), 4)])
+def test_only_a_model_that_reads_a_width_is_proven_again(flatten, passes):
     model, calls = Wired(lambda m, x: flatten(m.net(x)), net=Residual()), []
     pruner = pk.Pruner(model, None, images())
+    pruner.remove("net.stem.0", [0])
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     pruner.remove("net.stem.0", [0])
     assert len(calls) == passes
@@ -94,7 +95,12 @@ def _reads_a_width(m, x):
     return m.net(x.view(x.shape))
 
 
-def test_a_cut_that_cannot_be_checked_is_reported():
-    pruner = pk.Pruner(Wired(_reads_a_width, net=Residual()), None, images(), forward=lambda m, x: m(x))
-    with pytest.warns(pk.PruneWarning, match="could not be proven.*lost its `forward`"):
+def test_a_cut_that_cannot_be_proven_is_refused():
+    model = Wired(_reads_a_width, net=Residual())
+    pruner = pk.Pruner(model, None, images(), forward=lambda m, x: m(x))
+    with pytest.raises(pk.PruneError, match=r"cannot be proven.*lacks its `forward`"):
         pickle.loads(pickle.dumps(pruner)).remove("net.stem.0", [0])
+    model.function = lambda m, x, needed: m.net(x)
+    with pytest.raises(pk.PruneError, match=r"cannot be proven.*fails on the example with TypeError"):
+        pruner.remove("net.stem.0", [0])
+    assert model.net.stem[0].out_channels == 8

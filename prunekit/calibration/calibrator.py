@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,9 +15,9 @@ from torch.utils.hooks import RemovableHandle
 from ..graph.graph import Graph
 from ..runtime.ranks import Ranks
 from ..surgery.listeners import listeners
-from ..utils import stored_tensors
+from ..utils import frozen_parameters, stored_tensors
 from .attachment import Attachment
-from .collector import Collector
+from .collector import Collector, end_pass
 from .gradients import GradientStatistics, Statistic
 from .hooks import BlockHooks, ConsumerHooks, pooled_units
 from .inputs import InputStatistics, Source
@@ -39,6 +39,7 @@ class Calibrator:
     scaler: Any
     ranks: Ranks
     keeps_inputs: bool = False
+    protected: Collection[str] = ()  # the keys of the tensors that even a full repair leaves alone
     saw_backward: bool = False
     was_stopped: bool = False  # because something else resized the model
     recent: RecentInputs | None = None
@@ -71,7 +72,7 @@ class Calibrator:
             hooks = [each for each in self._hooks if each.groups & groups]
             hooks = [each for each in hooks if absent.isdisjoint(self.graph.blocks_of(each.consumer.layer.name))]
             units = {axis: x for each in hooks for axis, x in each.units(self.graph, mask).items()}
-            self._collector = Collector(gradients, self.begin_inputs(mask, groups), units)
+            self._collector = Collector(gradients, self.begin_inputs(mask, groups), self.recent, units)
             self._mask = mask
             listeners.add(self)
             note = self._stepped.add
@@ -92,7 +93,8 @@ class Calibrator:
         """By default they are detailed where that is cheap: for a small model that is pruned in rounds."""
         full = bool(self.repair)
         if self.inputs is None and self.repair is not False:
-            layouts = partial(layouts_of, self.model, self.graph.at(mask), mask, groups, full)
+            frozen = self.protected if full else frozen_parameters(self.model)
+            layouts = partial(layouts_of, self.model, self.graph.at(mask), mask, groups, frozen, full)
             if detailed is None:
                 sizes = (math.prod(layout.shape) for layout in layouts(detailed=True))
                 detailed = full or (self.in_rounds and sum(sizes) <= MOST_DETAILED)
@@ -141,6 +143,7 @@ class Calibrator:
         """Add the passes that have not been counted yet, if there are any."""
         if self._collector:
             self._collector.flush()
+        end_pass(self.gradients, self.inputs, self.recent)
         if self.recent:
             self.recent.end_step(stepped or not (self.gradients and self.gradients.by_step))
         if self.gradients and (force or self.gradients.pending_step):

@@ -13,6 +13,7 @@ from ..runtime.autograd import accumulates_gradients, backward_pass_id
 from ..runtime.devices import from_host
 from .gradients import GradientStatistics
 from .inputs import InputStatistics, Rows, Source
+from .recent import RecentInputs
 
 MOST_WAITING = 1 << 21  # floats
 AxisUnits = Mapping[LayerAxis, np.ndarray]
@@ -25,11 +26,26 @@ class _Entry(NamedTuple):
     rows: Rows | None
 
 
+def end_pass(gradients: GradientStatistics | None, inputs: InputStatistics | None, recent: RecentInputs | None) -> None:
+    """A backward pass that is not finite adds no scores, and its inputs do not count either."""
+    is_finite = gradients.end_pass() if gradients else None
+    if inputs:
+        inputs.end_pass(is_finite)
+    if recent:
+        recent.end_pass(is_finite)
+
+
 class Collector:
     """One scoring window. Graphs hold it weakly, so that one which outlives the window feeds nothing."""
 
-    def __init__(self, gradients: GradientStatistics, inputs: InputStatistics | None, units: AxisUnits) -> None:
-        self.gradients, self.inputs = gradients, inputs
+    def __init__(
+        self,
+        gradients: GradientStatistics,
+        inputs: InputStatistics | None,
+        recent: RecentInputs | None,
+        units: AxisUnits,
+    ) -> None:
+        self.gradients, self.inputs, self.recent = gradients, inputs, recent
         self.any_mode = False  # whether eval-mode passes count as training
         self.backward_pass = -1
         together = from_host(np.concatenate([*units.values(), np.zeros(0, int)]), gradients.device)
@@ -46,6 +62,8 @@ class Collector:
             self.flush()
         if not self._waiting:
             self.gradients.begin_pass()
+            if self.recent:
+                self.recent.begin_backward()
         self.backward_pass, self._counts, units = backward_pass_id(), counts, self.units[axis]
         if values.shape[-1] != len(units):
             values = values.unflatten(-1, (repeat, len(units), -1)).sum((-3, -1))
@@ -65,7 +83,7 @@ class Collector:
 
     def end_pass(self) -> None:
         self.flush()
-        self.gradients.end_pass()
+        end_pass(self.gradients, self.inputs, self.recent)
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -66,24 +66,26 @@ class GradientStatistics:
             pending[key] = torch.zeros(key[1] or 1, len(self._pooled), dtype=values.dtype, device=self.device)
         pending[key].index_add_(1, units, values.reshape(-1, len(units)).to(pending[key]))
 
-    def end_pass(self) -> None:
+    def end_pass(self) -> Tensor | None:
+        """Returns whether the backward pass was finite, if there was one."""
         if not self._pending:
-            return
+            return None
         nothing = torch.zeros_like(self.sums[0])
         sums = torch.stack([self._reduce(self._pending[k]) if k in self._pending else nothing for k in (True, False)])
-        self._is_whole = sums.isfinite().all() & self._is_whole
+        is_finite = sums.isfinite().all()
+        self._is_whole = is_finite & self._is_whole
         sums = self._counted(sums, by_scale=not self.by_step)
         self._step = sums if self._step is None else self._step + sums
         self.passes += 1
         self._pending.clear()
         self._turns.clear()
+        return is_finite
 
     def end_step(self, sum_over_ranks: Callable[[Tensor], Tensor], stepped: bool) -> Tensor | None:
         """Returns whether the step counts, where its passes stand or fall together.
 
         Every rank gets the whole sums now, so that any one of them can save them.
         """
-        self.end_pass()
         step = torch.zeros_like(self.sums) if self._step is None else self._step
         doubtful = F.pad(step.sum(0, keepdim=True), (0, 0, 1, 0))
         if self.by_step and self._step is not None:

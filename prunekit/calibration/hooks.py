@@ -103,6 +103,7 @@ class ConsumerHooks:
             rows = inputs.sample(name, Source.FORWARD, floats_in((args, kwargs))[0])
             if rows:
                 inputs.add([rows])
+                inputs.end_pass(None)
 
     def _begin(self) -> Collector | None:
         collector = self.collector()

@@ -82,7 +82,7 @@ class _Batch:
 
 
 class InputStatistics:
-    """A step's sums are staged, and join the others once it is known that the step counts."""
+    """A pass's sums join its step's once it is known to be finite, and those join the rest if the step counts."""
 
     def __init__(
         self, model: nn.Module, layouts: Iterable[InputLayout], ranks: int, forward: bool, detailed: bool
@@ -94,6 +94,9 @@ class InputStatistics:
         self._model, self._ranks = model, ranks
         self._sums: dict[str, Tensor] = {}  # this rank's, and the mean over the ranks once they are shared
         self._staged: dict[str, Tensor] = {}  # those of the step that is under way
+        self._pass: dict[str, Tensor] = {}  # and of its latest pass
+        self._before_pass: dict[str, Tensor] = {}  # the usual sizes until then
+        self._first_weights: dict[str, Tensor] = {}  # what the second pass says that the first should have weighed
         self._earlier: dict[str, Tensor] = {}  # the sums before the last step, until the next one begins
         self._staged_source = Source.FORWARD
         self._usual: dict[str, tuple[Tensor, int]] = {}  # the log of the size of an example's inputs, and passes seen
@@ -108,9 +111,9 @@ class InputStatistics:
         if layout is None or source < max(self.source, self._staged_source) or not x.numel():
             return None
         if source > max(self.source, self._staged_source) == Source.FORWARD:
-            self._usual = {}  # or a batch would count twice
+            self._usual, self._before_pass, self._first_weights = {}, {}, {}  # or a batch would count twice
         if source > self._staged_source:
-            self._staged_source, self._staged = source, {}
+            self._staged_source, self._staged, self._pass = source, {}, {}
         self._earlier = {}
         rows = layout.rows(x.detach(), self.steps).unflatten(2, (layout.copies, -1))
         if padding := layout.blocks * layout.size - rows.shape[-1]:
@@ -132,11 +135,25 @@ class InputStatistics:
             squares.index_add_(0, batch.owners, batch.mean_squares())
         weights = self._example_weights([rows.layout.layer for rows in layers], squares)
         for batch in batches:
-            found = batch.sums(weights)
-            begun = [name for name in found if name in self._staged]
-            add_all([self._staged[name] for name in begun], [found.pop(name) for name in begun])
-            self._staged |= found
+            _accumulate(self._pass, batch.sums(weights))
         return weights
+
+    @torch.inference_mode(False)
+    def end_pass(self, is_finite: Tensor | None) -> None:
+        """None is for a forward pass."""
+        if is_finite is not None and self._pass:
+            multiply_all(list(self._pass.values()), is_finite)
+            names = list(self._before_pass)
+            pairs = [self._usual[name][0] for name in names], self._before_pass.values()
+            now, before = (torch.stack([x.to(is_finite.device) for x in part]) for part in pairs)
+            for name, size in zip(names, torch.where(is_finite, now, before), strict=True):
+                self._usual[name] = size.to(self._usual[name][0]), self._usual[name][1]
+        for name, weight in self._first_weights.items():
+            for sums in (table[name] for table in (self._sums, self._staged) if name in table):
+                sums.mul_(weight if is_finite is None else weight.where(is_finite.to(weight.device), 1))
+                sums.nan_to_num_(0, 0, 0)
+        _accumulate(self._staged, self._pass)
+        self._pass, self._before_pass, self._first_weights = {}, {}, {}
 
     @torch.inference_mode(False)
     def commit(self, counts: Tensor | None = None, stepped: bool = True) -> None:
@@ -155,14 +172,15 @@ class InputStatistics:
     def _example_weights(self, names: Sequence[str], mean_squares: Tensor) -> Tensor:
         sizes = mean_squares.sqrt_().log_()
         usual = sizes.nan_to_num(math.nan, math.nan, math.nan).nanmean(1)
-        known = [self._usual.get(name, (size, 0)) for name, size in zip(names, usual, strict=True)]
+        unknown = usual.new_full((), math.nan), 0
+        known = [self._usual.get(name, unknown) for name in names]
         before, passes = torch.stack([size for size, _ in known]), [seen for _, seen in known]
         # Earlier batches set a limit too, so that a whole wild one is noticed. The second batch judges the first.
         judged = _weights(before, usual.nan_to_num(math.inf)).square() if 1 in passes else before
         usual = usual.fmin(before + math.log(FASTEST_GROWTH))
-        for name, seen, factor, size in zip(names, passes, judged, usual, strict=True):
-            for sums in (table[name] for table in (self._sums, self._staged) if name in table and seen == 1):
-                sums.mul_(factor).nan_to_num_(0, 0, 0)
+        for name, (old, seen), weight, size in zip(names, known, judged, usual, strict=True):
+            self._first_weights |= {name: weight} if seen == 1 else {}
+            self._before_pass.setdefault(name, old)
             self._usual[name] = size, seen + 1
         return _weights(sizes, usual[:, None])
 
@@ -224,6 +242,12 @@ class InputStatistics:
     def _like(self, layout: InputLayout) -> dict[str, Any]:
         weight = get_attribute(self._model, join(layout.layer, "weight"))
         return {"dtype": torch.float64 if weight.dtype == torch.float64 else torch.float32, "device": weight.device}
+
+
+def _accumulate(totals: dict[str, Tensor], parts: Mapping[str, Tensor]) -> None:
+    begun = [name for name in parts if name in totals]
+    add_all([totals[name] for name in begun], [parts[name] for name in begun])
+    totals.update({name: part for name, part in parts.items() if name not in totals})
 
 
 def _weights(sizes: Tensor, usual: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -147,16 +147,22 @@ def warn_of_unrepaired(model: nn.Module, graph: Graph, groups: set[int]) -> None
 
 
 def layouts_of(
-    model: nn.Module, graph: Graph, mask: np.ndarray, groups: set[int], full: bool, detailed: bool
+    model: nn.Module,
+    graph: Graph,
+    mask: np.ndarray,
+    groups: set[int],
+    frozen: Container[str],
+    full: bool,
+    detailed: bool,
 ) -> Iterator[InputLayout]:
-    """`detailed` fits each tap from large blocks. `full` also samples more positions, and refits frozen layers."""
+    """`detailed` fits each tap from large blocks, and `full` samples more positions. `frozen` tensors stay."""
     is_open = np.isin(graph.group_of, list(groups))
     single = np.array([group.channels_per_unit == 1 for group in graph.groups] + [False])[graph.group_of]
     for consumer in refittable(model, graph):
         name, reading = consumer.layer.name, consumer.readings[0]
         module, dim = get_attribute(model, name), reading.axis.spans_of("column")[0].dim
         traced, units = graph.units[reading.axis], graph.present(reading.axis, mask)
-        if not is_open[units].any() or not (full or module.weight.requires_grad):
+        if not is_open[units].any() or join(name, "weight") in frozen:
             continue
         run = _run(traced) if module.weight.dim() == 2 and single[traced].all() else 1
         taps = run * math.prod(module.weight.shape[2:])
@@ -177,8 +183,9 @@ def layouts_of(
         # Under a transposed conv a constant input is not a constant output.
         even = not getattr(module, "transposed", False)
         key = join(name, "bias")
-        bias = key if even and graph.canonical.get(key) == key and (full or module.bias.requires_grad) else None
+        bias = key if even and graph.canonical.get(key) == key and key not in frozen else None
         norm = graph.norm_after.get(name) if even else None
+        norm = None if norm and join(norm, "running_mean") in frozen else norm
         patch = module if spread and run == 1 else None
         yield InputLayout(name, reading, dim, run, units[::run], taps, spread, blocks, share, most, bias, norm, patch)
 

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections import deque
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,13 +22,20 @@ MOST_EXAMPLES, MOST_BYTES = 512, 32 << 20
 Call = tuple[str, tuple, dict[str, Any]]  # a module's path, and its arguments
 
 
+@dataclass
+class _Entry:
+    call: Call
+    is_finite: Tensor | None = None  # whether its backward pass was, once that has ended
+
+
 class RecentInputs:
     """A trainer's module may call its network directly, so the largest child counts where the model is not called."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._calls: deque[Call] = deque()
-        self._staged: list[Call] = []  # those of the step that is under way
+        self._calls: deque[_Entry] = deque()
+        self._staged: list[_Entry] = []  # those of the step that is under way
+        self._in_backward: list[_Entry] = []  # and those that the latest backward pass belongs to
         self._compiled: Call | None = None
         self._attachments: list[Attachment] = []
         self._inside = False
@@ -44,16 +52,27 @@ class RecentInputs:
         while self._attachments:
             self._attachments.pop().detach()
 
-    def end_step(self, counts: bool) -> None:
-        staged, self._staged = self._staged, []
+    def begin_backward(self) -> None:
         if self._compiled:
-            staged, self._compiled = [*staged, _copied(self._compiled)], None
-        self._calls.extend(staged if counts else ())
-        self._calls = _bounded(self._calls)
+            self._staged, self._compiled = [*self._staged, _copied(self._compiled)], None
+        self._in_backward = [entry for entry in self._staged if entry.is_finite is None]
+
+    def end_pass(self, is_finite: Tensor | None) -> None:
+        for entry in self._in_backward:
+            entry.is_finite = is_finite
+        self._in_backward = []
+
+    def end_step(self, counts: bool) -> None:
+        self.begin_backward()  # compiled code may have left a call
+        self._calls.extend(self._staged if counts else ())
+        self._calls, self._staged, self._in_backward = _bounded(self._calls), [], []
+
+    def _sound_calls(self) -> list[Call]:
+        return [entry.call for entry in self._calls if entry.is_finite is None or entry.is_finite]
 
     def samples(self) -> list[Sample]:
         """Of those that are finite."""
-        calls = [call for call in self._calls if all(x.isfinite().all() for x in tensors_in(call))]
+        calls = [call for call in self._sound_calls() if all(x.isfinite().all() for x in tensors_in(call))]
         masks = (kwargs.get("attention_mask") for *_, kwargs in calls)
         padding = ([x.ne(0)] if isinstance(x, Tensor) and x.dim() == 2 else [] for x in masks)
         return [Sample(call[1:], mask, entry=call[0]) for call, mask in zip(calls, padding, strict=True)]
@@ -61,13 +80,13 @@ class RecentInputs:
     def plain(self) -> str:
         """As text, which a Trainer's JSON can hold. Objects of the user's own classes could not be loaded safely."""
         kinds = Tensor | int | float | str | None
-        calls = [call for call in self._calls if all(isinstance(x, kinds) for x in tree_leaves(call, _is_custom))]
+        calls = [c for c in self._sound_calls() if all(isinstance(x, kinds) for x in tree_leaves(c, _is_custom))]
         torch.save(calls, file := io.BytesIO())
         return base64.b64encode(file.getvalue()).decode()
 
     def adopt(self, text: str) -> None:
         device = next(self._model.parameters()).device
-        self._calls = deque(torch.load(io.BytesIO(base64.b64decode(text)), device, weights_only=True))
+        self._calls = deque(map(_Entry, torch.load(io.BytesIO(base64.b64decode(text)), device, weights_only=True)))
 
     def _enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if (name and self._inside) or is_redirected(module):
@@ -84,15 +103,15 @@ class RecentInputs:
         self._inside = False
 
 
-def _copied(call: Call) -> Call:
-    return map_tensors(lambda x: x.detach().clone(), call)
+def _copied(call: Call) -> _Entry:
+    return _Entry(map_tensors(lambda x: x.detach().clone(), call))
 
 
-def _bounded(calls: deque[Call]) -> deque[Call]:
+def _bounded(calls: deque[_Entry]) -> deque[_Entry]:
     """The oldest go first, and the last one always stays."""
     while len(calls) > 1 and (
-        sum(Sample(call[1:], ()).size for call in calls) > MOST_EXAMPLES
-        or sum(x.nbytes for x in tensors_in(list(calls))) > MOST_BYTES
+        sum(Sample(entry.call[1:], ()).size for entry in calls) > MOST_EXAMPLES
+        or sum(x.nbytes for x in tensors_in([entry.call for entry in calls])) > MOST_BYTES
     ):
         calls.popleft()
     return calls

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..utils import map_tensors, tensors_in
+from ..runtime.devices import unless_it_fails
+from ..utils import map_tensors, tensors_in, widened
 from .layout import is_linear
 
 MOST_EXAMPLES = 32  # in one sample
@@ -35,7 +36,7 @@ class Sample:
     def part(self, rows: slice) -> "Sample":
         size = self.size
         parts = map_tensors(lambda x: x[rows] if x.dim() and len(x) == size else x, (self.arguments, list(self.masks)))
-        return Sample(parts[0], parts[1], entry=self.entry)
+        return replace(self, arguments=parts[0], masks=parts[1])
 
 
 class SampleRecorder:
@@ -47,7 +48,7 @@ class SampleRecorder:
 
     @contextmanager
     def recording(self, call: Callable[[nn.Module], Any]) -> Iterator[None]:
-        """Run `call` and its backward pass inside."""
+        """Run a batch and its backward pass inside. `call` repeats that batch, if the model itself is not called."""
         calls: list[tuple[tuple, dict[str, Any]]] = []
         reached: dict[torch.Size, Tensor] = {}
 
@@ -83,12 +84,15 @@ def can_split(model: nn.Module, sample: Sample) -> bool:
         return False
     half = sample.size // 2
     whole = [x for x in tensors_in(sample.run(model)) if x.dim()]
-    try:
+    with unless_it_fails():  # the model may insist on its batch size
         part = [x for x in tensors_in(sample.part(slice(half)).run(model)) if x.dim()]
-        pairs = [(a[:half], b) for a, b in zip(whole, part, strict=True)]
-    except Exception:  # the model insists on its batch size
-        return False
-    return bool(pairs) and all(a.shape == b.shape and (a - b).abs().max() <= 0.05 * a.abs().max() for a, b in pairs)
+        return bool(whole) and all(_are_close(a[:half], b) for a, b in zip(whole, part, strict=True))
+    return False
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    first, second = (widened(x).nan_to_num(0, 0, 0) for x in (first, second))
+    return first.shape == second.shape and bool((first - second).abs().max() <= 0.05 * first.abs().max())
 
 
 def split(samples: Sequence[Sample]) -> list[Sample]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
@@ -41,12 +42,14 @@ def trace_model(
     their rules.
     """
     layers = {name: layer for name, layer in layers_of(model).items() if name not in unruled}
-    given, example = profile_example(model, layers, example)
-    small, other, other_size = _two_batch_sizes(model, layers, example, given)
+    profiled = [profile_example(model, layers, call) for call in example.calls]
+    batches = [_two_batch_sizes(model, layers, call, found) for found, call in profiled]
+    (given, example), small = profiled[0], Example.of([batch.small for batch in batches])
 
     layers = with_standardised(model, layers, small)
     flow = Flow(layers, stored_tensors(model))
     steps, usage = _record(model, layers, watched, flow.owned, small)
+    small = Example.of([replace(call, trains=trains) for call, trains in zip(small.calls, usage.trains, strict=True)])
     flow.follow(steps)
     del steps
     graph, unit_of = find_groups(model, layers, flow, usage)
@@ -55,12 +58,7 @@ def trace_model(
         given = profile(
             model, layers, example, inside={path for b in graph.blocks.values() for path in (*b.skips, *b.hosts)}
         )
-    consumers = (*_consumers(graph, usage, small.size, other, other_size), *_weight_consumers(graph, flow, usage))
-    norm_after = {  # a norm that serves other layers too has no mean of this one's alone
-        name: norms[0]
-        for name, norms in given.norms.items()
-        if norms[0] and len(set(norms)) == 1 and len(given.norms[norms[0]]) == len(norms)
-    }
+    consumers = (*_consumers(graph, usage, batches), *_weight_consumers(graph, flow, usage))
     products = [
         Product(amount / size, tuple(unit_of[np.where(is_channel(x), x, FREE)] for x in labels), path)
         for found, size in ((flow.products, small.size), (flow.weight_uses.products, example.size))
@@ -71,7 +69,20 @@ def trace_model(
         macs += [Term(amount / example.size, graph.present_with(path)), Term(-amount / example.size, ())]
     weight_macs = {key: amount / example.size for key, amount in given.macs.items() if isinstance(key, str)}
     graph = replace(graph, macs=macs, own_macs=own_macs, weight_macs=weight_macs)
-    return replace(graph, consumers=consumers, norm_after=norm_after), small, usage
+    norm_after = _norms_after([found for found, _ in profiled])
+    return replace(graph, consumers=consumers, norm_after=norm_after, uncounted=sorted(given.uncounted)), small, usage
+
+
+def _norms_after(profiles: list[Profile]) -> dict[str, str]:
+    """The BatchNorm that takes each layer's result. One that serves other layers too has no mean of this one's."""
+    takers: dict[str, list[str | None]] = defaultdict(list)
+    for name, norms in (item for found in profiles for item in found.norms.items()):
+        takers[name] += norms
+    return {
+        name: norms[0]
+        for name, norms in takers.items()
+        if norms[0] and len(set(norms)) == 1 and len(takers[norms[0]]) == len(norms)
+    }
 
 
 def _record(
@@ -101,28 +112,31 @@ def _record(
     ) from fault
 
 
-def _two_batch_sizes(
-    model: nn.Module, layers: dict[str, Layer], example: Example, given: Profile
-) -> tuple[Example, Profile, int]:
+class _Batches(NamedTuple):
     """A small batch to analyse, and a profile at another size, which shows where each layer keeps the examples."""
-    resized = example.resized(2 if example.size > 2 else 3)
-    try:
+
+    small: Example
+    other: Profile
+    other_size: int
+
+
+def _two_batch_sizes(model: nn.Module, layers: dict[str, Layer], example: Example, given: Profile) -> _Batches:
+    resized, as_given = example.resized(2 if example.size > 2 else 3), _Batches(example, given, example.size)
+    with unless_it_fails():  # the model may insist on its batch size
         found = profile(model, layers, resized)
-    except Exception as error:  # the model insists on its batch size
-        raise_if_out_of_memory(error)
-        return example, given, example.size
-    if found.macs.total() * example.size != given.macs.total() * resized.size and found.shapes == given.shapes:
-        return example, given, example.size
-    return (resized, given, example.size) if example.size > 2 else (example, found, resized.size)
+        if found.macs.total() * example.size != given.macs.total() * resized.size and found.shapes == given.shapes:
+            return as_given
+        return as_given._replace(small=resized) if example.size > 2 else _Batches(example, found, resized.size)
+    return as_given
 
 
-def _consumers(graph: Graph, usage: Usage, size: int, other: Profile, other_size: int) -> tuple[Consumer, ...]:
+def _consumers(graph: Graph, usage: Usage, batches: list[_Batches]) -> tuple[Consumer, ...]:
     def reading(axis: LayerAxis, port: At) -> ConsumerInput:
         shape = usage.shapes[axis.layer, port]
         channels = (graph.port_dims.get(axis, -1) if port.dim is None else port.dim) % len(shape)
-        second = other.shapes.get((axis.layer, port))
-        dims = [dim for dim, length in enumerate(shape) if length == size and dim != channels]
-        if second:
+        small, other, other_size = next((x for x in batches if (axis.layer, port) in x.other.shapes), batches[0])
+        dims = [dim for dim, length in enumerate(shape) if length == small.size and dim != channels]
+        if second := other.shapes.get((axis.layer, port)):
             dims = [dim for dim in dims if second[dim : dim + 1] == (other_size,)]
         return ConsumerInput(axis, replace(port, dim=channels - len(shape)), next(iter(dims), None), len(shape))
 

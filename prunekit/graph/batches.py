@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ def _outputs(model: nn.Module, example: Example, first: Tensor, dim: int | None)
         return x
 
     with sandbox(model), Deterministic(model):
-        results = tensors_in(Example(example.value, example.forward).run(model, False, change))
+        results = tensors_in(replace(example, size=1).run(model, False, change))
         return [widened(x).nan_to_num(0, 0, 0) for x in results if x.is_floating_point() and x.numel()]
 
 

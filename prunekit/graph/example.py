@@ -7,21 +7,71 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..utils import map_tensors
+from ..errors import PruneError
+from ..utils import find_attribute, map_tensors
 
 Forward = Callable[[Any, Any], Any]
 
 
+@dataclass(init=False)
+class Calls:
+    """Several calls of a model, to pass as `example` where one call does not reach all of it.
+
+    Every call is traced and proven. The first is the one whose MACs, memory and time are measured.
+
+    Args:
+        *inputs: Batches as the model takes them: each a tensor, a tuple of arguments or a mapping of keywords.
+        **methods: A batch for each further method or submodule to call, by its name.
+
+    Raises:
+        PruneError: If no call is given.
+
+    Examples:
+        >>> pk.count(model, pk.Calls(x, x[:1])) == pk.count(model, x)
+        True
+    """
+
+    inputs: tuple[Any, ...]
+    methods: dict[str, Any]
+
+    def __init__(self, /, *inputs: Any, **methods: Any) -> None:
+        if not inputs and not methods:
+            raise PruneError("pk.Calls needs at least one batch, as in pk.Calls(x, (x, mask), encode=x).")
+        self.inputs, self.methods = inputs, methods
+
+    def listed(self) -> list[tuple[str, Any]]:
+        """Each call's method, which is empty for the model itself, and its batch."""
+        return [*(("", value) for value in self.inputs), *self.methods.items()]
+
+
 @dataclass(frozen=True)
 class Example:
+    """One call of the model. The first call of a `Calls` carries the others along, as `further`."""
+
     value: Any
     forward: Forward | None = None
     size: int = 1  # how many examples the value holds
     batch_dim: int = 0
+    method: str = ""  # what is called in place of the model
+    trains: bool = True  # whether the call works in train mode too
+    further: tuple["Example", ...] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.value, Calls):
+            first, *others = (Example(value, self.forward, method=name) for name, value in self.value.listed())
+            vars(self).update(value=first.value, method=first.method, further=tuple(others))
+
+    @property
+    def calls(self) -> list["Example"]:
+        return [replace(self, further=()), *self.further]
+
+    @staticmethod
+    def of(calls: list["Example"]) -> "Example":
+        return replace(calls[0], further=tuple(calls[1:]))
 
     def run(self, model: nn.Module, training: bool, prepare: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
-        """Call this inside a sandbox: it sets modes."""
-        model.train(training)
+        """Make the first call. Do this inside a sandbox: it sets modes."""
+        model.train(training and self.trains)
         # Batch statistics may need two examples, and synchronised ones need every rank.
         resting = nn.modules.batchnorm._BatchNorm if self.size == 1 else nn.SyncBatchNorm
         for module in model.modules():
@@ -29,21 +79,30 @@ class Example:
                 module.training = False
         return self.call(model, map_tensors(prepare, self.copied()))
 
+    def run_all(self, model: nn.Module, training: bool, prepare: Callable[[Tensor], Tensor] = lambda x: x) -> list[Any]:
+        return [call.run(model, training, prepare) for call in self.calls]
+
     def copied(self) -> Any:
         """The model may write to its input."""
         return map_tensors(lambda tensor: tensor.detach().clone(), self.value)
 
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Example":
+        """With the function applied to each tensor of each call."""
+        return self.of([replace(call, value=map_tensors(function, call.value)) for call in self.calls])
+
     def beside(self, model: nn.Module) -> "Example":
         """For a model that may have moved to another device."""
         device = next(model.parameters()).device
-        return replace(self, value=map_tensors(lambda tensor: tensor.to(device), self.value))
+        return self.mapped(lambda tensor: tensor.to(device))
 
     def call(self, model: nn.Module, value: Any) -> Any:
-        if self.forward:
+        if self.forward and not self.method:
             return self.forward(model, value)
+        if not callable(function := find_attribute(model, self.method)):
+            raise PruneError(f"pk.Calls names `{self.method}`, but the model has no such method or submodule.")
         if isinstance(value, Mapping):
-            return model(**value)
-        return model(*value) if type(value) is tuple else model(value)
+            return function(**value)
+        return function(*value) if type(value) is tuple else function(value)
 
     def resized(self, size: int) -> "Example":
         """A guess at the same input with another batch size. The model may refuse it."""

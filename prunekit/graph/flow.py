@@ -32,6 +32,7 @@ class Flow:
         self.watched: dict[str, list[np.ndarray]] = defaultdict(list)
         self.sizes: list[SizeUse] = []
         self.boundaries: dict[tuple[str, bool], Operand] = {}  # by module, and whether it is its result
+        self.passed: list[tuple[str, np.ndarray]] = []  # the labels of all the arguments and results of those modules
         self.touched: set[str] = set()  # the stored tensors that traced code used
         self.weight_labels: dict[tuple[str, int], np.ndarray] = {}
         self.within_heads: set[str] = set()  # the layers that are applied to each head by itself
@@ -160,8 +161,9 @@ class Flow:
                     return [x.labels for x in operands]
                 return [-self.couplings.new(math.prod(shape)).reshape(shape)]
             case Boundary(module, is_result):
-                if operands:
-                    self.boundaries[module, is_result] = operands[0]
+                if first := operation.inputs[0]:
+                    self.boundaries[module, is_result] = first
+                self.passed += [(module, operand.labels) for operand in operands]
                 return []
             case Stored():
                 labels = self._stored(self._touch(step), step.shapes[0])
@@ -186,7 +188,7 @@ class Flow:
         self.couplings.lock(np.concatenate([self.labels[axis] for axis in layer.axes]), reason)
         self.within_heads.add(layer.name)
         heads = self.couplings.merge(operation.operands[0].labels, [-1])
-        if step.in_eval and step.role is Role.MAIN and any(axis.spec.columns for axis in layer.axes):
+        if step.is_counted and step.role is Role.MAIN and any(axis.spec.columns for axis in layer.axes):
             macs = math.prod(step.shapes[0]) * step.inputs[0].shape[-1]
             self.products.append(Product(macs, (heads.ravel(),), layer.name))
         return heads

@@ -32,7 +32,7 @@ def next_weight(operation: Operation, weights: Weights, uses: WeightUses) -> Wei
     if name in PRODUCTS and len(given) == 2:
         left, right = given
         operation.couplings.join(left.dims[-1].labels, right.dims[-2].labels)
-        if operation.step.in_eval and operation.step.role is Role.MAIN:
+        if operation.step.is_counted and operation.step.role is Role.MAIN:
             sides = tuple(dim.labels for dim in (*left.dims[-2:], right.dims[-1]))
             uses.products.append(Product(math.prod(result.shape) * left.ref.shape[-1], sides, operation.step.module))
         return Weight(result, (*left.dims[:-1], right.dims[-1]))
@@ -158,7 +158,7 @@ def _mix(operation: Operation, product: _Product, uses: WeightUses) -> list[np.n
         for dim, role in roles:
             for origin in dim.origins:
                 uses.roles.setdefault((*origin, role), step.modules)
-        if step.in_eval and product.macs:
+        if step.is_counted and product.macs:
             key = next((key for key, _ in columns.origins + filters.origins), step.module)
             operation.products.append(Product(product.macs, (columns.labels, filters.labels), key))
     shape = step.shapes[0]

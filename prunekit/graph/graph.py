@@ -141,7 +141,7 @@ class Graph:
     routed: frozenset[str] = frozenset()  # the experts that each get some of the rows
     exposed: frozenset[str] = frozenset()  # the tensors of known layers that other code uses too
     unreached: Sequence[LayerAxis] = ()  # those that follow a group though the example did not use them
-    unsure: Mapping[str, set[int]] | None = None  # the unused tensors that could follow one of several groups
+    uncounted: Sequence[str] = ()  # the operators whose MACs are unknown
 
     @cached_property
     def group_of(self) -> np.ndarray:

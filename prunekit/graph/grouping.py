@@ -13,19 +13,21 @@ from ..rules import Axis, Layer, LayerAxis
 from ..utils import plain_name
 from .flow import Flow
 from .graph import UNREAD, Block, ChannelGroup, Graph
+from .idle import find_idle
 from .labels import is_channel
 from .partition import settle
 from .recording import Usage
 from .stated import NOTHING, Members
-from .unreached import unreached_axes
+from .unreached import unreached_sizes
 
 GROUPED_MULTIPLE = 8  # of channels: a grouped product needs rows of a multiple of 16 bytes
 
 
 def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: Usage) -> tuple[Graph, np.ndarray]:
     """The structure, and the unit of each label."""
-    (groups, unit_of, classes, members), producers, stated, idle = settle(model, layers, flow, usage)
-    further, unsure = unreached_axes(model, flow, usage.used_sizes, classes, members)
+    (groups, unit_of, classes, members), producers, stated, experts = settle(model, layers, flow, usage)
+    idle = find_idle(model, layers, flow, usage, classes, members, experts)
+    further = unreached_sizes(model, flow, usage.used_sizes, classes, members) | idle.followers
 
     units = {axis: unit_of[x] for axis, x in (members | further).items() if (unit_of[x] >= 0).any()}
     graph = Graph(layers, groups, units, flow.canonical, flow.port_dims, {})
@@ -51,6 +53,8 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
         group = replace(group, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n]), fixed_by=fixed.get(n))
         group = replace(group, exact=n not in inexact, multiple=GROUPED_MULTIPLE if n in aligned else 1)
         groups[n] = _described(group, units, usage.calls, flow.touched)
+        if n in idle.holders and not groups[n].locked:
+            groups[n] = replace(groups[n], locked=_held_by(idle.holders[n], usage))
     return replace(
         graph,
         groups=tuple(groups),
@@ -59,8 +63,7 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
         within_heads=frozenset(flow.within_heads),
         routed=frozenset(usage.routed),
         exposed=frozenset(flow.touched & flow.owned),
-        unreached=tuple(axis for axis in (*idle, *further) if axis in units),
-        unsure={key: set().union(*map(groups_in, found)) for key, found in unsure.items()},
+        unreached=tuple(axis for axis in (*experts, *further) if axis in units),
     ), unit_of
 
 
@@ -80,13 +83,21 @@ def _described(group: ChannelGroup, units: Members, ran: Container[str], touched
 
 def _lock(group: ChannelGroup, used: list[Axis]) -> str | None:
     if not any(spec.filters for spec in used):
-        return "its layer did not run on the example; pass an example or a `forward` that runs it"
+        return "its layer did not run on the example; add a call that runs it with pk.Calls"
     if not any(spec.columns for spec in used):
         return UNREAD
     if group.width == 1 and group.suspects:
         remedy = "if it has heads, describe its block with pk.register"
         return f"its channels can only go all at once, because of {some(group.suspects, 2)}; {remedy}"
     return "it has a single unit" if group.width == 1 else None
+
+
+def _held_by(path: str, usage: Usage) -> str:
+    mode = f" (train mode fails with {usage.training_error})" if usage.training_error else ""
+    return (
+        f"`{plain_name(path)}` could share its channels, but the example does not reach that{mode}; add a call that "
+        "does, as in example=pk.Calls(x, (x, mask), encode=x), or delete it if nothing uses it"
+    )
 
 
 def block_name(block: Block) -> str:

@@ -3,9 +3,21 @@
 from collections import Counter
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from ..utils import plain_slots, slots
+from ..utils import join, plain_slots, slots, stored_tensors
+from .sandbox import BOOKKEEPING
 from .trace import can_carry
+
+
+def held_tensors(model: nn.Module) -> dict[str, list[Tensor]]:
+    """By key: each parameter and buffer, and the tensors in each ordinary attribute, which may be a container."""
+    found = {key: [tensor] for key, tensor in stored_tensors(model).items()}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if name not in BOOKKEEPING and (tensors := [x for x in tree_leaves(value) if isinstance(x, Tensor)]):
+                found[join(path, name)] = tensors
+    return found
 
 
 def plain_constants(model: nn.Module) -> set[str]:

@@ -8,23 +8,22 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import ExampleError, PruneError, brief
+from ..errors import ExampleError, PruneError, brief, warn
 from ..rules import At, Layer, LayerAxis, layers_of
 from ..runtime.devices import as_on_other_devices, raise_if_out_of_memory
 from ..utils import stored_tensors, tensors_in
 from ..utils.limits import require_shallow_model, require_shallow_value
 from .batches import find_batch
 from .example import Example, Forward
-from .operators import attention_macs
+from .formulas import macs_of, unknown_work
 from .sandbox import Deterministic, intercept, sandbox
 from .snapshots import guarded
 from .trace import operator_name
-from .weights import GROUPED
 
 
 class Count(NamedTuple):
@@ -40,7 +39,8 @@ def count(model: nn.Module, example: Any, *, forward: Forward | None = None) -> 
 
     Args:
         model: The module. It is left as it was.
-        example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords.
+        example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords. Of several
+            `pk.Calls`, the first is counted.
         forward: A function `forward(model, example)`, for a model that a plain call does not run.
 
     Returns:
@@ -55,6 +55,8 @@ def count(model: nn.Module, example: Any, *, forward: Forward | None = None) -> 
     """
     require_shallow_model(model)
     found, batch = guarded(model, lambda: profile_example(model, layers_of(model), Example(example, forward)))
+    if found.uncounted:
+        warn(f"The count is too low: {unknown_work(sorted(found.uncounted))}.")
     return Count(round(found.macs.total() / batch.size), sum(p.numel() for p in model.parameters()))
 
 
@@ -64,6 +66,7 @@ class Profile:
     macs: Counter[str | LayerAxis | None] = field(default_factory=Counter)
     # The part of the rest that each module named in `inside` did.
     unowned: Counter[str] = field(default_factory=Counter)
+    uncounted: set[str] = field(default_factory=set)  # the operators whose work is unknown
     # The first shape that each layer met at each port, in the order of the calls.
     shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
     outputs: list[tuple[int, ...]] = field(default_factory=list)
@@ -103,7 +106,7 @@ def profile(
     found = Profile()
     reached = [] if reached is None else reached
     with sandbox(model):
-        counter = _MacCounter(model, layers, found.macs)
+        counter = _MacCounter(model, layers, found)
         made_by = WeakIdKeyDictionary()
 
         def around(layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
@@ -142,9 +145,9 @@ def profile(
 
 
 class _MacCounter(TorchDispatchMode):
-    def __init__(self, model: nn.Module, layers: dict[str, Layer], macs: Counter[str | LayerAxis | None]) -> None:
+    def __init__(self, model: nn.Module, layers: dict[str, Layer], found: Profile) -> None:
         super().__init__()
-        self.macs = macs
+        self.macs, self.uncounted = found.macs, found.uncounted
         self.running: list[Layer] = []
         tensors = stored_tensors(model)
         keys = {span.key for layer in layers.values() for axis in layer.axes for span in axis.spans}
@@ -155,24 +158,24 @@ class _MacCounter(TorchDispatchMode):
         if (result := as_on_other_devices(self, func, args, kwargs or {})) is not None:
             return result
         result = func(*args, **(kwargs or {}))
-        packet = getattr(func, "overloadpacket", None)
-        if func.__name__.startswith("_scaled_dot_product"):
-            self.macs[self._source(())] += attention_macs(*(tensor.shape for tensor in args[:3]))
-        elif packet and operator_name(func) in GROUPED:
-            self.macs[self._source(args)] += result.numel() * args[0].shape[-1]
-        elif func.__name__.startswith("_lstm_mps"):
-            self.macs[self._source(())] += args[0].shape[:-1].numel() * sum(x.numel() for x in args[2] if x.dim() > 1)
-        elif packet in flop_registry:
-            self.macs[self._source(args)] += flop_registry[packet](*args, **(kwargs or {}), out_val=result) // 2
+        if (macs := macs_of(func, args, kwargs or {}, result)) is None:
+            self.uncounted.add(operator_name(func))
+        elif macs and not (operator_name(func) == "mv" and self._weight_among(args)):  # as in spectral_norm
+            self.macs[self._source(args)] += macs
         return result
+
+    def _weight_among(self, operands: tuple) -> str | None:
+        for operand in operands:
+            if isinstance(operand, Tensor) and operand.layout == torch.strided:
+                found = bisect_right(self.weights, (operand.data_ptr(), math.inf)) - 1
+                if found >= 0 and operand.data_ptr() < self.weights[found][1]:
+                    return self.weights[found][2]
+        return None
 
     def _source(self, operands: tuple) -> str | LayerAxis | None:
         described = any(layer.opaque or any(axis.spec.columns for axis in layer.axes) for layer in self.running)
-        for operand in operands:
-            if isinstance(operand, Tensor) and not operand.is_sparse:
-                found = bisect_right(self.weights, (operand.data_ptr(), math.inf)) - 1
-                if found >= 0 and operand.data_ptr() < self.weights[found][1] and described:
-                    return self.weights[found][2]
+        if described and (key := self._weight_among(operands)):
+            return key
         for layer in reversed(self.running):
             for axis in layer.axes:
                 if axis.spec.columns and not axis.spec.inputs:

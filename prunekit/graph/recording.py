@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import arg_tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import PruneError, brief
@@ -19,7 +20,8 @@ from ..rules import At, Layer, has_further_tensors
 from ..runtime.devices import as_on_other_devices, raise_if_out_of_memory, unless_it_fails
 from ..utils import find_attribute, floats_in, is_torchs, map_floats, own_methods, slots, tensors_in
 from .example import Example
-from .plain import unfit_plain_tensor
+from .formulas import nonzeros
+from .plain import held_tensors, unfit_plain_tensor
 from .profiling import note_shapes
 from .sandbox import Deterministic, intercept, replace_plain_tensors
 from .tape import CHOICES
@@ -53,7 +55,9 @@ class Usage:
     calls: dict[str, int] = field(default_factory=dict)  # the most in one pass, in the order of first calls
     unhooked: set[str] = field(default_factory=set)  # called through .forward(), where no hook fires
     shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
-    training_error: str | None = None
+    training_error: str | None = None  # of the first call that fails in train mode
+    trains: list[bool] = field(default_factory=list)  # for each call, whether it works in train mode
+    reached: set[str] = field(default_factory=set)  # the keys of the tensors that a pass read or replaced
     reads_sizes: bool = False  # whether the model's own Python code looked at a width
     used_sizes: set[str] | None = None  # the paths of the integers that it computed with, if those are known
     modules: set[str] = field(default_factory=set)  # those that ran and are not torch's, with or without a rule
@@ -87,7 +91,8 @@ class Recorder(TorchDispatchMode):
         self._sources: dict[str, Ref] = {}
         self._written: set[int | None] = set()
         self._picked: set[int | None] = set()  # by indices
-        self._hidden, self._in_eval = 0, True
+        self._read: set[int] = set()  # the ids of the storages that this pass gave to an operator
+        self._hidden, self._is_counted = 0, True
         self._calls: Counter[str] = Counter()
         self._hooked: Counter[str] = Counter()
         self._role, self._running, self.has_stated_bounds = Role.MAIN, tuple[str, ...](), False
@@ -104,21 +109,22 @@ class Recorder(TorchDispatchMode):
             intercept(model.get_submodule(name), partial(self._around_watched, name))
 
     def record(self, example: Example) -> list[Step]:
-        """Both modes, one after the other. The second pass also meets what the first left on `self`."""
-        with Deterministic(self.model) as deterministic:
-            budget = deterministic.left
-            self._run(example, training=False)
-            count, deterministic.left, self._in_eval = len(self._steps), budget, False
+        """Each call in both modes. A later pass also meets what the earlier ones left on `self`."""
+        for call in example.calls:
+            self._run(call, training=False)
+            count, self._is_counted = len(self._steps), False
             try:
-                self._run(example, training=True)
+                self._run(call, training=True)
+                self.usage.trains.append(True)
             except PruneError:
                 raise
             except Exception as error:
                 raise_if_out_of_memory(error)
-                self.usage.training_error = brief(error)
+                self.usage.trains.append(False)
+                self.usage.training_error = self.usage.training_error or brief(error)
                 for step in self._steps[count:]:
                     step.is_end = False
-                self._run(example, training=False)
+                self._run(call, training=False)
         return live_steps(self._steps)
 
     @property
@@ -145,8 +151,14 @@ class Recorder(TorchDispatchMode):
         self._mark_stored()
         replace_plain_tensors(self.model, self._mark_plain)
         given = Fixed("it is tied to the model's input, whose width is fixed")
-        with self:
+        before, self._read = held_tensors(self.model), set()
+        storages = {key: list(map(_storage_of, tensors)) for key, tensors in before.items()}  # alive, so ids hold
+        with Deterministic(self.model), self:
             result = example.run(self.model, training, partial(self._source, given))
+        for key, tensors in held_tensors(self.model).items():
+            is_replaced = list(map(id, tensors)) != list(map(id, before.get(key, ())))
+            if is_replaced or not self._read.isdisjoint(map(id, storages[key])):
+                self.usage.reached.add(key)
         self._end(Output(), result)
         for key, (tensor, version) in self._plain.items():
             if find_attribute(self.model, key) is not tensor or tensor._version != version:
@@ -201,15 +213,15 @@ class Recorder(TorchDispatchMode):
         is_first, outer = name not in self.usage.modules, self._running
         self.usage.modules.add(name)
         self._calls[name] += name not in self._layers
-        for tensor in floats_in((args, kwargs))[:1] if is_first else ():
-            self.note(Boundary(name, is_result=False), self.ref(tensor))
+        if is_first and (tensors := floats_in((args, kwargs))):
+            self.note(Boundary(name, is_result=False), *map(self.ref, tensors))
         self._running = (*outer, name)
         try:
             result = forward(*args, **kwargs)
         finally:
             self._running = outer
-        for tensor in floats_in(result)[:1] if is_first else ():
-            self.note(Boundary(name, is_result=True), self.ref(tensor))
+        if is_first and (tensors := floats_in(result)):
+            self.note(Boundary(name, is_result=True), *map(self.ref, tensors))
         for other in others if is_first else ():
             with self._acting(Role.ASIDE), unless_it_fails():  # it may need a state that the model is not in
                 copies = map_floats(torch.clone, (args, kwargs))
@@ -241,7 +253,7 @@ class Recorder(TorchDispatchMode):
         call = Call(layer, [port for _, port in reads], [port for _, port in writes])
         # A layer whose result is dropped must still fit its input.
         inputs, outputs = [ref for ref, _ in reads], [ref for ref, _ in writes]
-        context: Any = {"in_eval": self._in_eval, "role": self._role, "modules": self._running}
+        context: Any = {"is_counted": self._is_counted, "role": self._role, "modules": self._running}
         self._steps.append(Step(call, inputs, outputs, is_end=True, **context))
         return result
 
@@ -261,7 +273,8 @@ class Recorder(TorchDispatchMode):
     def ref(self, tensor: Tensor, new: bool = False) -> Ref:
         """`new` gives its storage a number, if it has none."""
         if not can_carry(tensor):
-            return Ref(None, () if tensor.is_nested else tuple(tensor.shape), item_size=tensor.element_size())
+            shape = () if tensor.is_nested else tuple(tensor.shape)
+            return Ref(None, shape, item_size=tensor.element_size(), nonzeros=nonzeros(tensor))
         storage = tensor.untyped_storage()
         if new and storage not in self._storages:
             self._storages[storage], self._count = self._count, self._count + 1
@@ -293,6 +306,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._role is not Role.ASIDE:
+            self._read.update(id(_storage_of(x)) for x in arg_tree_leaves(*args, **kwargs) if isinstance(x, Tensor))
         if self._hidden:
             return func(*args, **kwargs)
         if (result := as_on_other_devices(self, func, args, kwargs)) is not None:
@@ -307,13 +322,18 @@ class Recorder(TorchDispatchMode):
             writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
             is_view = not writes and all(ref.storage in storages for ref in outputs)
             self._written.update(ref.storage for ref in outputs if writes)
-            details = positional, named, self._in_eval, place_of(caller(), self._names), self._role, self._running
+            details = positional, named, self._is_counted, place_of(caller(), self._names), self._role, self._running
             self._steps.append(Step(func, inputs, outputs, False, is_view, writes, *details, self.has_stated_bounds))
             if operator_name(func) in ("index", "index_select") and self.usage.routers.intersection(self._running[-1:]):
                 self._picked.update(ref.storage for ref in outputs)
             if operator_name(func) in CHOICES:
                 self.usage.routers.update(self._running)
         return result
+
+
+def _storage_of(tensor: Tensor) -> Any:
+    """What its views share with it. A sparse tensor has no storage, and stands for itself."""
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
 def _other_forwards(module: nn.Module) -> list[Callable[..., Any]]:

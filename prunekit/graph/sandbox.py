@@ -32,7 +32,7 @@ _DRAWS = {
 }
 _GROUPED = getattr(aten, "_grouped_mm", NotImplemented)  # torch 2.6 has none
 _HOLDERS = (Tensor, list, tuple, dict)
-_BOOKKEEPING = {*vars(nn.Module()), "_flat_weights"}
+BOOKKEEPING = {*vars(nn.Module()), "_flat_weights"}
 
 
 @contextmanager
@@ -77,7 +77,7 @@ def replace_plain_tensors(model: nn.Module, replace: Callable[[str, Tensor], Ten
     """Replace the tensors kept on `self` that are neither parameters nor buffers."""
     for path, module in model.named_modules():
         attributes = vars(module)
-        for name in attributes.keys() - _BOOKKEEPING:
+        for name in attributes.keys() - BOOKKEEPING:
             if isinstance(attributes[name], _HOLDERS) and floats_in(attributes[name]):
                 attributes[name] = map_floats(partial(replace, join(path, name)), attributes[name])
 

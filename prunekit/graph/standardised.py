@@ -33,7 +33,7 @@ def with_standardised(model: nn.Module, layers: dict[str, Layer], example: Examp
     with sandbox(model), Deterministic(model):
         for name, module in custom.items():
             intercept(module, partial(around, name, module))
-        example.run(model, training=False)
+        example.run_all(model, training=False)
     return layers | {name: _loosened(layers[name], count, modules[name]) for name, count in counts.items()}
 
 

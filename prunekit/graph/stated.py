@@ -36,6 +36,12 @@ class Classes(NamedTuple):
         met = compact(self.roots[np.where(is_live(labels), np.abs(labels), FREE)])
         return met.ravel() if met.size == len(met) > 1 else NOTHING
 
+    def is_even(self, roots: np.ndarray) -> bool:
+        """Whether they hold all the units of each of their groups, and equally often."""
+        distinct, counts = np.unique(roots[self.group_of[roots] >= 0], return_counts=True)
+        alike = Counter(zip(self.group_of[distinct], counts, strict=True))
+        return all(units == np.count_nonzero(self.group_of == group) for (group, _), units in alike.items())
+
     def shares(self, roots: np.ndarray) -> dict[int, Fraction]:
         """Two lengths with equal shares stay in proportion, whatever is pruned."""
         return {group: Fraction(n, len(roots)) for group, n in Counter(self.group_of[roots].tolist()).items()}

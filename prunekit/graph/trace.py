@@ -27,6 +27,7 @@ class Ref(NamedTuple):
     strides: tuple[int, ...] = ()
     offset: int = 0
     item_size: int = 0
+    nonzeros: int | None = None  # of a sparse tensor
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Follower:
 
 @dataclass(frozen=True)
 class Boundary:
-    """The first argument or result of a module that has no rule."""
+    """The arguments or results of a module that has no rule."""
 
     module: str
     is_result: bool
@@ -144,7 +145,7 @@ class Step:
     writes: bool = False  # in place
     args: Sequence[Any] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    in_eval: bool = True
+    is_counted: bool = True  # whether it belongs to the pass whose MACs count: the first call, in eval mode
     place: Place | None = None
     role: Role = Role.MAIN
     modules: tuple[str, ...] = ()  # those that are running, outermost first

@@ -1,7 +1,6 @@
-"""What the example did not use, but other code will: attributes and parameters that must shrink all the same."""
+"""Size attributes that the example did not read, but other methods will. They must shrink all the same."""
 
 import re
-from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -23,30 +22,15 @@ _WIDTH = re.compile(
 _NOT_READERS = ("__init__", "extra_repr", "__repr__")
 
 
-def unreached_axes(
+def unreached_sizes(
     model: nn.Module, flow: Flow, used_sizes: Container[str] | None, classes: Classes, members: Members
-) -> tuple[Members, dict[str, list[np.ndarray]]]:
-    """Those that follow the groups without shaping them; and the parameters that could follow one of several."""
+) -> Members:
+    """They follow the groups without shaping them."""
     known = {path for axis in members for path in axis.attributes}
     sizes = {} if used_sizes is None else dict(_named_widths(model, flow.boundaries, classes, used_sizes))
     sizes |= StatedSizes([use for use in flow.sizes if use.is_aside], classes).follows
-    axes = {LayerAxis.of_size(path, len(roots)): roots for path, roots in sizes.items() if path not in known}
-    taken = flow.touched | {flow.canonical.get(span.key, span.key) for axis in members for span in axis.spans}
-    unsure = {}
-    for key, dim, found, is_clear in _untouched_parameters(model, flow.boundaries, classes, members, taken):
-        if is_clear:
-            axes[LayerAxis.of_tensor(key, dim, len(found[0]))] = found[0]
-        else:
-            unsure[key] = found
-    widths = np.bincount(classes.group_of[classes.group_of >= 0])
-    return {axis: roots for axis, roots in axes.items() if _is_even(roots, classes.group_of, widths)}, unsure
-
-
-def _is_even(roots: np.ndarray, group_of: np.ndarray, widths: np.ndarray) -> bool:
-    """Whether it holds all the units of each of its groups, and equally often."""
-    distinct, counts = np.unique(roots[group_of[roots] >= 0], return_counts=True)
-    alike = Counter(zip(group_of[distinct], counts, strict=True))
-    return all(units == widths[group] for (group, _), units in alike.items())
+    sizes = {path: roots for path, roots in sizes.items() if path not in known and classes.is_even(roots)}
+    return {LayerAxis.of_size(path, len(roots)): roots for path, roots in sizes.items()}
 
 
 def _named_widths(
@@ -70,30 +54,6 @@ def _is_depthwise(module: nn.Module, groups: int) -> bool:
     return any(
         getattr(x, "groups", 0) == groups == getattr(x, "in_channels", 0) for x in module.modules() if is_torchs(x)
     )
-
-
-def _untouched_parameters(
-    model: nn.Module,
-    boundaries: Boundaries,
-    classes: Classes,
-    axes: Mapping[LayerAxis, np.ndarray],
-    taken: Container[str],
-) -> Iterator[tuple[str, int, list[np.ndarray], bool]]:
-    """Each with a dimension, the nearest channels of that length, and whether it is clear that it holds them."""
-    ran = {path for path, _ in boundaries}
-    for key, parameter in model.named_parameters():
-        path, dims = key.rpartition(".")[0], [dim for dim, size in enumerate(parameter.shape) if size > 1]
-        if key in taken or not dims or path not in ran:
-            continue
-        inside = {axis: x for axis, x in axes.items() if axis.layer.startswith(path and f"{path}.")}
-        beside = [x for axis, x in inside.items() if axis.is_tensor and axis.layer.rpartition(".")[0] == path]
-        for dim in reversed(dims):
-            length = parameter.shape[dim]
-            near = _widths([boundaries.get((path, side)) for side in (False, True)], classes, length)
-            near = near or [x for x in beside if len(x) == length]
-            if found := near or [x for x in inside.values() if len(x) == length and (classes.group_of[x] >= 0).any()]:
-                yield key, dim, found, _agree(found) and dim == dims[-1] and bool(near or len(dims) == 1)
-                break
 
 
 def _widths(operands: Sequence[Operand | None], classes: Classes, length: int) -> list[np.ndarray]:

@@ -1,21 +1,25 @@
-"""Plans for a model whose code reads a width. Each is proven at its own widths before it is applied."""
+"""Plans that are proven at their own widths, for a model whose code reads a width or whose forward pass has changed."""
 
 from dataclasses import replace
 
 from ..errors import PruneError, warn
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Plan
-from ..verification.recheck import Fault, Recheck
+from ..verification.recheck import Recheck
 from .rounds import Ranking, plan_round
 from .submodel import SubModel
 
-_REMEDY = "Its code seems to branch on a width: decide that in `__init__`, or keep the group wider with min_channels."
+_NEW_PRUNER = "make a new Pruner for the model as it is now"
+_REMEDY = (
+    "Its code seems to branch on a width: decide that in `__init__`, or keep the group wider with min_channels. "
+    f"If a flag or a hook has changed the forward pass instead, {_NEW_PRUNER}."
+)
 
 
 def proven_round(submodel: SubModel, ranking: Ranking, number: int, ranks: Ranks, recheck: Recheck | None) -> Plan:
     """A group whose new width fails stays wider in this round, and the others make up for it."""
     plan, held = plan_round(submodel, ranking, number, ranks), dict[int, str]()
-    while fault := _fault(submodel, plan, ranks, recheck):
+    while fault := _width_fault(submodel, plan, ranks, recheck):
         group, why = fault
         planned, present = submodel.widths(submodel.mask_after(plan))[group], submodel.widths()[group]
         floor = (planned + present + 1) // 2 if group in held else planned + 1
@@ -30,15 +34,24 @@ def proven_round(submodel: SubModel, ranking: Ranking, number: int, ranks: Ranks
 
 
 def require_proven(submodel: SubModel, plan: Plan, ranks: Ranks, recheck: Recheck | None) -> None:
-    if fault := _fault(submodel, plan, ranks, recheck):
+    if fault := _width_fault(submodel, plan, ranks, recheck):
         raise PruneError(f"This cut would change what the model computes: {fault[1]}. {_REMEDY}")
 
 
-def _fault(submodel: SubModel, plan: Plan, ranks: Ranks, recheck: Recheck | None) -> Fault | None:
-    if recheck is None or not recheck.each_cut:
+def _width_fault(submodel: SubModel, plan: Plan, ranks: Ranks, recheck: Recheck | None) -> tuple[int, str] | None:
+    """A group that fails at its new width, and how. A fault that no other width would mend is raised."""
+    if recheck is None or not plan.removed or not ranks.first(recheck.is_due()):
         return None
     after = submodel.mask_after(plan)
     if not (fault := ranks.first(recheck.fault(submodel.graph, submodel.mask, after))):
         return None
     group, what = fault
-    return group, f"with {submodel.widths(after)[group]} units in `{submodel.name(group)}`, {what}"
+    if group is None:
+        raise PruneError(f"This cut cannot be proven, so nothing was cut: {what}. To go on, {_NEW_PRUNER}.")
+    what = f"with {submodel.widths(after)[group]} units in `{submodel.name(group)}`, {what}"
+    if not recheck.each_cut:
+        raise PruneError(
+            f"A flag or a hook has changed the forward pass since this pruner was made, and its groups no longer hold: "
+            f"{what}. Undo that change, or {_NEW_PRUNER}."
+        )
+    return group, what

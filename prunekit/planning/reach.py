@@ -1,7 +1,9 @@
 """Refuse a target that cannot be reached, and say what holds it up."""
 
 from ..costs.cost import MeasuredCost, RunningCost
+from ..costs.counts import Macs
 from ..errors import PruneError, some, warn
+from ..graph.formulas import unknown_work
 from ..graph.graph import RETURNED, UNREAD, Graph
 from .submodel import SubModel
 
@@ -13,6 +15,9 @@ def require_reachable(submodel: SubModel) -> None:
             "To resume a run, load the pruner's state first. Otherwise leave it out, and use pk.save_pretrained."
         )
     keep, cost, widths = submodel.settings.keep, submodel.cost, submodel.least_widths()
+    if isinstance(keep, Macs) and submodel.graph.uncounted:
+        cause = unknown_work(submodel.graph.uncounted)
+        raise PruneError(f"keep={keep} cannot be measured: {cause}. Or pass pk.Params or pk.Latency as `keep`.")
     dense = submodel.dense[submodel.settings.measure]
     least = submodel.least_measured if isinstance(cost, MeasuredCost) else cost.at(widths)
     if (dense and least <= keep.budget(dense)) if keep else widths != submodel.dense_widths:

@@ -27,7 +27,7 @@ LEAST_BATCH = 4  # for batch statistics
 def ablation_errors(
     model: nn.Module, graph: Graph, samples: Sequence[Sample], blocks: Iterable[int]
 ) -> dict[int, float]:
-    """How far the last feature map and the logits move. A block that changes nothing is left out."""
+    """How far the last feature map and the outputs move. A block that changes nothing is left out."""
     errors = dict.fromkeys(blocks, 0.0)
     with sandbox(model, fused=True), full_precision(model):
         samples = _few(model.eval(), samples)
@@ -49,7 +49,7 @@ def ablation_errors(
             whole = view(sample, None)
             for block in errors:
                 outer, inner = distances(view(sample, block), whole, features, {}, sample.masks)
-                errors[block] += sample.size * float(outer + inner if whole.are_logits else inner or outer)
+                errors[block] += sample.size * float(outer + inner if whole.has_logits else inner or outer)
     return {block: error for block, error in errors.items() if 0 < error < math.inf}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..calibration.samples import Sample
 from ..utils import map_tensors, tensors_in, widened
 from .matching import View
+from .outputs import is_unmasked, outputs_of
 
 LEAST_SIDE, PIECES = 16, 4
 MOST_CHANGE = 0.3  # in the dense model's output, as a share of its variance over the examples
@@ -42,13 +43,18 @@ def harmless_augmentations(dense: nn.Module, sample: Sample) -> list[Augmentatio
     if len(images) != 1 or not _are_images(images[0]) or len(images[0]) < 2:
         return []
 
-    def answer(change: Augmentation) -> Tensor:
+    def answers(change: Augmentation) -> list[Tensor]:
         changed = _changed(sample, lambda x: change(x, torch.Generator().manual_seed(0)))
-        return widened(View.of(changed.run(dense), {}).outputs[0])
+        return [torch.where(is_unmasked(x), widened(x), 0) for x, _ in outputs_of(changed.run(dense)) if x.numel()]
 
-    usual = answer(lambda x, _: x)
-    limit = MOST_CHANGE * usual.var(0).mean()
-    found: list[Augmentation] = [change for change in (_mirror, _shift) if F.mse_loss(answer(change), usual) < limit]
+    def is_harmless(change: Augmentation) -> bool:
+        changed = answers(change)
+        if not usual or [x.shape for x in changed] != [x.shape for x in usual]:
+            return False
+        return all(F.mse_loss(a, b) < MOST_CHANGE * b.var(0).mean() for a, b in zip(changed, usual, strict=True))
+
+    usual = answers(lambda x, _: x)
+    found: list[Augmentation] = [change for change in (_mirror, _shift) if is_harmless(change)]
     return [*found, _splice] if _shift in found else found
 
 
@@ -68,9 +74,10 @@ def augmented(sample: Sample, changes: Sequence[Augmentation], generator: torch.
 def is_running_text(sample: Sample, view: View) -> bool:
     """Rows of tokens with no padding, for a model that predicts at each. Pieces of such rows make new ones."""
     tensors = list(tensors_in(sample.arguments))
-    if sample.masks or not tensors or not view.are_logits or view.outputs[0].dim() != 3:
+    logits = next((x for x, is_logits in view.outputs if is_logits), None)
+    if sample.masks or not tensors or logits is None or logits.dim() != 3:
         return False
-    return all(x.shape == view.outputs[0].shape[:2] and not x.is_floating_point() for x in tensors)
+    return all(x.shape == logits.shape[:2] and not x.is_floating_point() for x in tensors)
 
 
 def recombined(samples: Sequence[Sample], generator: torch.Generator) -> Sample:

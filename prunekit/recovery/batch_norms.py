@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..calibration.samples import Sample
 from ..graph.sandbox import intercept, sandbox
 from ..layers.removed import running_modules
-from ..utils import floats_in, join, stored_tensors, widened
+from ..utils import floats_in, get_attribute, join, stored_tensors, widened
 
 Moments = Mapping[str, tuple[Tensor, Tensor]]  # the mean and variance of each norm's input, by its path
 
@@ -42,7 +42,7 @@ def input_moments(model: nn.Module, norms: Sequence[str], samples: Sequence[Samp
 
     def note(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         x = widened(floats_in((args, kwargs))[0])
-        if x.numel():
+        if x.numel() and x.shape[1] == get_attribute(model, name).num_features:  # a subclass may take channels last
             seen[name].append((x[:, 0].numel(), *torch.batch_norm_update_stats(x, None, None, 0)))
         return forward(*args, **kwargs)
 

@@ -145,6 +145,8 @@ def _centres_and_cosines(logits: Tensor, members: Tensor, counts: Tensor, kept: 
 
 
 def divergence(student: Tensor, teacher: Tensor, dim: int) -> Tensor:
+    is_masked = teacher.isneginf().all(dim, keepdim=True)  # a row with no class left has no distribution
+    student, teacher = student.masked_fill(is_masked, 0), teacher.masked_fill(is_masked, 0)
     target = teacher.softmax(dim)
     # A class that both mask with -inf has no probability, and must add zero, not NaN.
     terms = torch.where(target > 0, target * (teacher.log_softmax(dim) - student.log_softmax(dim)), 0)

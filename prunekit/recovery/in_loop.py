@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import nn
@@ -11,8 +12,10 @@ from ..errors import warn
 from ..graph.graph import Graph
 from ..graph.sandbox import kept_random_state
 from ..runtime.wrappers import Wrappers
+from ..surgery.apply import set_values
+from ..surgery.journal import Journal, undo_all
 from ..surgery.plan import Plan
-from ..utils import full_precision, join, stored_tensors
+from ..utils import frozen_parameters, full_precision, join, stored_tensors
 from .batch_norms import adopt_moments
 from .reconstruction import evaluating, host_copy, prepare
 
@@ -25,23 +28,34 @@ def reconstructing(
     samples: Sequence[Sample],
     plan: Plan,
     fits_frozen: bool,
-) -> Iterator[None]:
-    """Apply the plan inside. The model from before the cut is the target, and its copy lasts only this long."""
+) -> Iterator[Journal]:
+    """Apply the plan inside, and write to the journal, which takes the cut back if the reconstruction fails.
+
+    The model from before the cut is the target, and its copy lasts only this long.
+    """
     model = wrappers.model
     if not samples:
         warn(
             "No inputs of the model were seen outside torch.no_grad(), so the layers after the removed blocks are not "
             "refitted. Fine-tune it."
         )
-    named = model.named_parameters(remove_duplicate=False)
-    frozen = {key for key, parameter in named if not parameter.requires_grad and not fits_frozen}
+    frozen = () if fits_frozen else frozen_parameters(model)
     with _quietly(model):
         reconstruction = prepare(model, graph, samples, frozen) if samples else None
-    yield
-    before = host_copy(model) if followers else {}
-    with _quietly(model):
-        if reconstruction:
-            reconstruction.run(plan, steps=0, warns=False)
+    journal = Journal(wrappers)
+    if reconstruction:
+        journal.on_undo(partial(set_values, model, stored_tensors(reconstruction.dense)))
+    try:
+        yield journal
+        before = host_copy(model) if followers else {}
+        with _quietly(model):
+            if reconstruction:
+                reconstruction.run(plan, steps=0, warns=False)
+    except Exception:
+        undo_all(wrappers, journal)
+        raise
+    finally:
+        journal.forget()
     tensors = stored_tensors(model)
     wrappers.ranks.broadcast(tensors.values())
     with torch.no_grad():

@@ -4,16 +4,18 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..calibration.samples import Sample, can_split, split
-from ..errors import PruneWarning, brief, warn
+from ..errors import warn
 from ..graph.graph import Graph
+from ..runtime.devices import explaining
 from ..runtime.wrappers import Wrappers
 from ..surgery.apply import set_values, trial
 from ..surgery.plan import Plan
@@ -24,6 +26,7 @@ from .distillation import Teacher
 from .features import capturing, find_features, kept_after
 from .fit import fit_in_order
 from .matching import View, distances
+from .outputs import SCALE_PASSES, find_columns, outputs_of
 from .refine import refine
 
 _log = logging.getLogger("prunekit")
@@ -37,23 +40,24 @@ BUDGET, AUGMENTED_BUDGET = (300, 2e12), (900, 1.2e12)
 WITHOUT_BLOCKS = 3  # times those MACs once blocks have gone, since the others then have more to learn
 MOMENT_SAMPLES, ROUNDING = 16, 1e-3  # the latter is a relative squared error, and allows for half precision
 CACHED_BYTES = 1 << 30  # of the dense model's results
+_ONLY_CUT = "To cut without reconstructing, pass repair=False"
 
 
 class Reconstruction:
     """Make it while the model is dense and in eval mode. It holds a copy of that model.
 
-    The fit and the alignment of norms leave the tensors named in `frozen` alone.
+    The tensors named in `frozen` keep their values.
     """
 
     def __init__(self, model: nn.Module, graph: Graph, samples: Sequence[Sample], frozen: Collection[str] = ()) -> None:
         self.model, self.dense = model, Teacher(model).model
         with torch.no_grad():
-            samples = self._finite(samples)
             samples = split(samples) if can_split(self.dense, samples[0]) else samples
+            self.columns = find_columns(outputs_of(sample.run(self.dense)) for sample in samples[:SCALE_PASSES])
         self.unseen = samples[::HELD_OUT]
         self.seen = [sample for n, sample in enumerate(samples) if n % HELD_OUT]
         # The two models may send other rows to an expert, so its results cannot be compared.
-        self.frozen = {*frozen, *(key for key in stored_tensors(model) if graph.is_routed(key))}
+        self.frozen, self.unfitted = frozen, {*frozen, *(key for key in stored_tensors(model) if graph.is_routed(key))}
         self.features = find_features(model, graph, samples[0].run)
         self.kept: dict[str, list[int]] = {}
         self.steps = 0  # of refinement
@@ -78,50 +82,39 @@ class Reconstruction:
             return warn(f"The batches hold too few examples to test a fit on, so the model is only cut. {remedy}.")
         stages: dict[str, Callable[[], None]] = {
             "repair": lambda: None,
-            "fit": partial(fit_in_order, self.model, self.dense, plan, self.seen, self.unseen, warns, self.frozen),
+            "fit": partial(fit_in_order, self.model, self.dense, plan, self.seen, self.unseen, warns, self.unfitted),
             "refinement": partial(self._refine, steps, WITHOUT_BLOCKS if plan.skips else 1),
         }
         for name, stage in stages.items():
             try:
-                stage()
-                error, bar = self._error(self.model, targets), plain if name == "fit" else least
+                with explaining(f"The reconstruction's {name}", _ONLY_CUT):
+                    stage()
+                    error, bar = self._error(self.model, targets), plain if name == "fit" else least
                 _log.info("held-out error after %s: %.4g, against %.4g", name, error, bar)
                 least, best = (error, host_copy(self.model)) if error <= bar else (least, best)
-            except PruneWarning:  # the user has made warnings errors
-                raise
-            except Exception as failure:
-                warn(f"The model is pruned, but its {name} failed and was undone ({brief(failure)}). Fine-tune it.")
             finally:
                 set_values(self.model, best)
 
     @torch.no_grad()
     def align_norms(self) -> list[str]:
         """Make train mode compute what eval mode does. Returns the BatchNorms that changed."""
-        if not (norms := adjustable_norms(self.model, self.frozen)):
+        if not (norms := adjustable_norms(self.model, self.unfitted)):
             return []
         before, target = host_copy(self.model), self._view(self.model, self.unseen[0])
-        with suppress(Exception):  # a subclass may normalise in a way of its own
-            moments = input_moments(self.model, norms, [*self.unseen, *self.seen][:MOMENT_SAMPLES])
-            adopt_moments(self.model, moments)
-            if sum(distances(self._view(self.model, self.unseen[0]), target, self.features, {}, ())) < ROUNDING:
-                return list(moments)
+        moments = input_moments(self.model, norms, [*self.unseen, *self.seen][:MOMENT_SAMPLES])
+        adopt_moments(self.model, moments)
+        if sum(self._distances(self.model, self.unseen[0], target, {})) < ROUNDING:
+            return list(moments)
+        # A subclass normalises in a way of its own.
         set_values(self.model, before)
         return []
 
-    def _finite(self, samples: Sequence[Sample]) -> Sequence[Sample]:
-        """An infinite input may be a mask, so the dense model's result decides."""
-
-        def is_sound(sample: Sample) -> bool:
-            suspect = not all(x.isfinite().all() for x in tensors_in(sample.arguments))
-            return not suspect or not any(x.isnan().any() for x in tensors_in(sample.run(self.dense)))
-
-        if 0 < len(sound := list(filter(is_sound, samples))) < len(samples):
-            lost = len(samples) - len(sound)
-            warn(f"{lost} of {len(samples)} batches hold NaN or infinity, and are not fitted to. Check the data.")
-        return sound or samples
-
     def _refine(self, steps: int | None, effort: int) -> None:
-        if steps == 0:
+        # A few examples reach a few rows of an embedding, and would fit those to themselves.
+        fixed = {m.weight for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+        fixed |= {tensor for key, tensor in stored_tensors(self.model).items() if key in self.frozen}
+        parameters = [p for p in self.model.parameters() if p.is_floating_point() and p.numel() and p not in fixed]
+        if steps == 0 or not parameters:
             return
         changes = harmless_augmentations(self.dense, self.seen[0])
         most, macs = AUGMENTED_BUDGET if changes else BUDGET
@@ -138,21 +131,24 @@ class Reconstruction:
         steps = self.steps = steps or most
         # A transformer needs many steps to recover from the noise of a high rate.
         rate_scale = 1 if changes else min(steps / most, 1) ** 0.5
-        refine(self.model, partial(self._loss, cached=not changes and not is_text), samples, steps, rate_scale)
+        refine(parameters, partial(self._loss, cached=not changes and not is_text), samples, steps, rate_scale)
 
     def _rows(self, view: View) -> int:
         """How many examples or positions it holds."""
         rows = [x.numel() // x.shape[f.dim] for f in self.features if (x := view.features.get(f.module)) is not None]
-        return max(rows + [x.shape[:-1].numel() for x in view.outputs], default=0)
+        return max(rows + [x.shape[:-1].numel() for x, _ in view.outputs], default=0)
 
     def _view(self, model: nn.Module, sample: Sample) -> View:
         with capturing(model, self.features) as features:
             return View.of(sample.run(model), features)
 
+    def _distances(self, model: nn.Module, sample: Sample, target: View, kept: dict[str, list[int]]) -> tuple[Any, Any]:
+        return distances(self._view(model, sample), target, self.features, kept, sample.masks, self.columns)
+
     def _error(self, model: nn.Module, targets: list[View]) -> float:
         """Features count only where the outputs cannot be compared."""
         pairs = zip(self.unseen, targets, strict=True)
-        errors = [distances(self._view(model, x), target, self.features, self.kept, x.masks) for x, target in pairs]
+        errors = [self._distances(model, sample, target, self.kept) for sample, target in pairs]
         total = float(sum(outer or inner for outer, inner in errors))
         return math.inf if math.isnan(total) else total
 
@@ -161,8 +157,8 @@ class Reconstruction:
             target = self._targets.get(id(sample)) or self._view(self.dense, sample)
         if cached and (len(self._targets) + 1) * sum(x.nbytes for x in tensors_in(target)) <= CACHED_BYTES:
             self._targets[id(sample)] = target
-        outer, inner = distances(self._view(self.model, sample), target, self.features, self.kept, sample.masks)
-        return as_scalar((LOGITS_WEIGHT if target.are_logits else OUTPUT_WEIGHT) * outer + inner)
+        outer, inner = self._distances(self.model, sample, target, self.kept)
+        return as_scalar((LOGITS_WEIGHT if target.has_logits else OUTPUT_WEIGHT) * outer + inner)
 
 
 def host_copy(model: nn.Module) -> dict[str, Tensor]:
@@ -172,11 +168,12 @@ def host_copy(model: nn.Module) -> dict[str, Tensor]:
 def prepare(
     model: nn.Module, graph: Graph, samples: Sequence[Sample], frozen: Collection[str] = ()
 ) -> Reconstruction | None:
-    try:
-        return Reconstruction(Wrappers(model).model, graph, samples, frozen)
-    except Exception as error:  # such as a model that is sharded, or holds something that cannot be copied
-        warn(f"Reconstruction cannot use a copy of this model ({brief(error)}), so each layer is repaired by itself.")
+    """None for a sharded model, which cannot be copied."""
+    if (wrappers := Wrappers(model)).sharded:
+        warn("A sharded model is not reconstructed, so each layer is repaired by itself. Prune before fully_shard.")
         return None
+    with explaining("Making the dense copy that reconstruction learns from", _ONLY_CUT):
+        return Reconstruction(wrappers.model, graph, samples, frozen)
 
 
 @contextmanager

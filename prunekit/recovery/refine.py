@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from ..calibration.samples import Sample
@@ -17,11 +17,8 @@ PEAK = 4  # the peak rate over the largest at which a first step does not double
 Loss = Callable[[Sample], Tensor]
 
 
-def refine(model: nn.Module, loss: Loss, samples: Iterator[Sample], steps: int, rate_scale: float) -> None:
+def refine(parameters: Sequence[Tensor], loss: Loss, samples: Iterator[Sample], steps: int, rate_scale: float) -> None:
     """Each tensor's rate is a share of its root mean square, so no layer needs a rate of its own."""
-    # A few examples reach a few rows of an embedding, and would fit those to themselves.
-    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
-    parameters = [p for p in model.parameters() if p.is_floating_point() and p.numel() and p not in tables]
     masters = [widened(p.detach()) for p in parameters]  # the parameters themselves, unless they are in half precision
     sizes = [master.square().mean().sqrt().item() for master in masters]
 

@@ -17,16 +17,29 @@ class OutOfMemory(PruneError, torch.OutOfMemoryError):
     """It says nothing about the model, so it must never become a lock."""
 
 
-def raise_if_out_of_memory(error: BaseException) -> None:
+def raise_if_out_of_memory(
+    error: BaseException,
+    work: str = "The analysis",
+    remedy: str = "Pass a smaller example, free some memory, or make the pruner while the model is on the CPU",
+) -> None:
     """For a handler that would take any other failure for a property of the model."""
     if isinstance(error, OutOfMemory):
         raise error
     says_so = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _SIGNS)
     if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
-        raise OutOfMemory(
-            f"The analysis ran out of memory ({brief(error)}). Pass a smaller example, free some memory, or make the "
-            "pruner while the model is on the CPU."
-        ) from error
+        raise OutOfMemory(f"{work} ran out of memory ({brief(error)}). {remedy}.") from error
+
+
+@contextmanager
+def explaining(work: str, remedy: str) -> Iterator[None]:
+    """Raise any error again as a PruneError that says which work failed, and what to do about it."""
+    try:
+        yield
+    except (PruneError, Warning):  # the user may have made warnings errors
+        raise
+    except Exception as error:
+        raise_if_out_of_memory(error, work, f"Free some memory, or pass smaller batches. {remedy}")
+        raise PruneError(f"{work} failed ({brief(error)}). {remedy}.") from error
 
 
 @contextmanager

@@ -2,7 +2,9 @@
 
 from .extras import import_submodules, progress, require
 from .modules import (
+    enclosing_paths,
     find_attribute,
+    frozen_parameters,
     full_precision,
     get_attribute,
     is_a,

@@ -24,6 +24,12 @@ def join(*paths: str) -> str:
     return ".".join(path for path in paths if path)
 
 
+def enclosing_paths(path: str) -> list[str]:
+    """From the model's own, which is empty, down to this one."""
+    steps = path.split(".") if path else []
+    return [".".join(steps[:end]) for end in range(len(steps) + 1)]
+
+
 def plain_name(path: str) -> str:
     """A module's or tensor's path without the steps that compile and checkpoint wrappers add."""
     return ".".join(step for step in path.split(".") if step not in ("_orig_mod", "_checkpoint_wrapped_module"))
@@ -47,6 +53,11 @@ def plain_slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers by key. A tied tensor is listed under each of its keys."""
     return {key: table[name] for key, table, name in slots(model)}
+
+
+def frozen_parameters(model: nn.Module) -> set[str]:
+    """Their keys."""
+    return {key for key, parameter in model.named_parameters(remove_duplicate=False) if not parameter.requires_grad}
 
 
 @torch.inference_mode(False)

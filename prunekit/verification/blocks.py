@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -30,7 +31,7 @@ def prove_blocks(model: nn.Module, example: Example, graph: Graph, modes: Sequen
     pending, locks = list(by_depth.values()), {}
     while pending:
         numbers = pending.pop()
-        fault = next(filter(None, (_fault(model, example, graph, numbers, training) for training in modes)), None)
+        fault = removal_fault(model, example, graph, graph.whole(), numbers, modes)
         if fault and len(numbers) > 1:
             pending += [numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]]
         elif fault:
@@ -67,19 +68,25 @@ def _perturbed(x: Tensor) -> Tensor:
     return torch.cat([x[:, :1], x[:, 1:].flip(1)], 1) if x.dim() > 1 else x
 
 
-def _fault(model: nn.Module, example: Example, graph: Graph, numbers: list[int], training: bool) -> str | None:
-    mask = graph.whole()
+def removal_fault(
+    model: nn.Module, example: Example, graph: Graph, present: np.ndarray, numbers: list[int], modes: Sequence[bool]
+) -> str | None:
+    """What goes wrong without these blocks, if anything. `present` is the mask of the units that the model has."""
+    mask = present.copy()
     mask[[graph.groups[number].start for number in numbers]] = False
-    try:
-        want = _without(model, example, graph, numbers, training)
-        with trial(plan_between(graph, graph.whole(), graph.closed(mask)), model):
-            got = _outputs(model, example, training)
-    except Exception as error:
-        raise_if_out_of_memory(error)
-        return f"the model fails with {brief(error)}"
-    if [x.shape for x in got] != [x.shape for x in want]:
-        return f"the model lacks an output in {'train' if training else 'eval'} mode"
-    return None if all(map(_close, got, want)) else "the model differs from one in which the branch gives zeros"
+    for training in modes:
+        try:
+            want = _without(model, example, graph, numbers, training)
+            with trial(plan_between(graph, present, graph.closed(mask)), model):
+                got = _outputs(model, example, training)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return f"the model fails with {brief(error)}"
+        if [x.shape for x in got] != [x.shape for x in want]:
+            return f"the model lacks an output in {'train' if training else 'eval'} mode"
+        if not all(map(_close, got, want)):
+            return "the model differs from one in which the branch gives zeros"
+    return None
 
 
 def _without(model: nn.Module, example: Example, graph: Graph, numbers: Iterable[int], *how: Any) -> list[Tensor]:
@@ -92,7 +99,7 @@ def _without(model: nn.Module, example: Example, graph: Graph, numbers: Iterable
 
 def _outputs(model: nn.Module, example: Example, *how: Any) -> list[Tensor]:
     with Deterministic(model):
-        return [x for x in tensors_in(example.run(model, *how)) if x.numel()]
+        return [x for x in tensors_in(example.run_all(model, *how)) if x.numel()]
 
 
 def zeroed(position: int, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:

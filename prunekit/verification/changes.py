@@ -3,7 +3,7 @@
 import numpy as np
 from torch import nn
 
-from ..errors import PruneError, some, warn
+from ..errors import PruneError, some
 from ..graph.graph import Graph
 from ..rules import layers_of
 from .recheck import Recheck
@@ -23,16 +23,16 @@ def require_same_groups(
     model: nn.Module, paths: list[str], graph: Graph, mask: np.ndarray, after: np.ndarray, recheck: Recheck, params: int
 ) -> None:
     """The cut from `mask` to `after` must pass the proof again. `params` is the count that the graph gives."""
-    names = some((f"`{path}`" for path in paths), 3)
-    if fault := _other_tensors(model, graph.at(mask), paths) or recheck.any_fault(graph, mask, after):
+    fault = _other_tensors(model, graph.at(mask), paths)
+    if not fault and (found := recheck.fault(graph, mask, after)):
+        cut = "" if found.group is None else f"with fewer channels in `{graph.groups[found.group].name}`, "
+        fault = cut + found.what
+    if not fault and params != (now := sum(parameter.numel() for parameter in model.parameters())):
+        fault = f"it has {now:,} parameters, where the pruner counts {params:,}"
+    if fault:
         raise PruneError(
-            f"The model has changed at {names} since this pruner was made, and its groups no longer hold: {fault}. "
-            "Make a new Pruner."
-        )
-    if params != sum(parameter.numel() for parameter in model.parameters()):
-        warn(
-            f"The model has changed at {names} since this pruner was made. Its groups still hold, but its target and "
-            "its events count the model as it was. Make a new Pruner to count the new layers."
+            f"The model has changed at {some((f'`{path}`' for path in paths), 3)} since this pruner was made, and its "
+            f"analysis no longer holds: {fault}. Make a new Pruner."
         )
 
 

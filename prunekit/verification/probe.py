@@ -101,7 +101,7 @@ class Probe:
             for name, layer in self._blocks.items():
                 intercept(self._modules[name], partial(self._around, layer))
             with deterministic, constant_statistics(self.graph):
-                return list(tensors_in(self.example.run(self.model, self.training, self._prepare_input)))
+                return list(tensors_in(self.example.run_all(self.model, self.training, self._prepare_input)))
 
     def _prepare_input(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():

@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from ..errors import PruneError, brief, some, warn
+from ..errors import PruneError, brief, some
 from ..graph.analysis import trace_model
 from ..graph.example import Example
 from ..graph.graph import ChannelGroup, Graph, terms_from_lists
-from ..graph.recording import Usage
 from ..rules import is_built_in, rule_for
 from ..runtime.devices import raise_if_out_of_memory
 from ..runtime.ranks import Ranks
@@ -26,14 +25,13 @@ def analyse(
 ) -> tuple[Graph, Recheck]:
     """The graph, and what proves a real cut again."""
     graph, small, usage = trace_model(model, example, watched, blocks)
-    modes = [False] if usage.training_error else [False, True]
+    modes = [False, True] if any(usage.trains) else [False]
     proven = prove(model, small, graph, modes)
     if misfits := _misfits(model, graph, proven):
         graph, small, usage = trace_model(model, example, watched, blocks, misfits)
         proven = prove(model, small, graph, modes)
     graph = prove_blocks(model, small, proven, modes)
     graph = raise_floors(model, example, graph)
-    _warn_of_idle_layers(graph, usage)
     if not ranks.agree([(group.name, group.width, bool(group.locked), group.least) for group in graph.groups]):
         raise PruneError("The ranks found different groups. Give each the same model, and an example that runs alike.")
     # Ranks may hold examples of different sizes, and so count different MACs.
@@ -48,32 +46,6 @@ def _misfits(model: nn.Module, traced: Graph, proven: Graph) -> set[str]:
     failed = (new for old, new in zip(traced.groups, proven.groups, strict=True) if new.locked and not old.locked)
     names = {axis.layer for group in failed for axis in group.axes if axis.spec.sealed}
     return {name for name in names if is_built_in(rule_for(get_attribute(model, name).__class__))}
-
-
-def _warn_of_idle_layers(graph: Graph, usage: Usage) -> None:
-    """A layer that never ran is never resized, so it would fail if another input led pruned channels to it."""
-    ran = tuple(f"{name}." if name else "" for name in usage.calls if graph.layers[name].opaque)
-    followed = {axis.layer for axis in graph.unreached} | {key.rpartition(".")[0] for key in graph.exposed}
-    idle = [
-        name
-        for name, layer in graph.layers.items()
-        if name not in usage.calls
-        and name not in followed
-        and not name.startswith(ran)
-        and any(axis.spec.inputs for axis in layer.axes)
-    ]
-    unsure = [key for key, own in (graph.unsure or {}).items() if not all(graph.groups[n].locked for n in own)]
-    if unsure:
-        warn(
-            f"These parameters were not used on the example, and will keep their sizes: {some(unsure)}. "
-            "If other inputs reach them, pass an example or a `forward` that does."
-        )
-    if idle and not all(group.locked for group in graph.groups):
-        mode = usage.training_error and f"Train mode fails ({usage.training_error}), so only eval mode was analysed. "
-        warn(
-            f"{mode or ''}These layers did not run on the example, and will keep their sizes: {some(idle)}. "
-            "If other inputs reach them, pass an example or a `forward` that does."
-        )
 
 
 # Bisection may run this many layers in all, so that analysis ends however many groups fail.

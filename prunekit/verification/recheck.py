@@ -1,86 +1,113 @@
-"""Prove a real cut at its own widths.
+"""Prove a real cut at its own widths, where the proof at construction does not cover it.
 
-The proof at construction tries a few widths. Code that reads one, as in `y + x if y.shape == x.shape else y`, may take
-another path at any of the rest.
+That proof tries a few widths, on the path that the forward pass took then. Code that reads a width, as in
+`y + x if y.shape == x.shape else y`, may take another path at any other width. So may a model whose flags or hooks
+have changed since.
 """
 
+import copy
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch import nn
 
-from ..errors import brief, warn
+from ..errors import brief
 from ..graph.example import Example
 from ..graph.graph import Graph
 from ..graph.snapshots import guarded
 from ..runtime.devices import raise_if_out_of_memory
-from ..utils import map_tensors
+from ..utils import find_attribute
+from .blocks import removal_fault
+from .fingerprint import carried_state, fingerprint
 from .probe import Probe, precise_probe
 
-Fault = tuple[int, str]  # a group, and what goes wrong at its new width
+_T = TypeVar("_T")
 
 
-class _Unchecked(Exception):
-    pass
+class Fault(NamedTuple):
+    group: int | None  # whose new width is to blame, if another width could do
+    what: str
 
 
 class Recheck:
     """It keeps a copy of the small batch that the model was proven on."""
 
-    each_cut = True  # otherwise it serves only once the model's layers have changed
+    each_cut = True  # whether the model's code reads a width
+    _fingerprint: str | None = None  # of the path that was proven
+    _carried: Sequence[str] = ()  # state from the user's last batch, which need not fit the example
 
     def __init__(self, model: nn.Module, example: Example, modes: Sequence[bool], each_cut: bool) -> None:
         self._model, self._modes, self._device, self.each_cut = model, modes, _device(model), each_cut
-        self._example: Example | None = replace(example, value=example.copied())
+        self._example: Example | None = example.mapped(lambda x: x.detach().clone())
+        self._carried = carried_state(model, example)
+        self._fingerprint = None if each_cut else fingerprint(model, example, modes)
+        self.each_cut = self._fingerprint is None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A `forward` function may not pickle, and the user's data is stored only where every cut needs it."""
-        is_kept = self.each_cut and self._example and not self._example.forward
-        return vars(self) | ({} if is_kept else {"_example": None})
+        """A `forward` function may not pickle."""
+        return vars(self) | ({"_example": None} if self._example and self._example.forward else {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Recheck":
+        twin = memo[id(self)] = object.__new__(Recheck)
+        vars(twin).update(vars(self) | {"_model": copy.deepcopy(self._model, memo)})
+        return twin
+
+    def is_due(self) -> bool:
+        """Whether the next cut needs a proof of its own."""
+        if self._fingerprint is None:
+            return self.each_cut
+        if self._example is None:
+            return True
+        return self._fingerprint != self._as_proven(partial(fingerprint, self._model, self._moved(), self._modes))
 
     def fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
-        """`before` and `after` are masks of the units. What goes with a block is left out."""
+        """`before` and `after` are masks of the units. A proof that cannot run is a fault too."""
+        if self._example is None:
+            return Fault(None, "a pickle of a pruner lacks its `forward` or its example")
         try:
-            return self._fault(graph, before, after)
-        except _Unchecked as error:
-            warn(
-                f"The model's code reads a width, and this cut could not be proven at its new widths: {error}. "
-                "Make sure that no branch depends on a width, or make a new Pruner for the model as it is now."
+            return self._as_proven(
+                lambda: self._channel_fault(graph, before, after) or self._block_fault(graph, before, after)
             )
-        return None
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return Fault(None, f"the model fails on the example with {brief(error)}")
 
-    def any_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> str | None:
-        """For a model that has changed, where a proof that cannot run is a fault too."""
-        try:
-            fault = self._fault(graph, before, after)
-        except _Unchecked as error:
-            return str(error)
-        return fault and f"with fewer channels in `{graph.groups[fault[0]].name}`, {fault[1]}"
+    def _as_proven(self, work: Callable[[], _T]) -> _T:
+        """Do it without the state that the model has carried over since it was proven."""
 
-    def _fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
+        def run() -> _T:
+            with ExitStack() as stack:
+                for owner, _, name in (path.rpartition(".") for path in self._carried):
+                    if (module := find_attribute(self._model, owner)) is not None:
+                        stack.callback(setattr, module, name, getattr(module, name, None))
+                        setattr(module, name, None)
+                return work()
+
+        return guarded(self._model, run)
+
+    def _channel_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
+        """What goes with a block is left out."""
         going = before & ~after & np.append(graph.widths(after), 0)[graph.group_of].astype(bool)
         if not going.any():
             return None
         graph = graph.at(before)
         graph = replace(graph, units={axis: graph.present(axis, before) for axis in graph.units})
         probes = (precise_probe(self._model, self._moved(), graph, training) for training in self._modes)
-        try:
-            return guarded(self._model, lambda: next(filter(None, (_first_fault(x, going) for x in probes)), None))
-        except _Unchecked:
-            raise
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            raise _Unchecked(f"it fails on the example with {brief(error)}") from error
+        return next(filter(None, (_first_fault(probe, going) for probe in probes)), None)
+
+    def _block_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
+        going = sorted(set(graph.absent_blocks(after)) - set(graph.absent_blocks(before)))
+        what = removal_fault(self._model, self._moved(), graph, before, going, self._modes) if going else None
+        return Fault(None, f"without `{graph.groups[going[0]].name}`, {what}") if what else None
 
     def _moved(self) -> Example:
-        if self._example is None:
-            raise _Unchecked("a copied pruner has lost its `forward` or its example")
-        if (device := _device(self._model)) == self._device:
-            return self._example
-        return replace(self._example, value=map_tensors(lambda x: x.to(device), self._example.value))
+        assert self._example
+        return self._example if _device(self._model) == self._device else self._example.beside(self._model)
 
 
 def _first_fault(probe: Probe, going: np.ndarray) -> Fault | None:
@@ -93,8 +120,8 @@ def _first_fault(probe: Probe, going: np.ndarray) -> Fault | None:
     if fault(len(numbers)) is None:
         return None
     if not (count := bisect_left(range(len(numbers)), True, key=lambda count: fault(count) is not None)):
-        raise _Unchecked("its forward pass is not repeatable")
-    return numbers[count - 1], str(fault(count))
+        return Fault(None, "the forward pass is not repeatable")
+    return Fault(numbers[count - 1], str(fault(count)))
 
 
 def _device(model: nn.Module) -> Any:

@@ -16,7 +16,7 @@ from ..rules import LayerAxis, Span, refresh, spread
 from ..surgery.apply import apply
 from ..surgery.journal import Cuts
 from ..surgery.plan import Plan, plan_between
-from ..utils import plain_slots, slots
+from ..utils import enclosing_paths, plain_slots, slots
 
 LARGEST_STACK = 1 << 16  # of experts' weights: in a larger one, a single matrix stands for them all
 DRAWS, LONGEST_POOL = 1_000_003, 1 << 22  # of noise: its period, and the most that is kept between layers
@@ -132,8 +132,7 @@ def hollow(like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor
 
 def enclosing(path: str, names: Container[str]) -> list[str]:
     """Those of `names` that are the path or hold it, outermost first."""
-    parts = path.split(".")
-    return [name for end in range(len(parts) + 1) if (name := ".".join(parts[:end])) in names]
+    return [name for name in enclosing_paths(path) if name in names]
 
 
 def _by_block(blocks: Container[str], paths: dict[Any, str]) -> dict[str | None, list[Any]]:

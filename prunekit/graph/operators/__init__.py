@@ -6,7 +6,6 @@ These rules may be hopeful: the proof locks whatever they get wrong.
 from ...utils import import_submodules
 from .elementwise import is_elementwise, is_repeated, joined
 from .norms import NORMS, without_statistics
-from .products import attention_macs
 from .reductions import STATISTICS, UNMOVED_BY_ZEROS, statistic_site
 from .rule import Operand, Operation, Product, apply_rule
 from .views import constrain_view

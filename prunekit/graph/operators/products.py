@@ -1,10 +1,10 @@
 """Matrix products and attention, and other operators that mix channels by weights."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
+from ..formulas import attention_macs, product_macs
 from ..labels import FREE, channel_dims, is_channel
 from ..trace import Role
 from .elementwise import joined
@@ -16,7 +16,7 @@ def multiply(operation: Operation) -> list[np.ndarray]:
     """One factor's channels pass through, unless they are summed or each meets a matrix of its own."""
     (*_, left, right), (*_, first, second) = operation.inputs, operation.step.inputs
     shape, carriers = operation.step.shapes[0], _carriers(operation)
-    macs = 0 if operation.name == "_sparse_addmm" else math.prod(shape) * first.shape[-1]  # sparse work is not counted
+    macs = product_macs(first.shape, second.shape, first.nonzeros, second.nonzeros)
     for operand, summed, other in ((left, -1, second), (right, -2, first)):
         alone = len(carriers) == 1 and carriers[0] is operand
         shared = len(shape) == 2 or other.strides[:1] == (0,)
@@ -42,11 +42,6 @@ def attend(operation: Operation) -> list[np.ndarray]:
             shape = (*shape[:-3], query[-3], *shape[-2:])
         operands.append(Operand(labels, shape))
     return _by_head(operation, operands, attention_macs(query, key, value))
-
-
-def attention_macs(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> int:
-    """From the shapes of the three."""
-    return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
 @operators("convolution")
@@ -94,6 +89,6 @@ def _carriers(operation: Operation) -> list[Operand]:
 
 
 def _counted(operation: Operation, macs: int, labels: np.ndarray) -> list[np.ndarray]:
-    if operation.step.in_eval and operation.step.role is Role.MAIN and macs:
+    if operation.step.is_counted and operation.step.role is Role.MAIN and macs:
         operation.products.append(Product(macs, (labels.ravel(),), operation.step.module))
     return [labels]

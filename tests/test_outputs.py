@@ -1,0 +1,90 @@
+"""Every floating-point output counts, each on its own scale."""
+
+import copy
+
+import pytest
+import torch
+from support import Wired, assert_same
+from torch import nn
+
+import prunekit as pk
+from prunekit.recovery.matching import View, distances
+from prunekit.recovery.outputs import find_columns, outputs_of
+
+X = torch.randn(1024, 12, generator=torch.Generator().manual_seed(0))
+
+
+def two_tasks(pack):
+    """Each task has a branch of its own, so a task that does not count loses all of its branch."""
+    branches = {name: nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 2)) for name in "ab"}
+    model = Wired(lambda m, x: m.pack(m.a(x[:, :6]), m.b(x[:, 6:])), **branches)
+    model.pack = pack
+    return model
+
+
+PACKS = {
+    "beside logits": lambda a, b: {"logits": a, "boxes": b},
+    "in other units": lambda a, b: (1e4 * a, b),
+    "with an offset": lambda a, b: (a, b + 300),
+    "beside a larger tensor": lambda a, b: (a.repeat(1, 500), b),
+    "as columns": lambda a, b: torch.cat([1e3 * a, b], 1),
+    "as small columns": lambda a, b: torch.cat([a, 1e-4 * b], 1),
+    "as channels": lambda a, b: torch.cat([1e3 * a, b], 1)[..., None, None] * torch.ones(3, 5),
+    "as complex numbers": lambda a, b: (a, torch.complex(*b.unbind(1))),
+}
+
+
+@pytest.mark.parametrize("name", PACKS)
+def test_no_output_swamps_another(name):
+    dense = two_tasks(PACKS[name])
+    model = copy.deepcopy(dense)
+    pk.prune_once(model, X[:2], X.split(128), keep=pk.Macs(0.5), rounds=1, refine=10, round_to=1, min_channels=2)
+    for ours, theirs, x in ((model.a, dense.a, X[:, :6]), (model.b, dense.b, X[:, 6:])):
+        assert ours[0].out_features >= 5
+        assert (ours(x) - theirs(x)).square().mean() < 0.1 * theirs(x).var(0).mean()
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, -1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("key", ["logits", "scores"])
+def test_masked_logits_are_ordinary(fill, key):
+    def pruned(is_masked):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, 6))
+        model = Wired(lambda m, x: {key: m.net(x).masked_fill(is_masked & (x[:, :6] > 1), fill)}, net=net)
+        want = net(X).detach()
+        pk.prune_once(model, X[:2], X.split(128), keep=pk.Macs(0.5), rounds=1, refine=10)
+        return (net(X) - want).square().mean()
+
+    assert pruned(True) < 1.3 * pruned(False)
+
+
+def test_a_masked_entry_adds_no_distance_and_no_gradient():
+    want, got = torch.randn(16, 5), torch.randn(16, 5, requires_grad=True)
+    mask = torch.rand(16, 5) < 0.3
+    mask[0] = True
+    for key in ("logits", "scores"):
+        views = [View.of({key: x.masked_fill(mask, -torch.inf)}, {}) for x in (got, want)]
+        (gradient,) = torch.autograd.grad(distance := distances(*views, [], {}, [])[0], got)
+        assert 0 < distance < 10 and gradient.isfinite().all() and not gradient[mask].any()
+
+
+def test_distillation_draws_the_outputs_beside_logits_too():
+    model = two_tasks(PACKS["beside logits"])
+    with pk.Pruner(model, None, X[:2], distill=True) as pruner:
+        model.b[2].bias.data += 1
+        model(X)
+        pruner.distillation_loss(X).backward()
+    assert (model.b[2].bias.grad > 0).all()
+
+
+@pytest.mark.parametrize(
+    "output",
+    [lambda x: x, lambda x: (20 * x + torch.arange(12) * 9).softmax(1), lambda x: (x - torch.arange(12)).relu()],
+)
+def test_columns_in_one_unit_share_a_scale(output):
+    assert not find_columns(outputs_of(output(x)) for x in X.split(128))
+
+
+def test_the_scale_of_a_column_is_its_deviation_over_all_passes():
+    x = X[:64] * torch.logspace(-3, 3, 12) + 5
+    assert_same(find_columns(map(outputs_of, x.double().split(1)))[0].deviations, x.double().std(0, correction=0), 1e-9)
