@@ -106,7 +106,8 @@ def _tiles_of_low_bytes(file: Any) -> list[Any]:
         layout, *others = tile[3] if isinstance(tile[3], tuple) and tile[3] else [tile[3]]
         if match := re.fullmatch("(RGB[AX]?;16)([BLN])", str(layout)):
             layout = match[1] + opposite[match[2]]
-            tiles.append(tile._replace(args=(layout, *others) if others else layout))
+            arguments = (layout, *others) if others else layout
+            tiles.append(tuple.__new__(type(tile), (*tile[:3], arguments)))  # a named tuple only from Pillow 11
     return tiles
 
 
