@@ -213,6 +213,7 @@ def _restore_layers(model: Any, optimizer: torch.optim.Optimizer, saved: Any) ->
     old, layers = dict(model.named_parameters()), dict(model.model.named_modules())
     is_channels_last = not all(parameter.is_contiguous() for parameter in old.values())
     model.model, model.yaml = copy.deepcopy(saved.model).float().train(), saved.yaml
+    _copy_records(saved, model)
     # A loss may hold a layer, as that of pose holds its flow model.
     replaced = {id(layers[path]): layer for path, layer in model.model.named_modules()}
     model.criterion = copy.deepcopy(model.criterion, replaced)
@@ -224,6 +225,14 @@ def _restore_layers(model: Any, optimizer: torch.optim.Optimizer, saved: Any) ->
     for group in optimizer.param_groups:
         group["params"] = [new[parameter] for parameter in group["params"]]
     optimizer.state.clear()
+
+
+def _copy_records(source: nn.Module, model: nn.Module) -> None:
+    """A prune may leave a record on the model itself, and Ultralytics loads its state dicts strictly."""
+    model._buffers = copy.deepcopy(source._buffers)
+    vars(model).pop("_version", None)
+    if "_version" in vars(source):  # it says that there are records
+        model._version = source._version
 
 
 def _predictions(model: nn.Module, images: Tensor) -> Any:
@@ -290,6 +299,7 @@ def _with_layers_of(pruned: Any, fresh: Any, verbose: bool) -> nn.Module:
     for key, parameter in layers.named_parameters():
         parameter.requires_grad_(key not in trainable or trainable[key].requires_grad)
     fresh.model, fresh.yaml = layers.train(), _guarded(fresh.yaml)
+    _copy_records(pruned, fresh)
     fresh.load(pruned, verbose=verbose)  # it matches the classes by name
     return fresh
 
