@@ -24,7 +24,7 @@ class ConfigFit:
 
     def __init__(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], example: Example) -> None:
         self._models, self._optimizers = models, optimizers
-        self._example: Example | None = replace(example, value=example.copied())
+        self._example: Example | None = example.mapped(lambda tensor: tensor.detach().clone())
 
     def __getstate__(self) -> dict[str, Any]:
         """A `forward` function may not pickle."""

@@ -169,6 +169,14 @@ def test_a_model_inside_the_users_own(tmp_path):
     assert_same(model(TOKENS), expected, 1e-6)
 
 
+def test_the_config_is_proven_on_every_call():
+    """The rebuilt model lacks this method, which only the second call shows."""
+    model = build(num_hidden_layers=1)
+    model.twice = lambda x: 2 * model(x).logits
+    with pytest.raises(pk.PruneError, match="a model built from the config fails"):
+        pk.Pruner(model, None, pk.Calls(TOKENS, twice=TOKENS), keep=pk.Params(0.5), score="l2", fit_config=True).prune()
+
+
 def test_a_cut_that_fails_its_proof_changes_nothing(monkeypatch):
     model = build()
     pruner = pk.Pruner(model, None, TOKENS, keep=pk.Params(0.5), score="l2", fit_config=True)

@@ -82,7 +82,7 @@ def _randomise(model: nn.Module) -> None:
 
 def _results(model: nn.Module, example: Example) -> list[Tensor]:
     torch.manual_seed(0)
-    return [widened(x) for x in tensors_in(example.run(model, False)) if x.is_floating_point()]
+    return [widened(x) for x in tensors_in(example.run_all(model, False)) if x.is_floating_point()]
 
 
 def _agree(expected: Tensor, again: Tensor, found: Tensor) -> bool:
