@@ -11,7 +11,7 @@ EXTRA_TESTS = \
 	onnx.py \
 	plots.py::test_the_report_of_a_loop \
 	plots.py::test_widths_removals_and_history_follow_the_events \
-	cli.py::test_the_report_describes_the_weights \
+	cli.py::test_a_dense_model_that_guesses_is_said \
 	cli.py::test_published_models_on_a_folder \
 	lightning.py::test_the_best_checkpoint_is_the_best_that_meets_the_target \
 	lightning.py::test_early_stopping_starts_at_the_target \

@@ -87,7 +87,7 @@ def test_a_model_and_state_that_are_saved_by_hand_resume(tmp_path):
 
 
 def test_pruned_weights_with_no_state_are_refused(tmp_path, unbroken):
-    unbroken.save_model(tmp_path)
+    unbroken.model.save_pretrained(tmp_path)
     (tmp_path / "trainer_state.json").write_text(json.dumps({"global_step": 5, "train_batch_size": 8}))
     with pytest.raises(pk.PruneError, match="would be pruned twice"):
         make(tmp_path).train(resume_from_checkpoint=str(tmp_path))
