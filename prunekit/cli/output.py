@@ -28,6 +28,7 @@ from .ownership import (
     MARK,
     NEWER_CHECKPOINT,
     ONNX,
+    ONNX_DATA,
     OTHER_CHECKPOINT,
     PAGE,
     REPORT,
@@ -56,7 +57,7 @@ def choose_folder(config: Config) -> Path:
 
 def require_free(folder: Path, config: Config) -> None:
     ours = written_by_a_run(folder)
-    for name in (REPORT, WEIGHTS, DENSE, PAGE, OTHER_CHECKPOINT, NEWER_CHECKPOINT, *[ONNX] * config.onnx):
+    for name in (REPORT, WEIGHTS, DENSE, PAGE, OTHER_CHECKPOINT, NEWER_CHECKPOINT, *[ONNX, ONNX_DATA] * config.onnx):
         if name not in ours and os.path.lexists(folder / name):
             raise PruneError(
                 f"{folder / name} was not written by `prunekit run`, or is damaged, and this run would replace it. "
@@ -133,7 +134,7 @@ def write_results(
     staged.mkdir()
     try:
         if config.onnx:
-            write_atomically(staged / ONNX, export)
+            export(staged / ONNX)
         if not ((folder / DENSE).exists() and _is_read(folder / DENSE, config)):
             write_atomically(staged / DENSE, lambda path: torch.save(state, path))
         write_atomically(staged / WEIGHTS, lambda path: safetensors.save_file(host_copy(model), path, {"source": MARK}))

@@ -13,7 +13,7 @@ import torch
 from ..runtime.devices import raise_if_out_of_memory
 
 WEIGHTS, DENSE, REPORT, ONNX, CHECKPOINT = "model.safetensors", "dense.pt", "report.json", "model.onnx", "checkpoint.pt"
-PAGE, OTHER_CHECKPOINT = "report.html", "prunekit-checkpoint.pt"
+PAGE, OTHER_CHECKPOINT, ONNX_DATA = "report.html", "prunekit-checkpoint.pt", "model.onnx.data"
 # The last is for a run that overwrites an unfinished one, whose checkpoint stays until the new results exist.
 CHECKPOINTS = (CHECKPOINT, OTHER_CHECKPOINT, NEWER_CHECKPOINT := "prunekit-checkpoint-2.pt")
 MARK = "written by prunekit run"  # in the metadata of the weights, the export and the page
@@ -28,7 +28,9 @@ def written_by_a_run(folder: Path) -> list[str]:
     marks = dict.fromkeys((WEIGHTS, DENSE, PAGE, ONNX), MARK)
     if any("digest" not in record.get("data", {}) for record in records.values() if record):
         marks = _RELEASE_1_MARKS
-    return names + [name for name, mark in marks.items() if _holds(folder / name, mark)]
+    names += [name for name, mark in marks.items() if _holds(folder / name, mark)]
+    has_weights_beside = ONNX in names and (folder / ONNX_DATA).exists() and _holds(folder / ONNX, ONNX_DATA)
+    return [*names, ONNX_DATA] if has_weights_beside else names
 
 
 def read_record(path: Path, device: str = "cpu") -> Mapping[str, Any] | None:
