@@ -14,7 +14,7 @@ import scattered_digits
 import torch
 
 import prunekit as pk
-from prunekit.planning import collapse
+from prunekit.planning import floors as collapse
 
 os.environ["YOLO_OFFLINE"] = "true"
 TRAINING = {

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from prunekit.utils import map_floats, tensors_in
+from prunekit.runtime import map_floats, tensors_in
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from oracle import equals_zeroed, prepare, same_outputs, train_once
 from torch import nn
 
 import prunekit as pk
-from prunekit.utils import tensors_in
+from prunekit.runtime import tensors_in
 
 FAMILIES = VISION_FAMILIES | LIBRARY_FAMILIES
 PEER_SECONDS = 30  # of processor time, for one analysis and cut

@@ -4,10 +4,20 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .moved import Finder as _Finder
 from .version import __version__ as __version__
 
-sys.meta_path.insert(0, _Finder())
+
+class _OldPickles:
+    """Pickles from earlier releases name modules that are gone. Python asks this only after an import has failed."""
+
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> Any:
+        if name.startswith("prunekit."):
+            return importlib.import_module("prunekit.pruner.migration").find_spec(name)
+        return None
+
+
+sys.meta_path.append(_OldPickles)
 
 if TYPE_CHECKING:
     from . import plots as plots

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import some
-from .utils import html_table, require
+from .runtime import html_table, require
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import prunekit as pk
-from prunekit.utils import tensors_in
+from prunekit.runtime import tensors_in
 
 
 class Wired(nn.Module):

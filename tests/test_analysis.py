@@ -12,8 +12,8 @@ from support import Residual, Wired, assert_same, backward, block, chain, conv, 
 from torch import nn
 
 import prunekit as pk
-from prunekit.graph import sandbox
-from prunekit.verification import proof
+from prunekit.graph.tracing import sandbox
+from prunekit.surgery.proof import groups as proof
 
 
 def random_state():

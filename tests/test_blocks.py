@@ -34,11 +34,11 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import prunekit as pk
-from prunekit.calibration import recent
-from prunekit.calibration.samples import Sample
 from prunekit.recovery.ablation import ablation_errors
+from prunekit.runtime import tensors_in
+from prunekit.scoring import recent_inputs as recent
+from prunekit.scoring.samples import Sample
 from prunekit.surgery import apply
-from prunekit.utils import tensors_in
 
 
 def blocks_of(pruner):
@@ -497,7 +497,7 @@ def test_a_block_whose_channels_cancel_in_the_loss_is_not_free():
 
 def test_a_block_is_measured_by_what_its_removal_does_to_the_last_features():
     model, x = network().double().eval(), images(8).double()
-    graph = pk.Pruner(model, None, x, blocks=True)._submodel.graph
+    graph = pk.Pruner(model, None, x, blocks=True).engine.submodel.graph
     before = copy.deepcopy(model.state_dict())
     errors = ablation_errors(model, graph, [Sample(((x,), {}), [])], graph.blocks)
     assert_same(model.state_dict(), before)

@@ -12,7 +12,7 @@ from support import Wired, assert_same, chain, images, locks
 from torch import nn
 
 import prunekit as pk
-from prunekit import config_fit
+from prunekit.integrations.huggingface import constraints as config_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

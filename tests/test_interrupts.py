@@ -16,7 +16,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import prunekit as pk
-from prunekit.utils.files import write_atomically
+from prunekit.runtime.files import write_atomically
 
 PACKAGE = str(Path(pk.__file__).parent)
 # Every line of these is tried. The others change nothing of the user's, so a sample of them is.

@@ -13,8 +13,8 @@ from support import Wired, assert_same, backward, chain, conv, images, network
 from torch import nn
 
 import prunekit as pk
-from prunekit.costs import stopwatch
-from prunekit.costs.onnx_stopwatch import OnnxStopwatch
+from prunekit.planning.targets import stopwatch
+from prunekit.planning.targets.onnx_stopwatch import OnnxStopwatch
 
 
 class Device:
@@ -133,7 +133,7 @@ def test_time_in_onnx_runtime(monkeypatch):
     model, keep = chain(32, 32), pk.Latency(0.6, runtime="onnxruntime")
     dense = pk.count(model, images()).params
     pruner = pk.Pruner(model, None, {"input": images()}, keep=keep, rounds=1, score="l2")
-    assert pruner._submodel.cost._stopwatch.by_layer([32, 32, 5]).keys() == {"0", "2", "6"}
+    assert pruner.engine.submodel.cost._stopwatch.by_layer([32, 32, 5]).keys() == {"0", "2", "6"}
     event = pruner.prune()
     assert pruner.done and 0.4 < event.params / dense <= 0.6
     assert event.latency_ms == pytest.approx(event.params / 1000, rel=0.01)
@@ -156,7 +156,7 @@ def test_a_runtime_that_cannot_be_used_is_refused(monkeypatch):
 
 def test_the_fitted_time_levels_off_below_a_block_of_channels(simulated):
     device, model = simulated(32)
-    cost = pk.Pruner(model, None, images(), keep=pk.Latency(0.5))._submodel.cost
+    cost = pk.Pruner(model, None, images(), keep=pk.Latency(0.5)).engine.submodel.cost
     for widths in ([32, 48, 64], [8, 12, 16]):
         assert cost.at([*widths, 5]) / 1e9 == pytest.approx(device.latency(chain(*widths)), rel=0.2)
 

@@ -22,13 +22,13 @@ from support import (
 from torch import nn
 
 import prunekit as pk
-from prunekit.costs import cost
 from prunekit.graph.graph import Extent, Term
-from prunekit.importance import criterion
+from prunekit.planning.targets import cost
+from prunekit.runtime import map_tensors, tensors_in
+from prunekit.scoring.criteria import criterion
 from prunekit.surgery import journal
 from prunekit.surgery.apply import apply
 from prunekit.surgery.plan import Plan
-from prunekit.utils import map_tensors, tensors_in
 
 
 def test_a_plan_survives_json_and_cuts_another_copy():
@@ -36,7 +36,7 @@ def test_a_plan_survives_json_and_cuts_another_copy():
     model, x = tagged(nn.Sequential(*layers)), torch.randn(4, 3).double()
     dense, twin, pruner = copy.deepcopy(model), copy.deepcopy(model), pk.Pruner(model, None, x)
     for number, name in enumerate(["0", "2"]):
-        apply(Plan(*json.loads(json.dumps(pruner._submodel.plan({number: [1, 4]})))), twin)
+        apply(Plan(*json.loads(json.dumps(pruner.engine.submodel.plan({number: [1, 4]})))), twin)
         pruner.remove(name, [1, 4])
         if name == "0":
             assert_equals_zeroed(twin, dense, (x,))
@@ -54,13 +54,13 @@ def test_the_phases_of_a_run():
     model = Residual()
     optimizer = sgd(model)
     pruner = pk.Pruner(model, optimizer, images(), keep=pk.Macs(0.5), window=1)
-    phases = [pruner._progress.phase.name]
+    phases = [pruner.schedule.phase.name]
     with pruner:
         for step in range(7):
-            phases.append(pruner._progress.phase.name)
+            phases.append(pruner.schedule.phase.name)
             train_step(model, optimizer, step)
             pruner.prune_every(3)
-    phases.append(pruner._progress.phase.name)
+    phases.append(pruner.schedule.phase.name)
     assert phases == "CREATED STARTING EARLY SCORING TRAINING TRAINING SCORING DONE CLOSED".split()
 
 
@@ -123,7 +123,7 @@ def test_forward_passes_do_not_stand_in_for_gradients():
 
 
 def test_a_bug_in_a_built_in_rule_is_raised(monkeypatch):
-    monkeypatch.setattr("prunekit.rules.linear.shape_of", lambda *_: 1 / 0)
+    monkeypatch.setattr("prunekit.layers.rules.linear.shape_of", lambda *_: 1 / 0)
     with pytest.raises(pk.PruneError, match=r"The rule linear .*ZeroDivisionError"):
         pk.Pruner(chain(4), None, images())
 

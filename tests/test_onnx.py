@@ -11,9 +11,9 @@ from support import assert_same
 from torch import nn
 
 import prunekit as pk
-from prunekit.costs.onnx_stopwatch import OnnxStopwatch
 from prunekit.graph.example import Example
 from prunekit.integrations.onnx import export
+from prunekit.planning.targets.onnx_stopwatch import OnnxStopwatch
 
 X = torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
 
@@ -58,7 +58,7 @@ def test_a_wrong_export_is_refused_though_a_logit_is_masked(tmp_path):
 
 
 def test_a_large_model_is_timed_and_its_files_go_with_the_stopwatch(tmp_path, monkeypatch, every_model_is_large):
-    graph = pk.Pruner(model := network(), None, X)._submodel.graph
+    graph = pk.Pruner(model := network(), None, X).engine.submodel.graph
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     stopwatch = OnnxStopwatch(model, Example(X), graph)
     assert stopwatch.by_layer(graph.traced_widths).keys() == {"0", "2"}

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import prunekit as pk
-from prunekit.graph.sandbox import Deterministic
+from prunekit.graph.tracing.sandbox import Deterministic
 
 ACTIVATIONS = """CELU ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid Mish RReLU ReLU ReLU6
     SELU SiLU Sigmoid Softplus Softshrink Softsign Tanh Tanhshrink Dropout Dropout2d AlphaDropout

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import prunekit as pk
 from prunekit.cli.launch import backend_for
 from prunekit.integrations.lightning import PruningCallback
-from prunekit.utils import tensors_in
+from prunekit.runtime import tensors_in
 
 
 @pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell])
@@ -239,7 +239,7 @@ def test_repairs_sums_cross_the_ranks_once_a_prune():
     model = Residual()
     optimizer = sgd(model)
     pruner = pk.Pruner(model, optimizer, images(), window=4)
-    pruner._calibrator.ranks = ranks = Counting()
+    pruner.engine.calibrator.ranks = ranks = Counting()
     with pruner:
         for step in range(4):
             train_step(model, optimizer, step)

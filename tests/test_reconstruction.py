@@ -15,10 +15,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import prunekit as pk
-from prunekit.calibration.samples import Sample
-from prunekit.graph.tape import Replay, Tape
+from prunekit.graph.tracing.tape import Replay, Tape
 from prunekit.recovery import augmentation, fit, reconstruction
 from prunekit.recovery.matching import View
+from prunekit.scoring.samples import Sample
 from prunekit.surgery.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:The batches give too few rows")
@@ -428,7 +428,7 @@ class Shifted(nn.BatchNorm2d):
 def test_aligning_the_norms_changes_train_mode_alone(norm):
     model = nn.Sequential(conv(3, 4), norm(4), nn.ReLU(), conv(4, 4), norm(4)).double().eval()
     x = 2 * images(64).double() + 1
-    want, graph = model(x), pk.Pruner(model, None, x)._submodel.graph
+    want, graph = model(x), pk.Pruner(model, None, x).engine.submodel.graph
     changed = reconstruction.Reconstruction(model, graph, samples(*x.split(8))).align_norms()
     assert_same(model(x), want, 1e-9)
     assert changed == (["1", "4"] if norm is nn.BatchNorm2d else [])

@@ -3,6 +3,7 @@
 released.py wrote samples/release-1 from commit 1d4b293.
 """
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -33,6 +34,11 @@ def unpickle(name):
     allowed = [np.dtypes.Int64DType, np.dtypes.BoolDType, *((value, name) for name, value in found.items())]
     with torch.serialization.safe_globals(allowed):
         return torch.load(SAMPLES / name, weights_only=True)
+
+
+def own_classes_in(file):
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    return {resolve(":".join(name.rsplit(".", 1))) for name in names if name.startswith("prunekit.")}
 
 
 def assert_computes(model, name):
@@ -144,11 +150,8 @@ def test_a_pickled_latency_pruner_measures_and_can_be_saved_again(tmp_path):
     pruner = unpickle("latency-pruner.pickle")
     assert pruner.remove("stem.0", [0]).latency_ms > 0
     torch.save(pruner, tmp_path / "again.pickle")
-    assert not [
-        name
-        for name in torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "again.pickle")
-        if "moved" in name
-    ]
+    assert own_classes_in(tmp_path / "again.pickle") <= {pk.Pruner, pk.Latency}
+    assert unpickle(tmp_path / "again.pickle").remove("stem.0", [0]).latency_ms > 0
 
 
 def test_pickled_targets_and_records_open():
@@ -160,19 +163,7 @@ def test_pickled_targets_and_records_open():
     assert hasattr(resolve("prunekit.state.records:History"), "to_frame")
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "prunekit.recipe.cli:main",
-        "prunekit.recipe.page:page",
-        "prunekit.plots.checks:spearman",
-        "prunekit.layers.adapting:adapt",
-        "prunekit.memory.gauges:peak",
-        "prunekit.nested:tensors_in",
-        "prunekit.planning.targets:Target",
-        "prunekit.surgery.loading:load_state_dict",
-    ],
-)
-def test_an_old_import_path_gives_the_same_object(path):
-    value = resolve(path)
-    assert resolve(f"{value.__module__}:{value.__name__}") is value and value.__name__ == path.partition(":")[2]
+@pytest.mark.parametrize("module", ["recipe.cli", "nested", "oneshot", "graph.sandbox"])
+def test_a_private_module_that_no_pickle_names_is_gone(module):
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module(f"prunekit.{module}")

@@ -18,7 +18,7 @@ from support import assert_same, sgd
 from test_ultralytics import root as root
 
 import prunekit as pk
-from prunekit.layers.freed import freed_class
+from prunekit.layers.head_sizes import freed_class
 
 SAMPLES = Path(__file__).parent / "samples" / "release-2"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
@@ -97,7 +97,7 @@ def test_a_state_with_a_teacher_and_a_removed_block_goes_on(resize_first):
 
 def test_a_pickled_model_that_holds_its_pruner_goes_on():
     model = unpickle("model-with-pruner.pickle")
-    assert_goes_on(model, model.pruner._optimizers[0], model.pruner)
+    assert_goes_on(model, model.pruner.engine.optimizers[0], model.pruner)
 
 
 def test_pickled_pruners_with_measured_targets_measure_and_prune():

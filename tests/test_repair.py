@@ -10,7 +10,7 @@ from support import Residual, Wired, assert_same, backward, chain, conv, images,
 from torch import nn
 
 import prunekit as pk
-from prunekit.calibration import layout as layouts
+from prunekit.scoring import input_layout as layouts
 
 
 def observe(pruner, model, x):
@@ -113,7 +113,7 @@ def test_wide_layers_are_fitted_in_blocks(monkeypatch):
     model = nn.Sequential(nn.Linear(5, 23), nn.Linear(23, 3)).double()
     pruner = pk.Pruner(model, None, torch.randn(2, 5).double(), repair=True)
     observe(pruner, model, torch.randn(64, 5).double())
-    assert [sums.shape for sums in pruner._calibrator.inputs._sums.values()] == [(3, 9, 9)]
+    assert [sums.shape for sums in pruner.engine.calibrator.inputs._sums.values()] == [(3, 9, 9)]
     assert remove_and_compare(model, torch.randn(4096, 5).double(), "0", [0, 3, 9, 22]) < 1e-3
 
 

@@ -293,5 +293,5 @@ def test_large_inputs_are_summed_in_pieces_to_the_same_scores(monkeypatch):
         return pruner.scores()
 
     want = scores()
-    monkeypatch.setattr("prunekit.calibration.hooks._CACHED", 2 * 7 * 36)
+    monkeypatch.setattr("prunekit.scoring.hooks._CACHED", 2 * 7 * 36)
     assert_same(scores(), want, 1e-6)

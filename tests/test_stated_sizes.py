@@ -13,7 +13,7 @@ from support import Wired, assert_equals_zeroed, assert_same, conv, images, lock
 from torch import nn
 
 import prunekit as pk
-from prunekit.surgery.loading import resize_on_load
+from prunekit.integrations.loading import resize_on_load
 
 
 def sized(wiring, width=16, after=16, **sizes):

@@ -35,7 +35,7 @@ def make(folder, kind=transformers.Trainer, before=(), after=(), options=(), **s
 
 def assert_pruned_once(trainer):
     pruner, dense = trainer.pruning.pruner, build(num_hidden_layers=1).num_parameters()
-    assert pruner._submodel.dense["params"] == dense and [event.step for event in pruner.history] == [2, 4]
+    assert pruner.engine.submodel.dense["params"] == dense and [event.step for event in pruner.history] == [2, 4]
     assert 0.4 < trainer.model.num_parameters() / dense <= 0.6 and hook_count(trainer.model.model) == 0
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, SequentialSampler
 
 import prunekit as pk
-from prunekit.integrations import huggingface
+from prunekit.integrations.huggingface import trainer as huggingface
 from prunekit.integrations.lightning import PruningCallback
 
 OPTIONS = {"keep": pk.Macs(0.3), "rounds": 3, "window": 2}

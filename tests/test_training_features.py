@@ -33,7 +33,7 @@ def assert_near(got, want, tolerance):
 
 def test_autocast_keeps_gradients_and_nearly_the_scores():
     model = Residual()
-    plain, want = copy.deepcopy(model), scores_after(copy.deepcopy(model), lambda p: backward(p._wrappers.model))
+    plain, want = copy.deepcopy(model), scores_after(copy.deepcopy(model), lambda p: backward(p.engine.model))
     with torch.autocast("cpu"):
         backward(plain)
         with pk.Pruner(model, None, images()) as pruner:

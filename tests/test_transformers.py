@@ -13,7 +13,7 @@ from torchvision.models import SwinTransformer, VisionTransformer, swin_transfor
 from torchvision.models.video import SwinTransformer3d
 
 import prunekit as pk
-from prunekit.utils import tensors_in
+from prunekit.runtime import tensors_in
 
 TEXT = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}
 SWIN = {"embed_dim": 8, "depths": [2, 1], "num_heads": [2, 4], "num_classes": 3}

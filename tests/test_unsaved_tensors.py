@@ -7,7 +7,7 @@ import torch
 from support import Wired, assert_same, conv, images, locks
 
 import prunekit as pk
-from prunekit.surgery.loading import resize_on_load
+from prunekit.integrations.loading import resize_on_load
 
 pytestmark = pytest.mark.parametrize("plain", [True, False])
 

@@ -415,5 +415,5 @@ def test_groups_agree_with_torch_prunings_own_enumeration():
     theirs = {
         frozenset(names[d.target.module] for d, _ in g if d.target.module in names) for g in graph.get_all_groups()
     }
-    ours = {frozenset(axis.layer for axis in group.axes) for group in pruner._submodel.graph.groups}
+    ours = {frozenset(axis.layer for axis in group.axes) for group in pruner.engine.submodel.graph.groups}
     assert ours == theirs

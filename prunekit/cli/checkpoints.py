@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ..errors import PruneError, some
-from ..inspection import REPORT_VERSION
-from ..surgery.loading import load_state_dict
-from ..utils.files import write_atomically
+from ..integrations.loading import load_state_dict
+from ..pruner.inspection import REPORT_VERSION
+from ..runtime.files import write_atomically
 from . import output
 from .config import Config
 from .data import Data

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..costs.cost import TARGETS, Target
-from ..costs.counts import Macs, Params
-from ..costs.latency import STOPWATCHES, Latency
 from ..errors import PruneError
-from ..importance.criterion import CRITERIA
 from ..planning.settings import DEFAULT_ROUNDS
+from ..planning.targets.cost import TARGETS, Target
+from ..planning.targets.counts import Macs, Params
+from ..planning.targets.latency import STOPWATCHES, Latency
+from ..scoring.criteria.criterion import CRITERIA
 from . import datasets, networks
 
 CALIBRATION_IMAGES = 1024

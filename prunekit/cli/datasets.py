@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..errors import PruneError, brief
-from ..utils import require
+from ..runtime import require
 from .data import Data, Split
 
 NAMES = ["digits", "fashion-mnist", "mnist", "cifar10", "cifar100"]

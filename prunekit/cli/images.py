@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..errors import PruneError, brief
-from ..utils import require
+from ..runtime import require
 
 MOST_PIXELS = 80_000_000
 WHITE_OF_16_BITS = 65535

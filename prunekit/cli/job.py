@@ -13,12 +13,12 @@ from torch import nn
 from tqdm import tqdm
 
 from ..errors import PruneError, PruneWarning, some, warn
-from ..graph.profiling import count
-from ..inspection import Inspection
-from ..oneshot import prune_at_once
+from ..graph.tracing.profiling import count
 from ..pruner import Pruner
+from ..pruner.inspection import Inspection
+from ..pruner.oneshot import prune_at_once
 from ..reporting.comparison import NOTABLE_LOSS
-from ..utils import map_tensors
+from ..runtime import map_tensors
 from .assessment import assess
 from .batches import Batches, derived_seed
 from .config import CALIBRATION_IMAGES, Config
@@ -102,8 +102,9 @@ class Job:
         images = sum(len(labels) for _, labels in batches)
         self.process.say(f"Pruning at once, from {images:,} training images.")
         torch.manual_seed(derived_seed(self.config.seed, self.step))
-        prune_at_once(self.wrapped, self.pruner, batches, self.batches.logits.label_loss, True, self.config.refine)
-        self.reconstruction = {"images": images, "steps": Inspection(self.pruner).run()["refinement_steps"]}
+        loss = self.batches.logits.label_loss
+        prune_at_once(self.wrapped, self.pruner.engine, batches, loss, True, self.config.refine)
+        self.reconstruction = {"images": images, "steps": self.pruner.engine.refinement_steps}
         if self.schedule.tuning:
             self.reconstruction["accuracy"] = accuracy(self.model, self.batches)
             self.untuned = _on_host(self.model)

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..costs.stopwatch import take_turns
 from ..errors import PruneWarning
-from ..inspection import Inspection
+from ..planning.targets.stopwatch import take_turns
 from ..pruner import Pruner
-from ..utils import tensors_in
+from ..pruner.inspection import Inspection
+from ..runtime import tensors_in
 from .batches import Batches
 
 SCORED_BATCHES, CHECKED_UNITS, SHARES = 4, 48, (0.25, 0.5, 0.75)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..errors import PruneError, brief, closest
-from ..utils import require
+from ..runtime import require
 from . import networks
 
 Statistics = tuple[list[float], list[float]]  # the mean and deviation of each colour

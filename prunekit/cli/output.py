@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import PruneError
-from ..inspection import REPORT_VERSION
+from ..pruner.inspection import REPORT_VERSION
 from ..reporting.page import page, write_page
-from ..utils import require
-from ..utils.files import write_atomically
+from ..runtime import require
+from ..runtime.files import write_atomically
 from .config import Config
 from .ownership import (
     CHECKPOINT,

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import PruneError, warn
 from ..integrations import onnx
 from ..reporting.comparison import comparison, conditions, guessing_advice, speed_advice, tuning_advice
-from ..utils import require, table
+from ..runtime import require, table
 from . import checkpoints, output
 from .config import Config
 from .job import Diverged, Job

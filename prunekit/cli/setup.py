@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import PruneError, brief, closest, warn
-from ..graph.sandbox import sandbox
+from ..graph.tracing.sandbox import sandbox
+from ..integrations.loading import load_state_dict
 from ..layers.adapting import adaptations
 from ..runtime.devices import raise_if_out_of_memory
-from ..surgery.loading import load_state_dict
 from . import datasets, folders, models, networks
 from .batches import Batches
 from .config import Config

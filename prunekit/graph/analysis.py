@@ -9,24 +9,24 @@ import numpy as np
 from torch import nn
 
 from ..errors import PruneError, brief
-from ..layers.freed import free_blocks
-from ..rules import At, Layer, LayerAxis, layers_of
+from ..layers.head_sizes import free_blocks
+from ..layers.rules import At, Layer, LayerAxis, layers_of
+from ..runtime import stored_tensors
 from ..runtime.devices import raise_if_out_of_memory, unless_it_fails
-from ..utils import stored_tensors
 from .branches import find_branches
+from .channels.flow import Flow
+from .channels.grouping import find_groups, with_blocks
+from .channels.standardised import with_standardised
 from .example import Example
-from .flow import Flow
 from .graph import Consumer, ConsumerInput, Graph, Term, factors
-from .grouping import find_groups, with_blocks
 from .labels import FREE, is_channel
 from .operators import Product
-from .plain import plain_constants
-from .profiling import Profile, profile, profile_example
-from .recording import Recorder, Usage
-from .sandbox import sandbox
-from .sizes import SizeWatcher
-from .standardised import with_standardised
-from .trace import Step
+from .sizes.size_uses import SizeWatcher
+from .tracing.plain_tensors import plain_constants
+from .tracing.profiling import Profile, profile, profile_example
+from .tracing.recording import Recorder, Usage
+from .tracing.sandbox import sandbox
+from .tracing.trace import Step
 
 
 def trace_model(

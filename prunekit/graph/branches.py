@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..layers.removed import BRANCH, NONE, cache_index, marker, marker_of
-from ..rules import SIZE_PREFIX
-from ..utils import is_a, stored_tensors
+from ..layers.rules import SIZE_PREFIX
+from ..runtime import is_a, stored_tensors
 from .example import Example
 from .graph import Block, BlockEnd
-from .sandbox import Deterministic, intercept, sandbox
-from .tape import SUMS, Slot, Tape
+from .tracing.sandbox import Deterministic, intercept, sandbox
+from .tracing.tape import SUMS, Slot, Tape
 
 _ATTENTION = ("scaled_dot_product_attention", "softmax")
 _PRODUCTS = ("scaled_dot_product_attention", "matmul", "__matmul__", "bmm", "baddbmm", "mm", "einsum")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import PruneError
-from ..utils import find_attribute, map_tensors
+from ..runtime import find_attribute, map_tensors
 
 Forward = Callable[[Any, Any], Any]
 
@@ -68,6 +68,13 @@ class Example:
     @staticmethod
     def of(calls: list["Example"]) -> "Example":
         return replace(calls[0], further=tuple(calls[1:]))
+
+    def as_given(self) -> Any:
+        """In the form that a user passes as `example`."""
+        if not self.further and not self.method:
+            return self.value
+        inputs = (call.value for call in self.calls if not call.method)
+        return Calls(*inputs, **{call.method: call.value for call in self.calls if call.method})
 
     def run(self, model: nn.Module, training: bool, prepare: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
         """Make the first call. Do this inside a sandbox: it sets modes."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import PruneError, closest
-from ..rules import At, Layer, LayerAxis, Span, spread
+from ..layers.rules import At, Layer, LayerAxis, Span, spread
 
 
 class Extent(NamedTuple):
@@ -32,6 +32,9 @@ class Extent(NamedTuple):
 class Term(NamedTuple):
     scale: float
     extents: tuple[Extent, ...]
+
+    def at(self, widths: Sequence[int]) -> float:
+        return self.scale * math.prod(extent.at(widths) for extent in self.extents)
 
     @classmethod
     def scaled_to(cls, amount: float, extents: tuple[Extent, ...], widths: Sequence[int]) -> "Term":

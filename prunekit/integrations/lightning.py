@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ..errors import PruneError, positive_integer
 from ..pruner import Pruner
+from ..runtime import is_a, map_tensors, require
 from ..surgery.followers import as_list
-from ..surgery.loading import resize_on_load
-from ..utils import is_a, map_tensors, require
 from .best import is_short_of_target
+from .loading import resize_on_load
 
 # Lightning comes under two names, and a Trainer takes only callbacks of its own.
 _NAMES = ["lightning.pytorch", "pytorch_lightning"]
@@ -80,7 +80,7 @@ class PruningCallback(_Callback):
         self._hold_back_monitors(trainer)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
-        if self.pruner and self.pruner._distiller:
+        if self.pruner and self.pruner.engine.distiller:
             with trainer.precision_plugin.forward_context():
                 term = self.pruner.distillation_loss(None) / trainer.accumulate_grad_batches
             scaler = getattr(trainer.precision_plugin, "scaler", None)  # it has scaled the loss already
@@ -118,7 +118,7 @@ class PruningCallback(_Callback):
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Every rank comes here, and one of them saves."""
         if self.pruner and trainer.world_size > 1 and self.state_key in checkpoint.get("callbacks", ()):
-            self.pruner._calibrator.share_inputs()
+            self.pruner.engine.calibrator.share_inputs()
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class PruningCallback(_Callback):
 
     @property
     def _is_open(self) -> bool:
-        return bool(self.pruner and self.pruner._progress.phase.is_open)
+        return bool(self.pruner and self.pruner.schedule.phase.is_open)
 
     def _hold_back_monitors(self, trainer: Any) -> None:
         """The metric of a larger model must neither choose the best checkpoint nor stop the run."""
@@ -153,8 +153,8 @@ class PruningCallback(_Callback):
 
 def _continues(pruner: Pruner, module: nn.Module) -> bool:
     """Whether this is the pruner's model, or one loaded from it. A new one, as for the next fold, starts afresh."""
-    shapes = [[parameter.shape for parameter in model.parameters()] for model in (pruner._wrappers.model, module)]
-    return pruner._wrappers.model is module or (bool(pruner.history) and shapes[0] == shapes[1])
+    shapes = [[parameter.shape for parameter in model.parameters()] for model in (pruner.engine.model, module)]
+    return pruner.engine.model is module or (bool(pruner.history) and shapes[0] == shapes[1])
 
 
 def _averages(trainer: Any) -> list[nn.Module]:

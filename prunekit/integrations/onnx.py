@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import PruneError, brief
+from ..runtime import require, tensors_in
 from ..runtime.exporting import onnx_program
-from ..utils import require, tensors_in
 
 
 def export(model: nn.Module, example: Tensor, path: Path, description: str = "") -> None:

@@ -17,7 +17,7 @@ from ..errors import PruneError, positive_integer
 from ..layers.removed import running_modules
 from ..planning.settings import check_options
 from ..pruner import Pruner
-from ..utils import find_attribute, require
+from ..runtime import find_attribute, require
 from .best import is_short_of_target
 
 _engine, _utils, _callbacks, _files = (
@@ -110,7 +110,7 @@ class _Pruning:
         elif event == "on_train_epoch_start":
             self._was_pruning = bool(self.pruner and not self.pruner.done)
         elif event == "on_train_epoch_end" and self.pruner:
-            self.pruner._calibrator.share_inputs()  # every rank comes here, and one of them saves
+            self.pruner.engine.calibrator.share_inputs()  # every rank comes here, and one of them saves
             setattr(self.ema.ema, STATE, json.dumps(self.pruner.state_dict()))
             _leave_removed_unfused(self.ema.ema)
             if is_short_of_target(self.pruner):
@@ -125,7 +125,7 @@ class _Pruning:
         super().optimizer_step()  # type: ignore[misc]
         if not self.pruner or self.pruner.done:
             return
-        model = self.pruner._wrappers.model
+        model = self.pruner.engine.model
         if not nn.utils.get_total_norm(model.parameters()).isfinite():  # the epoch will be repeated from last.pt
             return
         if event := self.pruner.prune_every(self.every):
@@ -144,14 +144,14 @@ class _Pruning:
 
     def _build_train_pipeline(self: Any) -> None:
         if self.pruner:  # a batch ran out of memory, and its unfinished pass must not count
-            self.pruner._calibrator.flush(stepped=False)
+            self.pruner.engine.calibrator.flush(stepped=False)
         super()._build_train_pipeline()  # type: ignore[misc]
 
     def _handle_nan_recovery(self: Any, epoch: int) -> bool:
         """Ultralytics loads last.pt into the model, which may be narrower by now, and then the rest of the state."""
         if not self._was_pruning:
             return super()._handle_nan_recovery(epoch)  # type: ignore[misc]
-        attributes = vars(self.pruner._wrappers.model)
+        attributes = vars(self.pruner.engine.model)
         attributes["load_state_dict"] = lambda state: attributes.pop("load_state_dict")  # see the next method
         try:
             return super()._handle_nan_recovery(epoch)  # type: ignore[misc]
@@ -162,8 +162,8 @@ class _Pruning:
         """After a NaN the model and the pruner go back to last.pt too, so the repeated epoch prunes again."""
         if self._was_pruning:
             self.pruner.__exit__(Exception)
-            _restore_layers(self.pruner._wrappers.model, self.optimizer, ckpt["ema"])
-            self.pruner._wrappers.rebuild()
+            _restore_layers(self.pruner.engine.model, self.optimizer, ckpt["ema"])
+            self.pruner.engine.wrappers.rebuild()
         super()._load_checkpoint_state(ckpt)  # type: ignore[misc]
         if self._was_pruning:
             self._saved = _state_in(ckpt["ema"])
@@ -188,10 +188,10 @@ class _Pruning:
 
     def _require_steps(self: Any, pruner: Pruner) -> None:
         """The count is an upper bound: during the warm-up, at most every batch is a step."""
-        batches, progress = len(self.train_loader) * (self.epochs - self.start_epoch), pruner._progress
+        batches, progress = len(self.train_loader) * (self.epochs - self.start_epoch), pruner.schedule
         warming = min(math.ceil(self.args.warmup_epochs * len(self.train_loader)), batches)
         steps = warming + math.ceil((batches - warming) / self.accumulate)
-        needed = (pruner._submodel.settings.rounds or 1) * self.every - progress.step
+        needed = (pruner.engine.settings.rounds or 1) * self.every - progress.step
         if steps < needed and not pruner.done and not self.args.time:
             raise PruneError(
                 f"This run takes at most {steps} optimizer steps, and its prunes need {needed}. A step takes "

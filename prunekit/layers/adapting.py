@@ -6,7 +6,7 @@ from torch import nn
 
 from ..errors import warn
 from .attention import PrunableAttention
-from .freed import PERMIT, can_be_freed
+from .head_sizes import PERMIT, can_be_freed
 
 _M = TypeVar("_M", bound=nn.Module)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..utils import find_attribute
+from ..runtime import find_attribute
 
 AT = "__at__"  # `splits__at__0` names `splits[0]`, and `config__at__heads` names `config.heads`
 

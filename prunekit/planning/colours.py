@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from ..graph.graph import Graph
-from ..rules import Span
-from ..utils import get_attribute
+from ..layers.rules import Span
+from ..runtime import get_attribute
 
 COLOURS, MOST_COLOURS = 3, 4
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..errors import PruneError
 from ..graph.graph import Graph
-from ..utils import plain_name
+from ..runtime import plain_name
 
 
 class Ignored(NamedTuple):

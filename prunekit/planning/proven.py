@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..errors import PruneError, warn
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Plan
-from ..verification.recheck import Recheck
+from ..surgery.proof.recheck import Recheck
 from .rounds import Ranking, plan_round
 from .submodel import SubModel
 

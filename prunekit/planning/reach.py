@@ -1,19 +1,15 @@
 """Refuse a target that cannot be reached, and say what holds it up."""
 
-from ..costs.cost import MeasuredCost, RunningCost
-from ..costs.counts import Macs
 from ..errors import PruneError, some, warn
-from ..graph.formulas import unknown_work
 from ..graph.graph import RETURNED, UNREAD, Graph
+from ..graph.tracing.mac_formulas import unknown_work
 from .submodel import SubModel
+from .targets.cost import MeasuredCost, RunningCost
+from .targets.counts import Macs
 
 
 def require_reachable(submodel: SubModel) -> None:
-    if submodel.space and submodel.space.fault:
-        raise PruneError(
-            f"fit_config=True needs a model that its config describes as it is, but {submodel.space.fault}. "
-            "To resume a run, load the pruner's state first. Otherwise leave it out, and use pk.save_pretrained."
-        )
+    submodel.constraint.require_usable()
     keep, cost, widths = submodel.settings.keep, submodel.cost, submodel.least_widths()
     if isinstance(keep, Macs) and submodel.graph.uncounted:
         cause = unknown_work(submodel.graph.uncounted)

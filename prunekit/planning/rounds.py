@@ -7,19 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..calibration.inputs import InputStatistics
-from ..costs.cost import MeasuredCost
 from ..errors import PruneError, some
-from ..importance.criterion import Priority, ScoreInputs
-from ..importance.discount import discounted
-from ..importance.residual import residual_errors
 from ..records import PruneEvent
 from ..runtime.ranks import Ranks
+from ..scoring.criteria.criterion import Priority, ScoreInputs
+from ..scoring.discount import discounted
+from ..scoring.input_statistics import InputStatistics
+from ..scoring.residual import residual_errors
 from ..surgery.plan import Plan
-from .collapse import protected
-from .described import select_described
-from .selection import LEAST_OF_TARGET, Limits, largest_share, round_goal, search, select, wary_of_narrowing
+from .floors import protected
+from .selection import LEAST_OF_TARGET, Limits, Request, largest_share, round_goal, search, wary_of_narrowing
 from .submodel import Removal, SubModel
+from .targets.cost import MeasuredCost
 
 SPARING, FEWEST_BLOCKS = 3, 0.4  # the power of the share of blocks that stay, and the least share that counts
 
@@ -110,10 +109,9 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
     scores, inner, overhead = ranking.discounted, submodel.graph.inner, None if settings.round_to else cost.overhead
 
     def within(limits: Mapping[int, Limits], goal: float, target: float, most: float) -> Removal:
-        if submodel.space:
-            parts = submodel.space, submodel.graph, scores, widths, limits, cost, priority
-            return select_described(*parts, goal, target, sums=settings.allocation == "global")
-        return select(scores, widths, limits, cost, priority, goal, most, inner, target, overhead)
+        is_global = settings.allocation == "global"
+        parts = submodel.graph, scores, widths, limits, cost, priority
+        return submodel.constraint.select(Request(*parts, goal, target, most, overhead, is_global))
 
     def overshoots(removal: Removal, target: float) -> bool:
         return cost.at(submodel.widths(submodel.without(removal))) < LEAST_OF_TARGET * target
@@ -141,8 +139,8 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
         removal = search(partial(measured, ranks), cost.at(widths), size, goal)
     else:
         removal = down_to(math.floor(cost.at(widths) * goal / size))
-    if not removal and size > goal and submodel.space and not ranking.skipped:
-        raise PruneError("The config describes no smaller model within these limits. Keep more, or lower min_channels.")
+    if not removal and size > goal and submodel.constraint.dead_end and not ranking.skipped:
+        raise PruneError(submodel.constraint.dead_end)
     if not removal and size > goal:
         raise NoScoredGroups(f"No group that has scores can lose a unit. Skipped: {ranking.describe_skipped()}.")
     return submodel.plan(removal)

@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..costs.cost import Cost, RunningCost
-from ..importance.criterion import Move, Priority, score_for_cost
+from ..graph.graph import Graph
+from ..scoring.criteria.criterion import Move, Priority, score_for_cost
+from .targets.cost import Cost, RunningCost
 
 NARROWING = 2
 LEAST_OF_TARGET = 0.95
@@ -51,24 +52,30 @@ def round_goal(dense: int, budget: int, number: int, rounds: int) -> float:
     return budget if number >= rounds else dense * (budget / dense) ** (number / rounds)
 
 
-def select(
-    scores: Mapping[int, np.ndarray],
-    widths: Sequence[int],
-    limits: Mapping[int, Limits],
-    cost: Cost,
-    priority: Priority,
-    goal: float,
-    most_units: float,
-    inner: Mapping[int, Sequence[int]] | None = None,
-    target: float = 0,
-    overhead: Cost | None = None,
-) -> dict[int, np.ndarray]:
-    """The present indices to remove from each group: until the cost meets the goal or enough units are taken.
+class Request(NamedTuple):
+    """What one selection goes by. Groups are given by number."""
 
-    `inner` lists the groups inside each block. Those that have been narrowed leave the block less to lose and to save.
-    `target` is the goal of the last round. A default multiple gives way where it would overshoot that by much.
+    graph: Graph
+    scores: Mapping[int, np.ndarray]
+    widths: Sequence[int]
+    limits: Mapping[int, Limits]
+    cost: Cost
+    priority: Priority  # the move with the lowest goes first
+    goal: float  # the cost to reach now
+    target: float  # and in the last round
+    max_units: float
+    overhead: Cost | None  # what a move saves beside `cost`
+    is_global: bool  # whether the priorities of several groups add up, which they do not under uniform allocation
+
+
+def select(request: Request) -> dict[int, np.ndarray]:
+    """The present indices to remove from each group, taken greedily until the goal or `max_units` is reached.
+
+    A default multiple gives way where it would overshoot the target by much. A block whose inner groups have been
+    narrowed has less to lose and less to save.
     """
-    inner = inner or {}
+    graph, scores, widths, limits, cost, priority, goal, target, max_units, overhead, _ = request
+    inner = graph.inner
     running, extra = RunningCost(cost, widths), RunningCost(overhead or Cost(()), widths)
     order = {group: np.argsort(values, kind="stable") for group, values in scores.items()}
     # Dividing a negative score by its saving would favour the smallest saving.
@@ -92,7 +99,7 @@ def select(
     queue = [(priority(move), group) for group in scores if (move := next_move(group))]
     heapq.heapify(queue)
     total, made = 0, list[tuple[int, int]]()
-    while queue and round(running.total) > goal and total < most_units:
+    while queue and round(running.total) > goal and total < max_units:
         queued, group = heapq.heappop(queue)
         move = next_move(group)
         if move and priority(move) <= queued:  # otherwise its neighbours have shrunk since, and it queues again

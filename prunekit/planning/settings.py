@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ..calibration.gradients import Statistic
-from ..costs.cost import TARGETS, Target
-from ..costs.counts import Channels
-from ..costs.latency import Latency
 from ..errors import PruneError, closest, positive_integer
-from ..importance.criterion import CRITERIA, Criterion, ask
-from ..importance.torch_pruning import ask_importance, is_importance
+from ..scoring.criteria.criterion import CRITERIA, Criterion, ask
+from ..scoring.criteria.torch_pruning import ask_importance, is_importance
+from ..scoring.gradients import Statistic
+from .targets.cost import TARGETS, Target
+from .targets.counts import Channels
+from .targets.latency import Latency
 
 DEFAULT_ROUNDS = 2
 _SWITCHES = ("blocks", "fit_config")  # they change the analysis, and are saved only when they are on

@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ..costs.cost import Cost, CostContext, MeasuredCost, kernel_multiples, natural_multiple
-from ..costs.counts import Channels, Macs, Params, stored_bytes, tensor_terms
-from ..describing.space import ConfigSpace
 from ..errors import PruneError
 from ..graph.graph import Graph
 from ..records import Group
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Cut, Plan, emptying, plan_between
-from .config_steps import least_described
+from .constraint import Constraint
 from .selection import Limits
 from .settings import Settings
+from .targets.cost import Cost, CostContext, MeasuredCost, kernel_multiples, natural_multiple
+from .targets.counts import Channels, Macs, Params, stored_bytes, tensor_terms
 
 Removal = Mapping[int, Any]  # group -> present indices
 
@@ -42,11 +41,11 @@ class SubModel:
     reference: tuple[Sequence[int], int] | None = None  # widths and their cost, if the graph lacks some dense blocks
     carried: Mapping[str, Any] | None = None  # saved groups of one unit that the graph lacks, to be saved again
     unsaved: Collection[str] = ()  # the groups that it has in their place
-    space: ConfigSpace | None = None  # under fit_config
+    constraint: Constraint = field(default_factory=Constraint)
 
     @classmethod
     def whole(
-        cls, context: CostContext, settings: Settings, open_groups: Sequence[int], space: ConfigSpace | None = None
+        cls, context: CostContext, settings: Settings, open_groups: Sequence[int], constraint: Constraint
     ) -> "SubModel":
         graph, name, widths = context.graph, settings.measure, context.graph.traced_widths
         kinds = {kind.measure: kind for kind in (Macs(1), Params(1), Channels(1), settings.keep or Channels(1))}
@@ -55,7 +54,7 @@ class SubModel:
         dense, cost = {measure: cost.at(widths) for measure, cost in costs.items()}, costs[name]
         origins = np.concatenate([np.arange(width) for width in (0, *widths)])
         new = cls(graph, settings, open_groups, costs, graph.whole(), origins, widths, dense, cost.alignment)
-        new = replace(new, multiples=kernel_multiples(graph, costs["macs"]), space=space)
+        new = replace(new, multiples=kernel_multiples(graph, costs["macs"]), constraint=constraint)
         least_widths = new.least_widths()
         if not isinstance(cost, MeasuredCost):
             return new
@@ -178,9 +177,7 @@ class SubModel:
         return [width * all(least[block] for block in self.graph.around.get(n, ())) for n, width in enumerate(least)]
 
     def least_within(self, limits: Mapping[int, Limits]) -> list[int]:
-        if self.space:
-            return least_described(self.space, self.graph, self.widths(), limits)
-        return [limits[n].least(width) if n in limits else width for n, width in enumerate(self.widths())]
+        return self.constraint.least_widths(self.graph, self.widths(), limits)
 
     def shrinkable_by_one(self) -> list[int]:
         """The groups of channels that were proven at the next smaller width."""
@@ -206,8 +203,7 @@ class SubModel:
     def chosen(self, name: str, indices: Any) -> dict[int, np.ndarray]:
         """A removal by hand, checked."""
         number = self.graph.number(name, "remove")
-        if self.space:
-            raise PruneError("A config gives all layers one width, so `remove` cannot be used with fit_config=True.")
+        self.constraint.require_usable(by_hand=True)
         if number not in self.limits:
             raise PruneError(f"Cannot remove from `{name}`: {self.held_by(number)}.")
         width = len(self.units(number))

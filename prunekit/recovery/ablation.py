@@ -12,11 +12,11 @@ from functools import partial
 
 from torch import nn
 
-from ..calibration.samples import Sample, can_split
 from ..graph.graph import Graph
-from ..graph.sandbox import intercept, sandbox, snapshot
-from ..utils import full_precision
-from ..verification.blocks import zeroed
+from ..graph.tracing.sandbox import intercept, sandbox, snapshot
+from ..runtime import full_precision
+from ..scoring.samples import Sample, can_split
+from ..surgery.proof.blocks import zeroed
 from .features import capturing, find_features
 from .matching import View, distances
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..calibration.samples import Sample
-from ..utils import map_tensors, tensors_in, widened
+from ..runtime import map_tensors, tensors_in, widened
+from ..scoring.samples import Sample
 from .matching import View
 from .outputs import is_unmasked, outputs_of
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..calibration.samples import Sample
-from ..graph.sandbox import intercept, sandbox
+from ..graph.tracing.sandbox import intercept, sandbox
 from ..layers.removed import running_modules
-from ..utils import floats_in, get_attribute, join, stored_tensors, widened
+from ..runtime import floats_in, get_attribute, join, stored_tensors, widened
+from ..scoring.samples import Sample
 
 Moments = Mapping[str, tuple[Tensor, Tensor]]  # the mean and variance of each norm's input, by its path
 

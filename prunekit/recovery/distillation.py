@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import PruneError
+from ..runtime import map_tensors, tensors_in, widened
 from ..runtime.wrappers import Wrappers
-from ..utils import map_tensors, tensors_in, widened
 
 
 class Teacher:

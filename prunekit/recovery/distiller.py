@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..calibration.attachment import Attachment
 from ..errors import PruneError, brief, warn
 from ..graph.example import Example
 from ..graph.graph import Graph
 from ..layers.own_sizes import find_size
+from ..runtime import as_scalar, get_attribute, plain_slots, stored_tensors, tensors_in
 from ..runtime.wrappers import is_redirected
+from ..scoring.attachment import Attachment
 from ..surgery.apply import apply, set_values
 from ..surgery.blocks import restore_modules, skips_in
 from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan, plan_between
-from ..surgery.stated_sizes import forget_sizes, sizes_in
+from ..surgery.size_buffers import forget_sizes, sizes_in
 from ..surgery.unsaved import make_persistent
-from ..utils import as_scalar, get_attribute, plain_slots, stored_tensors, tensors_in
 from .distillation import Teacher
 from .features import Feature, capturing, kept_after
 from .matching import View, distances

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ..graph.graph import Graph
-from ..graph.sandbox import intercept, sandbox
-from ..rules import LayerAxis
+from ..graph.tracing.sandbox import intercept, sandbox
+from ..layers.rules import LayerAxis
+from ..runtime import get_attribute, tensors_in
 from ..surgery.plan import Plan
-from ..utils import get_attribute, tensors_in
 
 
 class Feature(NamedTuple):

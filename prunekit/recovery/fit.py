@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..calibration.samples import Sample, real_rows
 from ..errors import some, warn
-from ..graph.tape import Replay, Tape
+from ..graph.tracing.tape import Replay, Tape
+from ..runtime import get_attribute, progress, stored_tensors, take, widened
+from ..scoring.samples import Sample, real_rows
 from ..surgery.journal import Cuts
 from ..surgery.plan import Plan
-from ..utils import get_attribute, progress, stored_tensors, take, widened
 from .products import Product, find_products
 from .regression import Observations, regress
 

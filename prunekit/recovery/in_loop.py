@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import nn
 
-from ..calibration.samples import Sample
 from ..errors import warn
 from ..graph.graph import Graph
-from ..graph.sandbox import kept_random_state
+from ..graph.tracing.sandbox import kept_random_state
+from ..runtime import frozen_parameters, full_precision, join, stored_tensors
 from ..runtime.wrappers import Wrappers
+from ..scoring.samples import Sample
 from ..surgery.apply import set_values
 from ..surgery.journal import Journal, undo_all
 from ..surgery.plan import Plan
-from ..utils import frozen_parameters, full_precision, join, stored_tensors
 from .batch_norms import adopt_moments
 from .reconstruction import evaluating, host_copy, prepare
 

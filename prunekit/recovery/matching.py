@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..calibration.samples import real_rows
-from ..utils import take, widened
+from ..runtime import take, widened
+from ..scoring.samples import real_rows
 from .distillation import divergence
 from .features import Feature
 from .outputs import Columns, Output, filled, find_columns, is_unmasked, logits_scale, outputs_of, scale_of

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ..errors import PruneError
 from ..graph.example import Example
-from ..graph.sandbox import sandbox
-from ..graph.snapshots import guarded
-from ..utils import map_tensors, tensors_in, widened
+from ..graph.tracing.sandbox import sandbox
+from ..graph.tracing.snapshots import guarded
+from ..runtime import map_tensors, tensors_in, widened
 from .outputs import SCALE_PASSES, Columns, filled, find_columns, is_unmasked, logits_scale, outputs_of, scale_of
 
 

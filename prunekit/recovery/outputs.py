@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..utils import tensors_in, widened
+from ..runtime import tensors_in, widened
 
 MASKED = -1e4  # logits are masked with -inf, or with a number that is at least this low
 MIXED_UNITS = 16  # how many times a column's variance the whole tensor's may be, before the columns count one by one

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..calibration.layout import windows
-from ..graph.tape import SUMS, Operation, Replay, Slot, Tape
-from ..utils import stored_tensors, widened
+from ..graph.tracing.tape import SUMS, Operation, Replay, Slot, Tape
+from ..runtime import stored_tensors, widened
+from ..scoring.input_layout import windows
 
 _PARAMETERS = {
     "linear": ("input", "weight", "bias"),

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..calibration.samples import Sample, can_split, split
 from ..errors import warn
 from ..graph.graph import Graph
+from ..runtime import as_scalar, stored_tensors, tensors_in
 from ..runtime.devices import explaining
 from ..runtime.wrappers import Wrappers
+from ..scoring.samples import Sample, can_split, split
 from ..surgery.apply import set_values, trial
 from ..surgery.plan import Plan
-from ..utils import as_scalar, stored_tensors, tensors_in
 from .augmentation import augmented, harmless_augmentations, is_running_text, recombined
 from .batch_norms import adjustable_norms, adopt_moments, input_moments
 from .distillation import Teacher

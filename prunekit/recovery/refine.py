@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from ..calibration.samples import Sample
-from ..utils import progress, widened
+from ..runtime import progress, widened
+from ..scoring.samples import Sample
 
 WARM_UP = 0.1  # of the steps
 LARGEST_RATE = 0.02

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..calibration.inputs import Correlation, InputStatistics
-from ..calibration.layout import InputLayout
+from ..runtime import get_attribute, join, take
 from ..runtime.devices import solve_with_factor
 from ..runtime.distributed import gathered
+from ..scoring.input_layout import InputLayout
+from ..scoring.input_statistics import Correlation, InputStatistics
 from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan
-from ..utils import get_attribute, join, take
 
 MOST_REFINEMENTS = 3
 SAFE_ROWS_A_FEATURE = 32  # with this many, a fit does as well on new rows as on its own

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..calibration.inputs import SHARED_RIDGE
 from ..runtime.devices import solve_with_factor
+from ..scoring.input_statistics import SHARED_RIDGE
 
 RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # as shares of each feature's variance
 LARGEST_PULL = 3.0  # times the median row's length

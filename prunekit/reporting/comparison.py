@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..costs.latency import disappointment
+from ..planning.targets.latency import disappointment
 
 Report = Mapping[str, Any]
 NOTABLE_LOSS = 0.01  # of accuracy

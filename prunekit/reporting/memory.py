@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 from torch.utils import checkpoint
 
 from ..errors import PruneError, closest, warn
+from ..runtime import table, tensors_in
 from ..runtime.distributed import is_sharded
-from ..utils import table, tensors_in
 
 KINDS = ("parameters", "gradients", "optimizer state", "buffers", "autograd graphs", "other")
 _SEQUENCES = (list, tuple, set, deque)

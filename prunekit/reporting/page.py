@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PruneError
-from ..utils import html_table
-from ..utils.files import write_atomically
+from ..runtime import html_table
+from ..runtime.files import write_atomically
 from .comparison import comparison, conditions, speed_advice
 
 _STYLE = """

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PruneError, brief, positive_integer
-from ..inspection import REPORT_VERSION, Inspection
 from ..pruner import Pruner
+from ..pruner.inspection import REPORT_VERSION, Inspection
 from .page import SECTIONS, page, write_page
 
 TILES = 16

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import PruneError
-from ..utils import is_a
-from ..utils.limits import require_shallow_model
 from . import distributed
 from .compiling import Changing, allow_changing_shapes, is_compiled
+from .limits import require_shallow_model
+from .modules import is_a
 from .ranks import Ranks
 
 # By class name, so that none of these need be imported.

@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..errors import PruneError
-from ..graph.sandbox import sandbox
-from ..layers.freed import freed_class, is_freed_length
+from ..graph.tracing.sandbox import sandbox
+from ..layers.head_sizes import freed_class, is_freed_length
 from ..layers.own_sizes import AT, with_size
 from ..layers.removed import running_modules
-from ..rules import KIND, Storage, is_depthwise, looks_depthwise, owner_path, refresh, renormalised_weights
+from ..layers.rules import KIND, Storage, is_depthwise, looks_depthwise, owner_path, refresh, renormalised_weights
+from ..runtime import find_attribute, floats_in, get_attribute, stored_tensors
 from ..runtime.distributed import gathered
-from ..utils import find_attribute, floats_in, get_attribute, stored_tensors
 from .blocks import skip_modules
 from .journal import Cuts, Journal
 from .optimizers import restart_curvature, state_cuts
 from .plan import Plan
 from .reported_widths import follow_widths
-from .stated_sizes import record_sizes
+from .size_buffers import record_sizes
 from .unsaved import make_persistent
 
 Located = Mapping[Tensor, tuple[str, Cuts]]

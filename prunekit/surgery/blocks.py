@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..layers.removed import PREFIX, Skip, described, marker_of
-from ..utils import get_attribute, own_methods, stored_tensors
+from ..runtime import get_attribute, own_methods, stored_tensors
 from .journal import Journal
 
 Layouts = Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # by key: a shape, and its dimensions in memory order

@@ -6,7 +6,7 @@ from torch import nn
 
 from ..errors import PruneError
 from ..layers.adapting import adaptations
-from ..utils import stored_tensors
+from ..runtime import stored_tensors
 
 _INSIDES = ("_orig_mod", "module", "ema", "ema_model")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph.graph import Block, Graph
-from ..rules import spread
+from ..layers.rules import spread
 
 
 class Cut(NamedTuple):

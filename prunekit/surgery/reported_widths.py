@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..rules import layers_of
-from ..utils import get_attribute, is_torchs, join
-from ..utils.reading import names_around, names_used
+from ..layers.rules import layers_of
+from ..runtime import get_attribute, is_torchs, join
+from ..runtime.reading import names_around, names_used
 from .journal import Journal
 
 _RESULTS = ("out_channels", "last_channel")

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ..utils import find_attribute
+from ..runtime import find_attribute
 from .journal import Journal
 
 

@@ -3,7 +3,7 @@
 These rules may be hopeful: the proof locks whatever they get wrong.
 """
 
-from ...utils import import_submodules
+from ...runtime import import_submodules
 from .elementwise import is_elementwise, is_repeated, joined
 from .norms import NORMS, without_statistics
 from .reductions import STATISTICS, UNMOVED_BY_ZEROS, statistic_site

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..labels import FREE, channel_dims, constant, is_channel, is_fixed
-from ..trace import operator_name
+from ..tracing.trace import operator_name
 from .rule import POINTWISE, Operand, Operation, operators, rule_for
 
 _COPIES = "_to_copy copy clone lift_fresh_copy fill zero *_like complex polar tril triu"

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ..labels import spans_channels
-from ..trace import argument, operator_name
+from ..tracing.trace import argument, operator_name
 from .elementwise import joined
 from .reductions import statistic_site
 from .rule import Operand, Operation, operators

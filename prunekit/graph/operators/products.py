@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ..formulas import attention_macs, product_macs
 from ..labels import FREE, channel_dims, is_channel
-from ..trace import Role
+from ..tracing.mac_formulas import attention_macs, product_macs
+from ..tracing.trace import Role
 from .elementwise import joined
 from .rule import Operand, Operation, Product, operators
 

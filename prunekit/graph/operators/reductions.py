@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..labels import spans_channels
-from ..trace import Place, argument, operator_name
+from ..tracing.trace import Place, argument, operator_name
 from .elementwise import joined, resized
 from .rule import Operand, Operation, operators
 

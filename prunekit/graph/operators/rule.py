@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..labels import FREE, Couplings, constant, is_live, spans_channels
-from ..trace import Step, argument, operator_name
+from ..tracing.trace import Step, argument, operator_name
 
 REMEDY = "use a torch.nn layer for it, or describe its block with pk.register"
 POINTWISE = "<pointwise>"  # stands for every operator that torch tags so

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..labels import FREE, channel_dims, compact, is_channel
-from ..trace import Ref
+from ..tracing.trace import Ref
 from .rule import Operation, operators
 
 _HARMLESS = {"alias", "detach", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze", "cat"}

@@ -1,5 +1,5 @@
 """The figures of `prunekit.plots`."""
 
-from ...utils import require
+from ...runtime import require
 
 require("matplotlib", "plots")

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
 from ...errors import PruneError, positive_integer
-from ...inspection import Measure
+from ...pruner.inspection import Measure
 from .sources import Source, live_only, one_group, read
 from .style import BLUE, axes, height_for, name_rows, scale_for
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ...inspection import Inspection
+from ...pruner.inspection import Inspection
 from .sources import Source, live_only, one_group, read
 from .style import BLUE, RED, axes, height_for, legend_above, name_rows, scale_for
 

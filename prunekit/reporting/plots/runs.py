@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ...errors import PruneError, brief
-from ...inspection import Inspection
+from ...pruner.inspection import Inspection
 from .sources import Source, read
 from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, height_for, legend_above, name_rows
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import PruneError, brief, closest
-from ...inspection import REPORT_VERSION, Inspection
 from ...pruner import Pruner
+from ...pruner.inspection import REPORT_VERSION, Inspection
 
 Source = Pruner | str | os.PathLike | Mapping[str, Any]
 

@@ -1,0 +1,1 @@
+"""The last stage: follow channel labels through a trace, and gather the coupled ones into groups."""

@@ -1,0 +1,286 @@
+"""Follow channel labels through a trace, from layer to layer."""
+
+import math
+from collections import defaultdict
+from contextlib import nullcontext
+
+import numpy as np
+from torch import Tensor
+
+from ...layers.rules import At, Layer, LayerAxis, spread
+from ...runtime.distributed import is_sharded
+from ..graph import RETURNED
+from ..labels import FREE, Couplings, along, channel_dims, compact, constant, is_live
+from ..operators import Operand, Operation, Product, apply_rule, constrain_view, is_repeated, joined
+from ..sizes.size_attributes import SizeUse
+from ..tracing.trace import (
+    Boundary,
+    Call,
+    Fixed,
+    Follower,
+    Output,
+    Ref,
+    Role,
+    Sized,
+    Step,
+    Stored,
+    Watched,
+    operator_name,
+)
+from .functional import Weights, WeightUses, apply_with_weights, as_operand, next_weight
+from .storages import StorageLabels
+from .weights import Dim, Weight, find_weights
+
+LARGEST_FREE_TENSOR = 1 << 22
+_ATTENTION = ("bmm", "baddbmm", "_scaled_dot_product")
+
+
+class Flow:
+    def __init__(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> None:
+        self.couplings, self.tensors = Couplings(), tensors
+        self.products: list[Product] = []
+        axes = [axis for layer in layers.values() for axis in layer.axes]
+        self.labels = {axis: self.couplings.new(axis.spec.size) for axis in axes}
+        self.free: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
+        self.watched: dict[str, list[np.ndarray]] = defaultdict(list)
+        self.sizes: list[SizeUse] = []
+        self.boundaries: dict[tuple[str, bool], Operand] = {}  # by module, and whether it is its result
+        self.passed: list[tuple[str, np.ndarray]] = []  # the labels of all the arguments and results of those modules
+        self.touched: set[str] = set()  # the stored tensors that traced code used
+        self.weight_labels: dict[tuple[str, int], np.ndarray] = {}
+        self.within_heads: set[str] = set()  # the layers that are applied to each head by itself
+        self.weight_uses = WeightUses()
+        self._weights: dict[int | None, Weight] = {}
+        self.port_dims: dict[LayerAxis, int] = {}
+        first_keys: dict[int, str] = {}
+        self.canonical = {key: first_keys.setdefault(id(tensor), key) for key, tensor in tensors.items()}
+
+        self._sealed: set[LayerAxis] = set()
+        self._owners: dict[str, list[LayerAxis]] = defaultdict(list)
+        sharers = defaultdict(list)
+        for axis in axes:
+            if axis.spec.locked:
+                self.couplings.lock(self.labels[axis], axis.spec.locked)
+            for span in axis.spans:
+                key = self.canonical[span.key]
+                sharers[key, span.dim].append((axis, spread(self.labels[axis], span.repeat, span.inner)))
+                if layers[axis.layer].opaque or axis.spec.sealed:
+                    self._owners[key].append(axis)
+        # Axes that slice the same dimension of one tensor are one axis: tied weights, a block and its children.
+        for (first, first_labels), *others in sharers.values():
+            for _, labels in others:
+                self.couplings.join(first_labels, labels)
+            if others and any(axis.spec.sealed for axis in (first, *(axis for axis, _ in others))):
+                self._sealed.update([first, *(axis for axis, _ in others)])
+        self._declared = {place: labels for place, ((_, labels), *_) in sharers.items()}
+        self._aliased: dict[str, str] = {}  # by key: why its channels are locked
+        self._lock_aliases(tensors)
+
+    @property
+    def owned(self) -> set[str]:
+        """The keys of the tensors that belong to known layers."""
+        return {key for key, first in self.canonical.items() if first in self._owners}
+
+    def follow(self, steps: list[Step]) -> None:
+        storages: dict[int | None, StorageLabels] = defaultdict(StorageLabels)
+        last_use = {ref.storage: step for step in steps for ref in (*step.inputs, *step.outputs)}
+        sealed = {key for key, axes in self._owners.items() if self._sealed.intersection(axes)}
+        self._holds_weight = find_weights(steps, {key for key, first in self.canonical.items() if first in sealed})
+        products = (step for step in steps if step.place and operator_name(step.action).startswith(_ATTENTION))
+        self._attention = {module for step in products for module in step.modules[-1:]}
+        for step in steps:
+            with nullcontext() if step.role is Role.MAIN else self.couplings.tentative(step.role is Role.INSIDE):
+                self._follow(step, storages)
+            for ref in (*step.inputs, *step.outputs):
+                if last_use[ref.storage] is step:
+                    storages.pop(ref.storage, None)
+                    self._weights.pop(ref.storage, None)
+
+    def _follow(self, step: Step, storages: dict[int | None, StorageLabels]) -> None:
+        inputs = [
+            Operand(storages[ref.storage].read(ref), ref.shape) if ref.storage in storages and all(ref.shape) else None
+            for ref in step.inputs
+        ]
+        weights = [
+            self._weights[ref.storage].viewed(ref) if ref.storage in self._weights else None for ref in step.inputs
+        ]
+        operation = Operation(step, inputs, self.couplings, self.products, not self._attention.isdisjoint(step.modules))
+        if isinstance(step.action, Sized):
+            self._note_size(step, inputs, weights)
+        elif step.is_view:
+            if not any(weights):
+                constrain_view(operation, [storages[ref.storage].read(ref) for ref in step.outputs if all(ref.shape)])
+        elif step.outputs and step.outputs[0].storage in self._holds_weight:
+            self._weights[step.outputs[0].storage] = self._weight(operation, weights)
+        else:
+            if any(weights) and step.place:
+                found = iter(apply_with_weights(operation, weights, self.weight_uses) if all(step.shapes[0]) else [])
+            else:
+                inputs = [as_operand(weight) if weight else x for x, weight in zip(inputs, weights, strict=True)]
+                found = iter(self._apply(operation._replace(inputs=inputs), weights))
+            for ref in step.outputs:
+                labels = next(found, constant(FREE, len(ref.shape)))
+                if all(ref.shape):
+                    is_new = ref.storage not in storages and not step.writes
+                    storages[ref.storage].write(ref, labels, is_new)
+
+    def _note_size(self, step: Step, inputs: list[Operand | None], weights: Weights) -> None:
+        def labels(ref: Ref, dim: int) -> np.ndarray:
+            """Along that dimension first."""
+            operand, weight = inputs[position := step.inputs.index(ref)], weights[position]
+            if weight:
+                return weight.dims[dim].labels
+            return np.moveaxis(operand.labels, dim, 0) if operand else constant(FREE, 1)
+
+        mark = step.action
+        factors = [x for summand in mark.summands for x in summand.factors + summand.divisors]
+        counted = labels(step.inputs[0], mark.dim)
+        if len(counted) > 1 or any(factor.path for factor in factors):
+            lengths = {factor.length: labels(*factor.length) for factor in factors if factor.length}
+            counted = counted[slice(*mark.part)] if len(counted) > 1 else counted
+            self.sizes.append(SizeUse(counted, mark.summands, lengths, str(mark.place), step.role is Role.ASIDE))
+
+    def _weight(self, operation: Operation, weights: Weights) -> Weight:
+        step = operation.step
+        if not isinstance(step.action, Stored):
+            return next_weight(operation, weights, self.weight_uses)
+        key, dims = self._touch(step), []
+        for dim, size in enumerate(step.shapes[0]):
+            if (key, dim) not in self.weight_labels and size > 1:
+                self.weight_labels[key, dim] = self.couplings.new(size)
+                self.couplings.join(self.weight_labels[key, dim], self._declared.get((key, dim), constant(FREE, 1)))
+                if key in self._aliased:
+                    self.couplings.lock(self.weight_labels[key, dim], self._aliased[key])
+            dims.append(Dim(self.weight_labels[key, dim], ((key, dim),)) if size > 1 else Dim())
+        return Weight(step.outputs[0], tuple(dims))
+
+    def _touch(self, step: Step) -> str:
+        key = self.canonical.get(step.action.key, step.action.key)
+        self.touched.add(key)
+        return key
+
+    def _apply(self, operation: Operation, weights: Weights) -> list[np.ndarray]:
+        step, operands = operation.step, operation.operands
+        match step.action:
+            case Fixed(reason):
+                return [self.couplings.fixed(reason, len(step.shapes[0]), (x.labels for x in operands))]
+            case Output():
+                for labels in (*(x.labels for x in operands), *(dim.labels for x in weights if x for dim in x.dims)):
+                    self.couplings.lock_output(labels, RETURNED)
+                return []
+            case Follower(dims):
+                shape = [size if dim in dims else 1 for dim, size in enumerate(step.shapes[0])]
+                if any(is_live(x.labels).any() for x in operands) or math.prod(shape) > LARGEST_FREE_TENSOR:
+                    return [x.labels for x in operands]
+                return [-self.couplings.new(math.prod(shape)).reshape(shape)]
+            case Boundary(module, is_result):
+                if first := operation.inputs[0]:
+                    self.boundaries[module, is_result] = first
+                self.passed += [(module, operand.labels) for operand in operands]
+                return []
+            case Stored():
+                labels = self._stored(self._touch(step), step.shapes[0])
+                joined(operation, [Operand(labels, step.shapes[0]), *operands], labels.ndim)
+                return [labels]
+            case Call(layer, [(LayerAxis(), At(dim=-1 | None))], [_]) if _has_heads(operation):
+                return [self._within_heads(layer, operation)]
+            case Call(layer, reads, writes):
+                for argument, (axis, port) in zip(operation.inputs, reads, strict=True):
+                    if argument:
+                        self._read(layer, argument, axis, port)
+                return [self._write(layer, shape, *port) for shape, port in zip(step.shapes, writes, strict=True)]
+            case Watched(name):
+                if step.role is Role.MAIN:
+                    self.watched[name] += [operand.labels for operand in operands]
+                return []
+        return apply_rule(operation) if all(step.shapes[0]) else []
+
+    def _within_heads(self, layer: Layer, operation: Operation) -> np.ndarray:
+        """The heads pass through a layer that is applied to each by itself, such as a norm of the queries."""
+        step, reason = operation.step, f"`{layer.name}` works within each head, whose size is fixed"
+        self.couplings.lock(np.concatenate([self.labels[axis] for axis in layer.axes]), reason)
+        self.within_heads.add(layer.name)
+        heads = self.couplings.merge(operation.operands[0].labels, [-1])
+        if step.is_counted and step.role is Role.MAIN and any(axis.spec.columns for axis in layer.axes):
+            macs = math.prod(step.shapes[0]) * step.inputs[0].shape[-1]
+            self.products.append(Product(macs, (heads.ravel(),), layer.name))
+        return heads
+
+    def _stored(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
+        declared = [dim for dim in range(len(shape)) if (key, dim) in self._declared]
+        if key in self._owners and self._sealed.isdisjoint(self._owners[key]) and len(declared) == 1:
+            return compact(along(self._declared[key, declared[0]], declared[0], len(shape)))
+        for axis in self._owners.get(key, ()):
+            if axis not in self._sealed:
+                reason = f"`{key}` is used outside its layer; call the layer, or describe the block with pk.register"
+                self.couplings.lock(self.labels[axis], reason)
+        if key in self._owners or not 1 < math.prod(shape) <= LARGEST_FREE_TENSOR:
+            return constant(FREE, len(shape))
+        if (key, shape) not in self.free:
+            self.free[key, shape] = self.couplings.new(math.prod(shape)).reshape(shape)
+            for dim in range(len(shape)):
+                if (key, dim) in self._declared:
+                    self.couplings.join(self.free[key, shape], along(self._declared[key, dim], dim, len(shape)))
+        return -self.free[key, shape]
+
+    def _read(self, layer: Layer, operand: Operand, axis: LayerAxis | None, port: At | None) -> None:
+        if axis in self._sealed:
+            return
+        if axis is None or port is None:
+            reason = (
+                f"`{layer.name}` takes it in an argument that its rule leaves out; extend the rule with pk.register"
+            )
+            self.couplings.lock(operand.labels, reason)
+            return
+        dims = channel_dims(operand.labels)
+        if port.dim is None:
+            fitting = [dim for dim, size in enumerate(operand.shape) if size == axis.spec.size * port.repeat]
+            best = max(fitting, key=lambda dim: (dim in dims, dim), default=len(operand.shape) - 1)
+            self.port_dims.setdefault(axis, best - len(operand.shape))
+        own = self._port_labels(axis, port, operand.shape)
+        if own is None or (dims and own.size > 1 and not dims & channel_dims(own)) or (dims and axis.spec.size == 1):
+            reason = f"`{layer.name}` works along another dimension than the channels; a rule for its block can say how"
+            self.couplings.lock(operand.labels, reason)
+            self.couplings.lock(self.labels[axis], reason)
+        elif not is_repeated(operand, channel_dims(own)):
+            self.couplings.join(operand.labels, own)
+
+    def _write(self, layer: Layer, shape: tuple[int, ...], axis: LayerAxis | None, port: At | None) -> np.ndarray:
+        if axis in self._sealed:
+            return constant(FREE, len(shape))
+        labels = self._port_labels(axis, port, shape) if axis and port else None
+        if labels is not None and labels.size > 1:
+            return labels
+        reason = f"it is tied to a result of `{layer.name}` that cannot shrink"
+        if axis and labels is None:
+            reason = f"`{layer.name}` returns another shape than its rule expects; correct that with pk.register"
+            self.couplings.lock(self.labels[axis], reason)
+        return self.couplings.fixed(reason, len(shape))
+
+    def _port_labels(self, axis: LayerAxis, port: At, shape: tuple[int, ...]) -> np.ndarray | None:
+        dim = self.port_dims.get(axis, -1) if port.dim is None else port.dim
+        if not -len(shape) <= dim < len(shape):
+            return None
+        inner, rest = divmod(shape[dim], port.repeat * axis.spec.size)
+        if rest or not inner:
+            return None
+        return compact(along(spread(self.labels[axis], port.repeat, inner), dim, len(shape)))
+
+    def _lock_aliases(self, tensors: dict[str, Tensor]) -> None:
+        """Distinct tensors over the same memory would silently come apart."""
+        addresses = defaultdict(set)
+        for key, tensor in tensors.items():
+            if not tensor.is_sparse and not is_sharded(tensor) and tensor.numel():
+                addresses[tensor.device, tensor.data_ptr()].add(self.canonical[key])
+        for keys in map(sorted, addresses.values()):
+            if len(keys) > 1:
+                reason = f"`{keys[0]}` and `{keys[1]}` share memory; tie them by assigning one Parameter to both"
+                self._aliased |= dict.fromkeys(keys, reason)
+                for axis in (axis for key in keys for axis in self._owners.get(key, ())):
+                    self.couplings.lock(self.labels[axis], reason)
+
+
+def _has_heads(operation: Operation) -> bool:
+    """Whether the channels of its one argument differ along the last dimension and along another."""
+    found = [x.labels for x in operation.operands]
+    return operation.in_attention and len(found) == 1 and {found[0].ndim - 1} < channel_dims(found[0])

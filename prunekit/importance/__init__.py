@@ -1,5 +1,0 @@
-"""One file a family of criteria. Each gives a group's units scores that are comparable across groups."""
-
-from ..utils import import_submodules
-
-import_submodules(__name__)

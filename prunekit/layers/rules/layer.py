@@ -1,0 +1,212 @@
+"""A rule applied to one module: its axes, resolved to the model's tensors."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ...errors import Misfit, PruneError, brief
+from ...runtime import find_attribute, get_attribute, is_stock, join, map_floats, stored_tensors
+from ..own_sizes import AT, find_size
+from ..removed import marker_of, running_modules
+from .rule import At, Axis, is_built_in, rule_for
+from .storage import storage_of
+
+Role = Literal["filter", "column", "other"]
+
+SIZE_PREFIX = "_size_v1_"  # of the buffer that records a stated size
+
+
+@dataclass(frozen=True)
+class Span:
+    """One dimension of a stored tensor: `repeat` copies of an axis, `inner` entries an index."""
+
+    key: str
+    dim: int
+    repeat: int = 1
+    inner: int = 1
+    role: Role = "other"
+    owner: str = ""  # the module whose weight this is
+
+
+def spread(values: np.ndarray, repeat: int, inner: int) -> np.ndarray:
+    """One value an index of an axis, laid out as one value an entry of a dimension."""
+    return values if repeat == inner == 1 else np.tile(np.repeat(values, inner), repeat)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerAxis:
+    """An axis of one layer of one model."""
+
+    layer: str
+    spec: Axis
+    spans: tuple[Span, ...]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of_size(cls, path: str, size: int) -> "LayerAxis":
+        return cls(path, Axis(size), (), {path: size})
+
+    @classmethod
+    def of_tensor(cls, key: str, dim: int, size: int, role: Role = "other") -> "LayerAxis":
+        place = [At(key, dim)]
+        spec = Axis(size, filters=place * (role == "filter"), columns=place * (role == "column"))
+        return cls(key, spec, (Span(key, dim, role=role, owner=key.rpartition(".")[0]),), {})
+
+    @property
+    def is_stated_size(self) -> bool:
+        """Whether it is an attribute that tracing found, and no rule. It is then named after that attribute."""
+        return self.layer in self.attributes
+
+    @property
+    def is_tensor(self) -> bool:
+        """Whether it is a dimension of a tensor that tracing found, and no rule. It is then named after that tensor."""
+        return any(span.key == self.layer for span in self.spans)
+
+    @property
+    def recorded(self) -> list[str]:
+        """The attributes that no weight tells, and that a state dict must therefore record."""
+        return [path for path in self.attributes if path == self.layer or AT in path]
+
+    def attributes_at(self, size: int) -> dict[str, Any]:
+        """The size attributes, by path from the model, once the axis has this length."""
+        return {path: _scaled(value, size, self.spec.size) for path, value in self.attributes.items()}
+
+    def spans_of(self, role: Role) -> list[Span]:
+        return [span for span in self.spans if span.role == role]
+
+
+def _scaled(value: Any, new: int, old: int) -> Any:
+    return value * new // old if isinstance(value, int) else type(value)([*value[:-1], value[-1] * new // old])
+
+
+Visit = Callable[[Tensor, LayerAxis | None, At | None], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    axes: tuple[LayerAxis, ...]
+    arguments: tuple[str, ...]
+
+    @property
+    def opaque(self) -> bool:
+        """Whether the rule describes the whole call, so that analysis need not look inside."""
+        return any(axis.spec.outputs for axis in self.axes)
+
+    def map_inputs(self, visit: Visit, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        """Visit each floating-point argument with the axis that it carries, if any."""
+        ports = {port.where: (axis, port) for axis in self.axes for port in axis.spec.inputs}
+        positions = {name: position for position, name in enumerate(self.arguments)}
+        return (
+            tuple(_map_port(visit, value, ports.get(position)) for position, value in enumerate(args)),
+            {name: _map_port(visit, value, ports.get(positions.get(name, -1))) for name, value in kwargs.items()},
+        )
+
+    def map_outputs(self, visit: Visit, result: Any) -> Any:
+        ports = {port.where: (axis, port) for axis in self.axes for port in axis.spec.outputs}
+        if type(result) not in (tuple, list) or isinstance(result, PackedSequence):
+            return _map_port(visit, result, ports.get(0))
+        return type(result)(_map_port(visit, value, ports.get(position)) for position, value in enumerate(result))
+
+
+def _map_port(visit: Visit, value: Any, port: tuple[LayerAxis, At] | None) -> Any:
+    return map_floats(lambda tensor: visit(tensor, *(port or (None, None))), value)
+
+
+def layers_of(model: nn.Module) -> dict[str, Layer]:
+    """Every module that has a rule and is not part of a removed block, by name."""
+    layers = {}
+    for module, name in running_modules(model).items():
+        kind: Any = type(module)
+        rule = rule_for(kind)
+        if rule is None:
+            continue
+        try:
+            axes = tuple(_bind(name, module, axis) for axis in rule(module))
+        except Exception as error:
+            if isinstance(error, Misfit) and (is_built_in(rule) or any(map(marker_of, module.modules()))):
+                continue  # a variant of a stock layer is traced like any unknown block
+            raise PruneError(
+                f"The rule {rule.__name__} does not fit `{name or type(module).__name__}`: {brief(error)}. "
+                f"Correct it, or register another for {type(module).__name__} with @pk.register."
+            ) from error
+        if axes:
+            layers[name] = Layer(name, axes, _argument_names(kind))
+    return layers
+
+
+def is_custom_mixer(module: nn.Module) -> bool:
+    """Whether it is a subclass of a conv or a Linear with a `forward` of its own."""
+    return isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and not is_stock(module)
+
+
+def has_further_tensors(module: nn.Module, layer: Layer) -> bool:
+    """Whether it is such a subclass and holds more than its rule knows, such as a norm of its own."""
+    if not is_custom_mixer(module) or not layer.opaque:
+        return False
+    known = {span.key for axis in layer.axes for span in axis.spans}
+    return any(x.numel() > 1 and join(layer.name, key) not in known for key, x in stored_tensors(module).items())
+
+
+@cache
+def _argument_names(layer_type: type[nn.Module]) -> tuple[str, ...]:
+    return tuple(inspect.signature(layer_type.forward).parameters)[1:]
+
+
+def _bind(name: str, module: nn.Module, axis: Axis) -> LayerAxis:
+    if not axis.size:
+        raise Misfit("it has an axis of size zero")
+    spans: list[Span] = []
+    roles: list[tuple[Role, Any]] = [("filter", axis.filters), ("column", axis.columns), ("other", axis.tensors)]
+    for role, places in roles:
+        for place in places:
+            owner_path, _, tensor_name = place.where.rpartition(".")
+            owner = find_attribute(module, owner_path)
+            storage = storage_of(owner, tensor_name) if isinstance(owner, nn.Module) else None
+            label = join(name, place.where)
+            if storage is None:
+                if not hasattr(owner, tensor_name):
+                    raise Misfit(f"it has no tensor `{place.where}`")
+                if getattr(owner, tensor_name) is not None:
+                    remedy = "store it as a plain parameter, as torch.nn.utils.parametrize.remove_parametrizations does"
+                    axis = replace(axis, locked=f"`{label}` is computed from other tensors; {remedy}")
+                continue
+            main = get_attribute(owner, storage.main)
+            if main is not None and not main.numel() and role == "filter":
+                raise Misfit(f"`{place.where}` went with a removed block")
+            if main is None or not main.numel():
+                continue
+            if not -main.dim() <= place.dim < main.dim():
+                raise Misfit(f"`{place.where}` has no dimension {place.dim}")
+            dim = place.dim % main.dim()
+            parts = [(storage.main, dim, role), *((path, dim, "other") for path in storage.alike)]
+            if (
+                storage.gain
+                and get_attribute(owner, storage.gain).dim()
+                and get_attribute(owner, storage.gain).shape[dim] > 1
+            ):
+                parts.append((storage.gain, dim, "other"))
+            if storage.singular:
+                parts.append((storage.singular[dim != storage.dim], 0, "other"))
+            if storage.renormalised:
+                axis = replace(axis, exact=False)
+            for path, part_dim, part_role in parts:
+                length = get_attribute(owner, path).shape[part_dim]
+                inner, rest = divmod(length, place.repeat * axis.size)
+                if rest:
+                    raise Misfit(
+                        f"`{place.where}` has {length} entries, not a multiple of {place.repeat} x {axis.size}"
+                    )
+                prefix = join(name, owner_path)
+                spans.append(Span(join(prefix, path), part_dim, place.repeat, inner, part_role, prefix))
+    attributes = {join(name, path): find_size(module, path) for path in axis.attributes}
+    for path, value in attributes.items():
+        if not isinstance(value, int | tuple | list):
+            raise Misfit(f"`{path}` is {value!r}, not a size")
+    return LayerAxis(name, axis, tuple(spans), attributes)

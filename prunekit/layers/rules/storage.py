@@ -1,0 +1,83 @@
+"""The tensors behind a weight: itself, or those of weight_norm, spectral_norm or a pruning mask."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from ...errors import Misfit
+from ...runtime import find_attribute, get_attribute
+
+
+class Storage(NamedTuple):
+    """Paths from the owning layer. `main` has the weight's shape."""
+
+    main: str
+    alike: tuple[str, ...] = ()
+    gain: str | None = None  # weight_norm's g
+    singular: tuple[str, str] | None = None  # spectral_norm's u and v
+    dim: int = 0  # the dimension that spectral_norm's u runs along
+
+    @property
+    def renormalised(self) -> bool:
+        return bool(self.gain or self.singular)
+
+
+def storage_of(owner: nn.Module, name: str) -> Storage | None:
+    """None if the tensor is computed in a way that is not known here."""
+    if name in owner._parameters or name in owner._buffers:
+        return Storage(name)
+    if parametrize.is_parametrized(owner, name):
+        root = f"parametrizations.{name}"
+        steps = list(get_attribute(owner, root))
+        if len(steps) == 1 and isinstance(steps[0], parametrizations._WeightNorm):
+            return Storage(f"{root}.original1", gain=f"{root}.original0")
+        if len(steps) == 1 and isinstance(steps[0], parametrizations._SpectralNorm) and hasattr(steps[0], "_u"):
+            return Storage(f"{root}.original", singular=(f"{root}.0._u", f"{root}.0._v"), dim=steps[0].dim)
+    for hook in owner._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm) and hook.name == name:
+            return Storage(f"{name}_v", gain=f"{name}_g")
+        if isinstance(hook, SpectralNorm) and hook.name == name:
+            return Storage(f"{name}_orig", singular=(f"{name}_u", f"{name}_v"), dim=hook.dim)
+        if isinstance(hook, BasePruningMethod) and hook._tensor_name == name:
+            return Storage(f"{name}_orig", alike=(f"{name}_mask",))
+    return None
+
+
+def owner_path(key: str) -> str:
+    """The layer that a stored tensor belongs to, even under a parametrization."""
+    steps = key.split(".")
+    return ".".join(steps[: steps.index("parametrizations") if "parametrizations" in steps else -1])
+
+
+def shape_of(owner: nn.Module, name: str, dims: int) -> torch.Size:
+    """A weight's shape, without running the power iteration that reading it may start."""
+    storage = storage_of(owner, name)
+    weight = find_attribute(owner, storage.main if storage else name)
+    if not isinstance(weight, Tensor) or weight.dim() != dims:
+        raise Misfit(f"it has no `{name}` of {dims} dimensions")
+    return weight.shape
+
+
+def renormalised_weights(owner: nn.Module) -> Iterator[Storage]:
+    hooked = [hook.name for hook in owner._forward_pre_hooks.values() if isinstance(hook, WeightNorm | SpectralNorm)]
+    parametrized = list(get_attribute(owner, "parametrizations")) if parametrize.is_parametrized(owner) else []
+    for name in hooked + parametrized:
+        storage = storage_of(owner, name)
+        if storage and storage.renormalised:
+            yield storage
+
+
+@torch.no_grad()
+def refresh(owner: nn.Module) -> None:
+    """Recompute the plain `weight` attribute that the hook-based wrappers keep."""
+    for hook in owner._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm):
+            setattr(owner, hook.name, hook.compute_weight(owner, do_power_iteration=False))
+        elif isinstance(hook, WeightNorm | BasePruningMethod):
+            hook(owner, None)

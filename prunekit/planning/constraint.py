@@ -1,0 +1,56 @@
+"""A constraint tells planning which widths may go together, and hears of each cut.
+
+The base class is the usual case: every group shrinks by itself, within its floor and on its multiple. A subclass can
+tie groups together, as `fit_config=True` does, and keep something outside the weights up to date.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from ..graph.graph import Graph
+from ..surgery.journal import Journal
+from ..surgery.plan import Plan
+from .selection import Limits, Request, select
+
+# Opens a journal. That also rebuilds the model's wrappers, so call it only where there is something to change.
+Transaction = Callable[[], AbstractContextManager[Journal]]
+
+
+class Constraint:
+    dead_end: str | None = None  # the error for a round in which every group has scores, but none can shrink
+
+    def analyse(self, graph: Graph, open_groups: Collection[int]) -> Graph:
+        """Study the proven graph, once. The result may lock further groups."""
+        return graph
+
+    def require_usable(self, by_hand: bool = False) -> None:
+        """Raise a PruneError if no round can be planned or, with `by_hand`, if the user may not choose units."""
+
+    def least_widths(self, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits]) -> list[int]:
+        """The narrowest model that is allowed."""
+        return [limits[n].least(width) if n in limits else width for n, width in enumerate(widths)]
+
+    def select(self, request: Request) -> dict[int, np.ndarray]:
+        """The units to remove from each group."""
+        return select(request)
+
+    def after_cut(self, journal: Journal, plan: Plan, graph: Graph, widths: Sequence[int]) -> None:
+        """The model now has these widths. An error undoes the cut."""
+
+    def refresh(self, transaction: Transaction, graph: Graph, widths: Sequence[int]) -> None:
+        """The model has these widths, but may have got them by loading and not by a cut."""
+
+    def finish(self, transaction: Transaction, graph: Graph, widths: Sequence[int]) -> None:
+        """No more cuts will follow, so the model may now change in ways that the graph cannot describe."""
+
+    def state(self, graph: Graph, widths: Sequence[int]) -> dict[str, Any]:
+        """Further entries of the pruner's state dict."""
+        return {}
+
+    def load_state(
+        self, transaction: Transaction, graph: Graph, open_groups: Collection[int], state: Mapping[str, Any]
+    ) -> None:
+        """Go on from a pruner's state dict."""

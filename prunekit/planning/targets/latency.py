@@ -1,0 +1,165 @@
+"""Measured time: what each width costs on this device, and in what multiples."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...errors import PruneError, closest
+from ...graph.graph import Extent, Graph, Term, factors, terms_from_lists
+from .cost import Cost, CostContext, MeasuredCost, Target, natural_multiple
+from .onnx_stopwatch import OnnxStopwatch
+from .stopwatch import Stopwatch
+
+STOPWATCHES = {"torch": Stopwatch, "onnxruntime": OnnxStopwatch}
+STEPS = (8, 16, 32, 64)  # no vector unit is narrower, so a finer step could only win by noise
+TOLERANCE = 1.03
+LEAST_SAVING = 0.1  # of a layer's time, as its widths go to zero
+CAREFUL = 3  # times the usual number of turns
+
+
+@dataclass(frozen=True, repr=False)
+class Latency(Target):
+    """A target in the measured time of one forward pass on the example, in eval mode.
+
+    Pass an example of the size that you will serve, on its device.
+
+    Args:
+        share: The part to keep, above 0 and up to 1, of the model as it is when the pruner is made.
+        count: A budget in milliseconds. Pass it instead of `share`.
+        runtime: "torch" for eager PyTorch, or "onnxruntime" to time the exported model in ONNX Runtime on the CPU.
+
+    Raises:
+        PruneError: If both or neither are given, the number is out of range, or the runtime is unknown.
+
+    Examples:
+        >>> pk.Latency(0.5), pk.Latency(count=5)
+        (Latency(0.5), Latency(count=5))
+    """
+
+    measure, noun, per_batch = "latency", "milliseconds of a forward pass", True
+    runtime: str = field(default="torch", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.runtime not in list(STOPWATCHES):
+            raise PruneError(f"pk.Latency knows no runtime {self.runtime!r}. {closest(str(self.runtime), STOPWATCHES)}")
+
+    def __repr__(self) -> str:
+        return (
+            super().__repr__() if self.runtime == "torch" else f"{super().__repr__()[:-1]}, runtime={self.runtime!r})"
+        )
+
+    def budget(self, dense: int) -> int:
+        """Give the most that the pruned model may cost.
+
+        Args:
+            dense: What the dense model costs.
+
+        Returns:
+            The budget. In nanoseconds.
+
+        Examples:
+            >>> pk.Latency(count=2).budget(5_000_000)
+            2000000
+        """
+        return math.floor(self.count * 1e6) if self.count else super().budget(dense)
+
+    def _cost(self, context: CostContext) -> Cost:  # type: ignore[override]
+        stopwatch, graph, first = STOPWATCHES[self.runtime](*context[:3]), context.graph, context.ranks.first
+        cost = LatencyCost(terms_from_lists(first(_terms(stopwatch, graph))), stopwatch)
+        cost.alignment = first(_alignment(stopwatch, graph, cost))
+        return cost
+
+    def _amount(self, size: int) -> str:
+        return f"{size / 1e6:,.3f}"
+
+    def _event_fields(self, size: int) -> dict[str, Any]:
+        return {"latency_ms": size / 1e6}
+
+
+class LatencyCost(MeasuredCost):
+    """In nanoseconds."""
+
+    def __init__(self, terms: Iterable[Term], stopwatch: Stopwatch) -> None:
+        super().__init__(terms)
+        self._stopwatch = stopwatch
+        self._shares: dict[tuple[tuple[int, ...], bool], float] = {}
+
+    def total(self, widths: Sequence[int]) -> int:
+        return round(1e9 * self._stopwatch.seconds(widths))
+
+    def share(self, widths: Sequence[int], reference: Sequence[int], careful: bool) -> float:
+        pair = *widths, *reference
+        key = pair, careful or (pair, True) in self._shares
+        if key not in self._shares:
+            self._shares[key] = self._stopwatch.share(widths, reference, CAREFUL if careful else 1)
+        return self._shares[key]
+
+
+def _terms(stopwatch: Stopwatch, graph: Graph) -> list[Term]:
+    """Nanoseconds as a function of the widths, from each layer's time at all, a half and an eighth of them."""
+    full = graph.traced_widths
+    narrow = [[g.width if g.locked else max(g.width // part, g.least) for g in graph.groups] for part in (2, 8)]
+    at_full, at_narrow = stopwatch.by_layer(full), [stopwatch.by_layer(widths) for widths in narrow]
+    terms = []
+    for name, seconds in at_full.items():
+        extents = (graph.extent(graph.units[axis]) for axis in graph.layers[name].axes if axis in graph.units)
+        varying = tuple(extent for extent in extents if extent.at(narrow[1]) < extent.at(full))
+        # The last channels of a kernel's block are free, so even a single width bends the curve.
+        curved, parts = varying * 2 if len(varying) == 1 else varying, [(1.0, tuple[Extent, ...]())]
+        if varying:
+            shares = np.array([[extent.at(widths) / extent.at(full) for extent in curved] for widths in narrow])
+            found = np.array([times.get(name, seconds) / (seconds or 1) for times in at_narrow])
+            arithmetic, traffic = _savings(shares, found)
+            parts = [(arithmetic, curved), (1 - arithmetic - traffic, ())]
+            parts += [(traffic / len(varying), (extent,)) for extent in varying]
+        present = factors(graph.blocks_of(name))
+        terms += [Term.scaled_to(part * seconds * 1e9, lengths + present, full) for part, lengths in parts]
+    return terms
+
+
+def _savings(shares: np.ndarray, found: np.ndarray) -> tuple[float, float]:
+    """The parts of a layer's time that follow the product of its widths (arithmetic) and each of them (traffic).
+
+    `shares` has a row of relative widths for each relative time in `found`. The rest of the time is fixed.
+    """
+    parts = np.linspace(0, 1, 21)
+    arithmetic, traffic = (grid[..., None] for grid in np.meshgrid(parts, parts))
+    errors = np.square(1 - arithmetic * (1 - shares.prod(1)) - traffic * (1 - shares.mean(1)) - found).sum(-1)
+    # No width is quite free, or noise would shield a layer from pruning.
+    possible = (arithmetic + traffic >= LEAST_SAVING) & (arithmetic + traffic <= 1)
+    best = np.where(possible[..., 0], errors, np.inf).argmin()
+    return arithmetic.flat[best], traffic.flat[best]
+
+
+def _alignment(stopwatch: Stopwatch, graph: Graph, cost: Cost) -> int:
+    """The finest multiple of channels that runs about as efficiently as any coarser one."""
+    full = graph.traced_widths
+    trials = {tuple(_odd_multiples(graph, step)): step for step in reversed(STEPS)}
+    waste = {step: stopwatch.share(widths, full, effort=2) / max(cost.at(widths), 1) for widths, step in trials.items()}
+    return min(step for step in waste if waste[step] <= TOLERANCE * min(waste.values()))
+
+
+def _odd_multiples(graph: Graph, step: int) -> Sequence[int]:
+    """About three quarters of each width, on a multiple of this step and of no larger one."""
+    widths = []
+    for group in graph.groups:
+        channels = natural_multiple(group.width * group.channels_per_unit, step)
+        units = channels // math.gcd(channels, group.channels_per_unit)
+        width = (int(0.75 * group.width / units) | 1) * units
+        widths.append(group.width if group.locked else max(min(width, group.width), group.least))
+    return widths
+
+
+def disappointment(time: float, macs: float, blocks: bool) -> str | None:
+    """Given what is left of each, a message if the time has fallen much less than the MACs."""
+    if 1 - time >= (1 - macs) / 2 or time - macs < 0.2:
+        return None
+    remedy = "Time a larger batch, or another runtime" if blocks else "Remove whole blocks (blocks=True, or --blocks)"
+    return (
+        f"The pruned model has {macs:.0%} of the MACs but takes {time:.0%} of the time, since a narrow layer still "
+        f"pays for its calls and its memory traffic. {remedy}, and ask for time with pk.Latency (--keep latency=0.6)."
+    )

@@ -1,0 +1,129 @@
+"""Time a model at any widths, without cutting it."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...errors import PruneError, brief
+from ...graph.example import Example
+from ...graph.graph import Graph
+from ...graph.tracing.sandbox import intercept, sandbox, snapshot
+from ...runtime import get_attribute, plain_slots, slots
+from ...surgery.apply import apply
+from ...surgery.blocks import restore_modules
+from ...surgery.plan import Cut, Plan, plan_between
+
+LEAST_TURNS, LEAST_SECONDS = 5, 0.15
+
+Setup = Callable[[], None]  # gives the model the stand-ins of one set of widths
+
+
+class Stopwatch:
+    """Runs the example in eval mode on stand-in weights. Time does not depend on their values."""
+
+    def __init__(self, model: nn.Module, example: Example, graph: Graph) -> None:
+        self._model, self._example, self._graph = model, example, graph
+        self._devices = {parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"}
+
+    def share(self, widths: Sequence[int], reference: Sequence[int], effort: int = 1) -> float:
+        """The two take turns, and the median of their ratios counts, so a busy moment slows both or is outvoted."""
+        with self._borrowed():
+            times = self._turns([widths, reference], effort)
+        return statistics.median(ours / theirs for ours, theirs in times)
+
+    def seconds(self, widths: Sequence[int]) -> float:
+        with self._borrowed():
+            return statistics.median(taken for (taken,) in self._turns([widths], 2))
+
+    def by_layer(self, widths: Sequence[int]) -> dict[str, float]:
+        """Seconds from each layer's start to the next one's, so that activations count with the layer before them."""
+        marks: list[tuple[str, float]] = []
+
+        def mark(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+            marks.append((name, self._now()))
+            return forward(*args, **kwargs)
+
+        passes: list[dict[str, float]] = []
+        with self._borrowed():
+            for name in self._graph.layers:
+                intercept(self._model.get_submodule(name), partial(mark, name))
+            setup = self._at(widths)
+            for _ in range(LEAST_TURNS):
+                marks.clear()
+                self._time(setup)
+                ends = [moment for _, moment in marks[1:]] + [self._now()]
+                passes.append(defaultdict(float))
+                for (name, start), end in zip(marks, ends, strict=True):
+                    passes[-1][name] += end - start
+        return {name: min(times.get(name, least) for times in passes) for name, least in passes[0].items()}
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        try:
+            with sandbox(self._model, fused=True):
+                self._model.eval()
+                yield
+        except PruneError:
+            raise
+        except Exception as error:
+            raise PruneError(
+                f"pk.Latency cannot time the model on the example: {brief(error)}. Keep the example on the model's "
+                "device, and leave room there for two more copies of the weights; or use pk.Macs."
+            ) from error
+
+    def _at(self, widths: Sequence[int]) -> Setup:
+        """Entries are repeated where a width exceeds the present one, as the dense reference's do after a prune."""
+        graph, cuts, sizes = self._graph, [], dict[str, Any]()
+        absent = [number for number in graph.blocks if not widths[number]]
+        mask = ~np.isin(graph.group_of, absent)
+        with sandbox(self._model, fused=True):
+            for block in graph.blocks.values():
+                restore_modules(self._model, block.skips, block.tensors)
+            graph, gone = graph.at(mask), plan_between(graph, graph.whole(), mask)
+            cuts += [cut._replace(length=get_attribute(self._model, cut.key).shape[cut.dim]) for cut in gone.cuts]
+            for key, table, name in (*slots(self._model), *plain_slots(self._model)):
+                for dim, units in graph.layouts.get(key, {}).items():
+                    length, wanted = table[name].shape[dim], round(graph.extent(units).at(widths))
+                    cuts.append(Cut(key, dim, length, [index % length for index in range(wanted)]))
+                if graph.canonical.get(key, key) not in graph.layouts:
+                    table[name] = table[name].clone()  # the model may write to it
+            for axis, units in graph.units.items():
+                sizes |= axis.attributes_at(round(graph.extent(units).at(widths)))
+            apply(Plan({}, cuts, sizes, gone.skips), self._model)
+            return snapshot(self._model)
+
+    def _turns(self, models: list[Sequence[int]], effort: int) -> list[list[float]]:
+        return take_turns(list(map(self._timer, models)), LEAST_TURNS * effort, LEAST_SECONDS * effort, warm_up=2)
+
+    def _timer(self, widths: Sequence[int]) -> Callable[[], float]:
+        return partial(self._time, self._at(widths))
+
+    def _time(self, setup: Setup) -> float:
+        setup()
+        arguments = self._example.copied()
+        start = self._now()
+        self._example.call(self._model, arguments)
+        return self._now() - start
+
+    def _now(self) -> float:
+        for device in self._devices:
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+
+def take_turns(timers: Sequence[Callable[[], float]], turns: int, seconds: float, warm_up: int) -> list[list[float]]:
+    """One row of times a turn, so that a busy moment slows all alike."""
+    for timer in list(timers) * warm_up:  # kernels are chosen and memory is claimed
+        timer()
+    times, end = list[list[float]](), time.perf_counter() + seconds
+    while len(times) < turns or time.perf_counter() < end:
+        times.append([timer() for timer in timers])
+    return times

@@ -1,0 +1,279 @@
+"""The engine knows how to score, plan, cut and recover a model. It does not know when.
+
+One prune is `start_scoring`, some backward passes, `end_step`, `plan` and `cut`. `Pruner` makes those calls as the
+user's loop advances, and `prune_once` makes them in a row. Plots, commands and trainers read `Pruner.engine`.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..errors import PruneError, warn
+from ..graph.example import Example
+from ..planning.floors import warn_of_thin_groups
+from ..planning.proven import proven_round, require_proven
+from ..planning.reach import require_reachable
+from ..planning.rounds import Ranking, describe, plan_round, rank
+from ..planning.settings import Settings
+from ..planning.submodel import SubModel
+from ..planning.targets.latency import disappointment
+from ..records import Group, PruneEvent
+from ..recovery.distiller import Distiller
+from ..recovery.features import kept_after
+from ..recovery.in_loop import reconstructing
+from ..recovery.refit import refitting
+from ..runtime import full_precision, leave_inference_mode
+from ..runtime.gauges import LeakDetector
+from ..runtime.ranks import Ranks
+from ..runtime.wrappers import Wrappers
+from ..scoring.calibrator import Calibrator
+from ..scoring.criteria.criterion import ScoreInputs
+from ..surgery.apply import Located, apply, locate
+from ..surgery.journal import Journal, transaction
+from ..surgery.listeners import announce
+from ..surgery.optimizers import state_cuts
+from ..surgery.plan import Plan
+from ..surgery.proof.changes import Members, changed_paths, members_of, require_same_groups
+from ..surgery.proof.recheck import Recheck
+from ..surgery.size_buffers import record_unchanged
+from ..surgery.stepping import SteppingOptimizers
+from .ranker import NOTHING_TO_FIT, LastRanking, Ranker
+
+_log = logging.getLogger("prunekit")
+
+_THIS_RANK = Ranks()  # for work that the other ranks need not join
+
+
+class Prune(NamedTuple):
+    """A prune that is planned and proven, and waits for `Engine.cut`."""
+
+    plan: Plan
+    ranking: Ranking  # empty for units that were chosen by hand
+    is_round: bool  # whether it counts towards `rounds`
+    started: float  # the clock when its planning began
+
+
+@dataclass(eq=False)
+class Engine:
+    wrappers: Wrappers
+    optimizers: Sequence[Optimizer]
+    followers: dict[str, nn.Module]  # copies of the model that shrink with it, by what to call them in a message
+    submodel: SubModel  # the graph, and the units that are left
+    calibrator: Calibrator  # the hooks, and what they have gathered since the last prune
+    recheck: Recheck | None  # proves a cut again where that is needed
+    example: Example | None  # enough of it to analyse the model again
+    seed: int  # for random scores
+    ignored: Collection[str] = ()  # the paths of the modules in `ignore`
+    distiller: Distiller | None = None
+    members: Members | None = None  # the modules and parameters that were proven
+    history: tuple[PruneEvent, ...] = ()
+    rounds: int = 0
+    skipped: frozenset[str] = frozenset()  # the groups without scores that the user was warned of
+    last_ranking: LastRanking | None = None
+    refinement_steps: int = 0  # that prune_once took
+    journal: Journal | None = None  # if set, it collects every change, so that several prunes can be undone together
+    stepping: SteppingOptimizers = field(init=False)
+    _leaks: LeakDetector = field(default_factory=LeakDetector)
+    _scoring: tuple[bool, bool] | None = None  # the arguments of `start_scoring`, while hooks are on
+
+    def __post_init__(self) -> None:
+        self.stepping = SteppingOptimizers(self.model, self.optimizers)
+
+    @property
+    def model(self) -> nn.Module:
+        """Without its compile and DDP wrappers."""
+        return self.wrappers.model
+
+    @property
+    def settings(self) -> Settings:
+        return self.submodel.settings
+
+    @property
+    def groups(self) -> list[Group]:
+        return [self.submodel.view(number) for number in self.submodel.graph.numbers.values()]
+
+    @property
+    def ranker(self) -> Ranker:
+        return Ranker(self.model, self.submodel, self.calibrator, (self.seed, len(self.history)))
+
+    def with_forward(self, value: Any) -> Example:
+        """Another batch, to be run the way the example is."""
+        return Example(value, self.example.forward if self.example else None)
+
+    def tensors(self, plan: Plan | None = None) -> Located:
+        """Those that a plan cuts or, without one, that any may. It refuses a model that was resized elsewhere."""
+        self.wrappers.reshard()
+        return locate(plan or self.submodel.touchable, {"the model": self.model, **self.followers})
+
+    def transaction(self) -> AbstractContextManager[Journal]:
+        return transaction(self.wrappers, self.journal)
+
+    def begin(self) -> None:
+        """Refuse now whatever would otherwise fail after hours of training."""
+        submodel, settings = self.submodel, self.settings
+        require_reachable(submodel)
+        self.check_optimizers()
+        if settings.criterion.needs_layers and not settings.repair:
+            plan_round(submodel, self._ranking(_THIS_RANK), self.rounds + 1, None)
+        if self.history:
+            submodel.constraint.refresh(self.transaction, submodel.graph, submodel.widths())
+
+    def warn_if_already_met(self) -> None:
+        if self.submodel.done and not self.history:
+            warn(f"The model already meets keep={self.settings.keep}, so nothing will be pruned.")
+
+    def finish(self) -> None:
+        """Call it once no more cuts will follow."""
+        self.submodel.constraint.finish(self.transaction, self.submodel.graph, self.submodel.widths())
+
+    def check_optimizers(self) -> None:
+        """Refuse any whose state cannot shrink."""
+        list(state_cuts(self.optimizers, self.tensors()))
+
+    def check_model(self) -> None:
+        """Refuse one that was resized elsewhere, and prove the groups again if its layers have changed."""
+        self.tensors()
+        self.calibrator.was_stopped = False
+        model, submodel = self.model, self.submodel
+        if self.members and self.recheck and (paths := changed_paths(self.members, now := members_of(model))):
+            narrower = submodel.without({n: [0] for n in submodel.shrinkable_by_one()})
+            params = submodel.costs["params"].at(submodel.widths())
+            require_same_groups(model, paths, submodel.graph, submodel.mask, narrower, self.recheck, params)
+            self.members = now
+            self.calibrator.follow_layers()
+            if self._scoring:
+                self.start_scoring(*self._scoring)
+
+    def start_scoring(self, by_step: bool, any_mode: bool) -> None:
+        """Put the hooks on.
+
+        With `by_step`, passes count only if an optimizer steps after them. With `any_mode`, eval-mode passes count too.
+        """
+        self._scoring = by_step, any_mode
+        self.calibrator.attach(self.submodel.mask, set(self.submodel.limits), by_step, any_mode)
+
+    def stop_scoring(self) -> None:
+        """Take the hooks off, and keep what they gathered."""
+        self._scoring = None
+        self.calibrator.detach()
+
+    def scores(self) -> dict[str, Tensor]:
+        """By group name, before cost weighting and repair's discount."""
+        self.tensors()
+        ranking = self._warn_of_skipped(rank(self.submodel, self.ranker.required_inputs()))
+        dtype = torch.promote_types(next(self.model.parameters()).dtype, torch.float32)
+        return {self.submodel.name(n): torch.tensor(x, dtype=dtype, device="cpu") for n, x in ranking.scores.items()}
+
+    def plan(self, inputs: ScoreInputs | None = None) -> Prune:
+        """The next round. Every rank must call this. Pass `inputs` if they have been read already."""
+        started = time.perf_counter()
+        self.calibrator.share_inputs()
+        return Prune(*self._next_round(self.wrappers.ranks, inputs), True, started)
+
+    def preview(self, step: int) -> PruneEvent:
+        """The event that the next round would give. One rank may call this alone."""
+        plan, ranking = self._next_round(_THIS_RANK)
+        return describe(self.submodel, plan, self.submodel.after(plan, _THIS_RANK), ranking, step)
+
+    def plan_removal(self, name: str, indices: Any) -> Prune:
+        """Of units that the user chose."""
+        started, ranks = time.perf_counter(), self.wrappers.ranks
+        plan = self.submodel.plan(self.submodel.chosen(name, indices))
+        if not ranks.agree(plan.removed):
+            raise PruneError("The ranks ask to remove different units. Call remove with the same arguments on each.")
+        if self.settings.repair and not self.calibrator.has_inputs():
+            raise PruneError(NOTHING_TO_FIT)
+        self.tensors(plan)
+        self.check_model()
+        if self.settings.repair:
+            self.calibrator.share_inputs()
+        require_proven(self.submodel, plan, ranks, self.recheck)
+        return Prune(plan, Ranking({}, {}, {}), False, started)
+
+    def cut(self, prune: Prune, step: int, also: Callable[[Journal], None] = lambda journal: None) -> PruneEvent:
+        """Shrink and repair the model, all or nothing. `also` makes the caller's own changes a part of that."""
+        before, after = self.submodel, self.submodel.after(prune.plan, self.wrappers.ranks)
+        event = describe(before, prune.plan, after, prune.ranking, step)
+        self.stop_scoring()
+        self._apply(prune, after, event, also)
+        event = replace(event, seconds=time.perf_counter() - prune.started)
+        self.history = (*self.history[:-1], event)
+        event.memory.update(self._leaks.read(self.model))  # now that the removed slices are freed
+        _report(event, after, ends_pruning=after.done and prune.is_round and bool(prune.plan.removed))
+        return event
+
+    def _apply(self, prune: Prune, after: SubModel, event: PruneEvent, also: Callable[[Journal], None]) -> None:
+        model, plan, distiller = self.model, prune.plan, self.distiller
+        models, tensors = [model, *self.followers.values()], self.tensors(plan)
+        optimizers = self.stepping.to_shrink(tensors)
+        last_ranking = LastRanking.of(self.submodel, prune.ranking, len(self.history) + 1)
+        for each in models:
+            leave_inference_mode(each)
+        if distiller:
+            distiller.copy_teacher()
+        repairs = prune.is_round or after.settings.repair
+        statistics, recent = (self.calibrator.inputs, self.calibrator.recent) if repairs else (None, None)
+        with ExitStack() as stack:
+            outer = self.journal
+            if plan.skips and recent and not outer:  # prune_once reconstructs once, at the end
+                if distiller:
+                    distiller.detach()
+                parts = self.wrappers, self.followers, self.submodel.present
+                outer = stack.enter_context(reconstructing(*parts, recent.samples(), plan, bool(after.settings.repair)))
+            with transaction(self.wrappers, outer) as journal, full_precision(model):
+                with refitting(journal, models, statistics, plan):
+                    apply(plan, model, journal, optimizers, self.followers)
+                for each in models if plan.cuts else ():
+                    record_unchanged(journal, each, plan.cuts)
+                after.constraint.after_cut(journal, plan, after.graph, after.widths())
+                journal.assign(self, "members", members_of(model))
+                journal.assign(self, "submodel", after)
+                journal.assign(self, "history", (*self.history, event))
+                journal.assign(self, "rounds", self.rounds + prune.is_round)
+                if distiller:
+                    journal.assign(distiller, "kept", kept_after(plan, distiller.features, distiller.kept))
+                if prune.ranking.scores:
+                    journal.assign(self, "last_ranking", last_ranking)
+                also(journal)
+                self.calibrator.clear()
+                announce(tensors)
+
+    def _next_round(self, ranks: Ranks, inputs: ScoreInputs | None = None) -> tuple[Plan, Ranking]:
+        if inputs is None:
+            require_reachable(self.submodel)
+        if self.submodel.done:
+            # A coarse unit may meet the target before the last round. The rounds that are left are empty.
+            if self.rounds < (self.settings.rounds or 0):
+                return self.submodel.plan({}), Ranking({}, {}, {})
+            raise PruneError("The pruner is done. Check `pruner.done` first, or make a new one with a smaller `keep`.")
+        ranking = self._ranking(ranks, inputs)
+        return proven_round(self.submodel, ranking, self.rounds + 1, ranks, self.recheck), ranking
+
+    def _ranking(self, ranks: Ranks, inputs: ScoreInputs | None = None) -> Ranking:
+        self.check_model()
+        return self._warn_of_skipped(self.ranker.for_planning(inputs or self.ranker.required_inputs()).shared(ranks))
+
+    def _warn_of_skipped(self, ranking: Ranking) -> Ranking:
+        if ranking.skipped.keys() - self.skipped:
+            warn(f"Skipping groups that have no scores. {ranking.describe_skipped()}.")
+            self.skipped = self.skipped.union(ranking.skipped)
+        return ranking
+
+
+def _report(event: PruneEvent, after: SubModel, ends_pruning: bool) -> None:
+    units = sum(map(len, event.removed.values()))
+    message = "step %d: removed %d units, leaving %d MACs and %d parameters"
+    _log.info(message, event.step, units, event.macs, event.params, extra={"metrics": event.metrics()})
+    if ends_pruning and after.settings.keep:
+        warn_of_thin_groups(after)
+    if after.done and event.latency_ms is not None:
+        shares = after.size / after.dense["latency"], event.macs / (after.dense["macs"] or 1)
+        if advice := disappointment(*shares, after.settings.blocks):
+            warn(advice)

@@ -1,0 +1,77 @@
+"""Turns the statistics that the hooks have gathered since the last prune into the ranking that planning uses."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from ..errors import PruneError
+from ..planning.rounds import Ranking, discount, rank, rescale_blocks
+from ..planning.submodel import SubModel
+from ..recovery.ablation import ablation_errors
+from ..runtime import full_precision
+from ..runtime.devices import explaining
+from ..scoring.calibrator import Calibrator
+from ..scoring.criteria.criterion import ScoreInputs
+
+NO_SCORES = (
+    "There are no scores: no finite backward pass was seen since the last prune. Run some inside `with pruner:` or "
+    "`with pruner.scoring():`, or choose a score that needs none, such as score='l2'. "
+    "If the model is compiled, pass the compiled one."
+)
+NOTHING_TO_FIT = (
+    "repair=True fits from the model's inputs, and no finite ones were seen since the last prune. Run the model inside "
+    "`with pruner.scoring():` first (with backward passes, if it is compiled), or pass repair=False."
+)
+
+
+class LastRanking(NamedTuple):
+    """What the last round went by, for the plots."""
+
+    prune: int  # its place in the history, from 1
+    scores: dict[str, np.ndarray]
+    origins: dict[str, np.ndarray]  # the original index of each unit that was scored
+
+    @classmethod
+    def of(cls, submodel: SubModel, ranking: Ranking, prune: int) -> "LastRanking":
+        scores = {submodel.name(number): values for number, values in ranking.scores.items()}
+        return cls(prune, scores, {submodel.name(n): submodel.origins[submodel.units(n)] for n in ranking.scores})
+
+
+class Ranker(NamedTuple):
+    model: nn.Module
+    submodel: SubModel
+    calibrator: Calibrator
+    seed: tuple[int, int]  # for random scores: the engine's own, and the number of prunes so far
+
+    def inputs(self) -> ScoreInputs | None:
+        """None while the criterion or the repair lacks what it needs."""
+        submodel, calibrator, means = self.submodel, self.calibrator, self.calibrator.means()
+        settings = submodel.settings
+        if means is None and (settings.criterion.statistic or (settings.repair and not calibrator.has_inputs())):
+            return None
+        unscored = calibrator.gradients.unscored if calibrator.gradients else {}
+        return ScoreInputs(self.model, submodel.present, submodel.mask, submodel.view, means, unscored, self.seed)
+
+    def required_inputs(self) -> ScoreInputs:
+        if (inputs := self.inputs()) is None:
+            raise PruneError(NO_SCORES if self.submodel.settings.criterion.statistic else NOTHING_TO_FIT)
+        return inputs
+
+    def for_planning(self, inputs: ScoreInputs) -> Ranking:
+        """The scores, less what repair and reconstruction will restore."""
+        ranking, statistics = rank(self.submodel, inputs), self.calibrator.inputs
+        if not self.submodel.settings.criterion.discounted:
+            return ranking
+        if statistics:
+            with full_precision(self.model):
+                ranking = discount(self.submodel, ranking, inputs, statistics)
+        return rescale_blocks(self.submodel, ranking, self._ablation_errors(ranking))
+
+    def _ablation_errors(self, ranking: Ranking) -> dict[int, float]:
+        graph, recent = self.submodel.present, self.calibrator.recent
+        blocks = sorted(ranking.scores.keys() & graph.blocks)
+        if len(blocks) < 2 or not recent or not (samples := recent.samples()):
+            return {}
+        with explaining("Running the model without each block", "Pass repair=False to rank blocks by their scores"):
+            return ablation_errors(self.model, graph, samples, blocks)

@@ -1,0 +1,57 @@
+"""A table of a pruner's groups."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Mapping
+
+from ..errors import some
+from ..planning.submodel import SubModel
+from ..planning.targets.cost import RunningCost
+from ..runtime import html_table, plain_name, table
+
+
+class Summary(str):
+    """Shows as itself at a prompt, and as tables in a notebook."""
+
+    html: str
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+
+def summarise(submodel: SubModel, skipped: Mapping[str, str]) -> Summary:
+    widths = submodel.widths()
+    macs = RunningCost(submodel.costs["macs"], widths)
+    rows = [["group", "width", "of", "channels a unit", "MACs", "state", "members"]]
+    reasons: dict[str, list[str]] = defaultdict(list)
+    for number, group in enumerate(submodel.present.groups):
+        locked = submodel.view(number).locked
+        state = "ignored" if number not in submodel.limits else "exact" if group.exact else "inexact"
+        if not widths[number]:
+            state = "removed"
+        elif locked or group.name in skipped:
+            state = "locked" if locked else "skipped"
+            reasons[f"{state}: {locked or skipped[group.name]}."].append(group.name)
+        elif number in submodel.colours:
+            state = "kept"
+            reasons[f"kept: {submodel.held_by(number)}."].append(group.name)
+        share = macs.saving(number, widths[number]) / (macs.total or 1)
+        members = some(
+            dict.fromkeys(map(plain_name, group.block.skips if group.block else (a.layer for a in group.axes))), 6
+        )
+        sizes = (widths[number], submodel.dense_widths[number], group.channels_per_unit)
+        rows.append([group.name, *map(str, sizes), f"{share:.1%}", state, members])
+    notes = [[some(names, 4), reason] for reason, names in reasons.items()]
+    totals = [["", "MACs", "", "parameters", ""]]
+    for label, at in (("now", widths), ("smallest reachable", submodel.least_widths())):
+        costs = [(submodel.costs[measure].at(at), submodel.dense[measure] or 1) for measure in ("macs", "params")]
+        totals.append([label, *(cell for cost, dense in costs for cell in (f"{cost:,}", f"{cost / dense:.1%}"))])
+
+    lines = (textwrap.fill(" ".join(note), 120, subsequent_indent="    ", break_on_hyphens=False) for note in notes)
+    summary = Summary("\n".join([table(rows, left=(0, 5, 6)), "", *lines, "", table(totals)]))
+    why = html_table([["groups", "why"], *notes], left=(0, 1)) if notes else ""
+    summary.html = html_table(rows, left=(0, 5, 6)) + why + html_table(totals)
+    return summary

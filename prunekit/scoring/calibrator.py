@@ -1,0 +1,174 @@
+"""When the hooks are on, and what they have gathered since the last prune."""
+
+import math
+import weakref
+from collections.abc import Collection, Container
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from ..graph.graph import Graph
+from ..runtime import frozen_parameters, stored_tensors
+from ..runtime.ranks import Ranks
+from ..surgery.listeners import listeners
+from .attachment import Attachment
+from .collector import Collector, end_pass
+from .gradients import GradientStatistics, Statistic
+from .hooks import BlockHooks, ConsumerHooks, pooled_units
+from .input_layout import layouts_of
+from .input_statistics import InputStatistics, Source
+from .recent_inputs import RecentInputs
+
+MOST_DETAILED = 1 << 23  # floats of the input statistics
+
+
+@dataclass(eq=False)
+class Calibrator:
+    """Nothing in the model refers to this or to the pruner, so that dropping the pruner can end it."""
+
+    model: nn.Module
+    graph: Graph
+    statistic: Statistic | None
+    repair: bool | None
+    in_rounds: bool
+    scaler: Any
+    ranks: Ranks
+    keeps_inputs: bool = False
+    protected: Collection[str] = ()  # the keys of the tensors that even a full repair leaves alone
+    saw_backward: bool = False
+    was_stopped: bool = False  # because something else resized the model
+    recent: RecentInputs | None = None
+    gradients: GradientStatistics | None = None
+    inputs: InputStatistics | None = None
+    _collector: Collector | None = None
+    _mask: np.ndarray | None = None  # the units that the hooks expect
+    _stepped: set[int] = field(default_factory=set)  # the optimizers that have stepped since the last step ended
+    _step_hook: RemovableHandle | None = None
+    _hooks: dict[ConsumerHooks, Attachment] = field(default_factory=dict)
+
+    def emptied(self, **changes: Any) -> "Calibrator":
+        fresh: dict[str, Any] = dict.fromkeys(["recent", "gradients", "inputs", "_collector", "_step_hook"])
+        fresh |= {"_hooks": {}, "_stepped": set()}
+        return replace(self, **fresh | changes)
+
+    def attach(self, mask: np.ndarray, groups: set[int], by_step: bool, any_mode: bool) -> None:
+        if self.keeps_inputs:
+            self.recent = self.recent or RecentInputs(self.model)
+            self.recent.attach()
+        if self.statistic is None:
+            return
+        gradients = self.begin_gradients()
+        if not self._hooks:
+            hooks = [ConsumerHooks(self.graph, consumer) for consumer in self.graph.consumers]
+            hooks += [BlockHooks(self.graph, n, end) for n, block in self.graph.blocks.items() for end in block.ends]
+            self._hooks = {each: each.attachment(self.model) for each in hooks}
+        if self._collector is None:
+            absent = set(self.graph.absent_blocks(mask))
+            hooks = [each for each in self._hooks if each.groups & groups]
+            hooks = [each for each in hooks if absent.isdisjoint(self.graph.blocks_of(each.consumer.layer.name))]
+            units = {axis: x for each in hooks for axis, x in each.units(self.graph, mask).items()}
+            self._collector = Collector(gradients, self.begin_inputs(mask, groups), self.recent, units)
+            self._mask = mask
+            listeners.add(self)
+            note = self._stepped.add
+            self._step_hook = register_optimizer_step_post_hook(lambda optimizer, *_: note(id(optimizer)))
+            for each in hooks:
+                each.collector = weakref.ref(self._collector)
+                self._hooks[each].attach()
+        gradients.by_step, self._collector.any_mode = by_step, any_mode
+
+    def begin_gradients(self) -> GradientStatistics:
+        assert self.statistic
+        if self.gradients is None:
+            device, pooled = next(self.model.parameters()).device, pooled_units(self.graph)
+            self.gradients = GradientStatistics(pooled, self.statistic, device, self.scaler, self.ranks.count)
+        return self.gradients
+
+    def begin_inputs(self, mask: np.ndarray, groups: set[int], detailed: bool | None = None) -> InputStatistics | None:
+        """By default they are detailed where that is cheap: for a small model that is pruned in rounds."""
+        full = bool(self.repair)
+        if self.inputs is None and self.repair is not False:
+            frozen = self.protected if full else frozen_parameters(self.model)
+            layouts = partial(layouts_of, self.model, self.graph.at(mask), mask, groups, frozen, full)
+            if detailed is None:
+                sizes = (math.prod(layout.shape) for layout in layouts(detailed=True))
+                detailed = full or (self.in_rounds and sum(sizes) <= MOST_DETAILED)
+            self.inputs = InputStatistics(self.model, layouts(detailed), self.ranks.count, full, detailed)
+        return self.inputs
+
+    def detach(self) -> None:
+        """Remove the hooks, and keep the statistics."""
+        if self._collector:
+            self._collector.flush()
+        for each, attachment in self._hooks.items() if self._collector else ():
+            attachment.detach()
+            each.collector = lambda: None
+        if self.recent:
+            self.recent.detach()
+        if self._step_hook:
+            self._step_hook.remove()
+        self._collector = self._step_hook = None
+        listeners.discard(self)
+
+    def resized(self, tensors: Container[Tensor]) -> None:
+        """By another pruner, or by loading. The hooks must not meet shapes that they do not know."""
+        own, mask = stored_tensors(self.model), self._mask
+        if mask is None or not any(tensor in tensors for tensor in own.values()):
+            return
+        dims = ((own.get(key), *item) for key, layout in self.graph.at(mask).layouts.items() for item in layout.items())
+        if any(x is not None and x.shape[dim] != mask[units].sum() for x, dim, units in dims):
+            self.clear()
+            self.was_stopped = True
+
+    def follow_layers(self) -> None:
+        """Hook the modules that the model holds now."""
+        self.detach()
+        self._hooks = {}
+
+    def clear(self) -> None:
+        self.detach()
+        self.recent = self.gradients = self.inputs = None
+
+    def end_step(self, of_optimizer: bool = False) -> None:
+        """Every rank calls this, even one that saw no backward pass. An optimizer's step may have been skipped."""
+        self.flush(bool(self._collector) and self.ranks.count > 1, stepped=bool(self._stepped) or not of_optimizer)
+        self._stepped.clear()
+
+    def flush(self, force: bool = False, stepped: bool = True) -> None:
+        """Add the passes that have not been counted yet, if there are any."""
+        if self._collector:
+            self._collector.flush()
+        end_pass(self.gradients, self.inputs, self.recent)
+        if self.recent:
+            self.recent.end_step(stepped or not (self.gradients and self.gradients.by_step))
+        if self.gradients and (force or self.gradients.pending_step):
+            had_backward, stepped = self.gradients.pending_step, stepped or not self.gradients.by_step
+            self.saw_backward |= had_backward
+            counts = self.gradients.end_step(self.ranks.sum, stepped)
+            if self.inputs:
+                self.inputs.steps += had_backward
+                self.inputs.commit(counts, stepped)
+        elif self.inputs:
+            self.inputs.commit()
+
+    def share_inputs(self) -> None:
+        """Every rank calls this, once before a prune."""
+        if self.inputs:
+            self.inputs.share(self.ranks.sum)
+
+    def means(self) -> np.ndarray | None:
+        """The mean for each unit, or None if no backward pass counted. This is the one host sync."""
+        self.flush()
+        rows = self.gradients.sums.cpu().double().numpy() if self.gradients else ()
+        return next((sums[:-1] / sums[-1] for sums in rows if sums[-1]), None)
+
+    def has_inputs(self) -> bool:
+        """Whether a repair has something to fit from: a finite backward pass, or forward passes alone."""
+        if self.means() is not None:
+            return True
+        return bool(self.inputs and self.inputs.source is Source.FORWARD and self.inputs.correlations())

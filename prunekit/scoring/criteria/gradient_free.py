@@ -1,0 +1,68 @@
+"""Criteria that need no backward pass."""
+
+import zlib
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...graph.graph import ChannelGroup
+from ...layers.rules import LayerAxis, Span
+from ...runtime import get_attribute, widened
+from ...runtime.distributed import gathered
+from .criterion import ScoreInputs, criterion
+
+
+def _filter_norms(power: int, inputs: ScoreInputs, number: int) -> np.ndarray:
+    group = inputs.graph.groups[number]
+    filters = ((axis, span) for axis in group.axes for span in axis.spans_of("filter"))
+    norms = _power_sums(inputs, group, filters, power) ** (1 / power)
+    return norms / (norms.sum() or 1)  # raw norms grow with fan-in; a share also rises as its group narrows
+
+
+criterion("l1")(partial(_filter_norms, 1))
+criterion("l2")(partial(_filter_norms, 2))
+
+
+@criterion("bn_scale", needs_layers=True)
+def _batch_norm_scale(inputs: ScoreInputs, number: int) -> np.ndarray | str:
+    group = inputs.graph.groups[number]
+    scales = [
+        (axis, span)
+        for axis in group.axes
+        for span in axis.spans
+        if span.key.endswith(".weight")
+        and isinstance(inputs.model.get_submodule(span.owner), nn.modules.batchnorm._BatchNorm)
+    ]
+    if not scales:
+        return "it has no BatchNorm scale. Use another score for such groups, or pass them in `ignore`"
+    return _power_sums(inputs, group, scales, 1) / _power_sums(inputs, group, scales, 0)
+
+
+@torch.no_grad()
+def _power_sums(
+    inputs: ScoreInputs, group: ChannelGroup, places: Iterable[tuple[LayerAxis, Span]], power: int
+) -> np.ndarray:
+    """For each present unit, the sum of |weight| ** power over its entries."""
+    graph = inputs.graph
+    sums = np.zeros(group.width)
+    once = {(graph.canonical[span.key], span.dim): (axis, span) for axis, span in places}
+    for axis, span in once.values():
+        weight = gathered(get_attribute(inputs.model, span.key))
+        entries = widened(weight).abs().pow(power)
+        others = [dim for dim in range(weight.dim()) if dim != span.dim]
+        entries = entries.sum(others) if others else entries
+        units = graph.present(axis, inputs.mask) - group.start
+        values = entries.reshape(span.repeat, len(units), -1).sum((0, 2)).cpu().numpy()
+        own = (units >= 0) & (units < group.width)
+        np.add.at(sums, units[own], values[own])
+    return sums[inputs.mask[group.units]]
+
+
+@criterion("random")
+def _random(inputs: ScoreInputs, number: int) -> np.ndarray:
+    group = inputs.graph.groups[number]
+    generator = np.random.default_rng([*inputs.seed, zlib.crc32(group.name.encode())])
+    return generator.random(inputs.mask[group.units].sum())

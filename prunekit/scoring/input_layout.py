@@ -1,0 +1,196 @@
+"""The layers that can be refitted, and how their inputs and weights are laid out for it."""
+
+import math
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import some, warn
+from ..graph.graph import Consumer, ConsumerInput, Graph
+from ..runtime import get_attribute, is_stock, join
+from ..runtime.devices import from_host
+
+# A channel is fitted from the others in its block, which keeps memory and time linear in the width.
+LIGHT_BLOCK, FULL_BLOCK = 64, 1152  # features
+LIGHT_POSITIONS, FULL_POSITIONS, FULL_WINDOWS = 16, 64, 32  # the most that are sampled from one example
+MOST_TAPS = 27
+LIGHT_SHARE = 0.1  # of the layer's own forward MACs
+_STOCK_CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+@dataclass(frozen=True, eq=False)
+class InputLayout:
+    """One consumer at its present size. A feature is an input channel or, if `spread`, one tap of it."""
+
+    layer: str
+    reading: ConsumerInput
+    dim: int  # of the weight, along the inputs
+    run: int  # entries of that dimension that are positions of one flattened channel
+    units: np.ndarray  # of each channel in one conv group
+    taps: int
+    spread: bool
+    blocks: int  # in one conv group
+    share: float  # of the positions that is sampled
+    most: int  # positions
+    bias: str | None
+    norm: str | None  # the BatchNorm that takes its output
+    patch: nn.Module | None  # the conv whose windows are sampled
+
+    @property
+    def copies(self) -> int:
+        return self.reading.port.repeat
+
+    @property
+    def span(self) -> int:
+        """Features a channel."""
+        return self.taps if self.spread else 1
+
+    @property
+    def size(self) -> int:
+        """Features a block."""
+        return math.ceil(len(self.units) / self.blocks) * self.span
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of its sums. Each block ends in a feature that is always 1, which gives the means and the count."""
+        return self.copies * self.blocks, self.size + 1, self.size + 1
+
+    def by_feature(self, by_channel: np.ndarray, padding: float) -> np.ndarray:
+        """As [blocks, size]."""
+        padded = np.full(self.blocks * self.size, padding, dtype=by_channel.dtype)
+        padded[: len(by_channel) * self.span] = np.repeat(by_channel, self.span)
+        return padded.reshape(self.blocks, self.size)
+
+    def rows(self, x: Tensor, step: int) -> Tensor:
+        """[examples, positions, features]. All examples give the same positions, so batches can be split any way."""
+        if self.run > 1:
+            x = x.reshape(-1, 1, x.shape[-1]) if self.spread else x.reshape(-1, len(self.units), self.run).mT
+        elif self.patch is not None:
+            return self._patches(x, step)
+        else:
+            x = x.movedim(self.reading.port.dim or 0, -1)
+            if x.dim() > 2 and x.dim() == self.reading.dims and self.reading.example_dim:
+                channels = (self.reading.port.dim or 0) % x.dim()
+                x = x.movedim(self.reading.example_dim - (self.reading.example_dim > channels), 0)
+            x = x.reshape(len(x) if x.dim() > 1 else 1, -1, x.shape[-1])
+        return x[:, self._positions(x.shape[1], step)]
+
+    def real_rows(self, gradient: Tensor, step: int) -> Tensor | None:
+        """[examples, positions, 1]: false for a token that is padding, which shows in that it gets no gradient."""
+        if gradient.dim() != 3 or self.run > 1 or (self.reading.port.dim or 0) % 3 != 2:
+            return None
+        reached = gradient.sum(-1, keepdim=True) != 0
+        # Where only a class token is read, the others still show what the layer's inputs are like.
+        return self.rows(reached | (reached.sum(int(not self.reading.example_dim), keepdim=True) <= 1), step)
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """A view as [outputs, inputs, taps...]."""
+        weight = weight.movedim(self.dim, 1)
+        return weight.unflatten(1, (-1, self.run)) if self.run > 1 else weight
+
+    def _positions(self, count: int, step: int) -> slice:
+        stride = math.ceil(max(count / self.most, min(1 / self.share, count)))
+        while math.gcd(stride, count) > 1 and stride < count:  # or every sample would lie in the same columns
+            stride += 1
+        return slice(step * 7919 % stride, None, stride)
+
+    def _patches(self, x: Tensor, step: int) -> Tensor:
+        conv: Any = self.patch
+        x = windows(x, conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+        grid = x.shape[1 : 1 + len(conv.kernel_size)]
+        chosen = np.unravel_index(np.arange(grid.numel())[self._positions(grid.numel(), step)], grid)
+        places: Any = from_host(np.stack(chosen), x.device)
+        return x[(slice(None), *places)].flatten(2)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Hugging Face's Conv1D is a Linear with its weight transposed."""
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def windows(
+    x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], gaps: Sequence[int]
+) -> Tensor:
+    """What a conv reads, as a view: [examples, *output positions, channels, *kernel]."""
+    x = F.pad(x.reshape(-1, *x.shape[-len(kernel) - 1 :]), [pad for pad in reversed(padding) for _ in range(2)])
+    for axis, (size, step, gap) in enumerate(zip(kernel, stride, gaps, strict=True)):
+        x = x.unfold(2 + axis, (size - 1) * gap + 1, step)[..., ::gap]
+    return x.movedim(1, 1 + len(kernel))
+
+
+def refittable(model: nn.Module, graph: Graph) -> list[Consumer]:
+    """Those that are linear in their input, with a plain weight of their own."""
+    uses = Counter(graph.canonical.values())
+    found = []
+    for consumer in graph.consumers:
+        module, key = model.get_submodule(consumer.layer.name), join(consumer.layer.name, "weight")
+        linear = is_linear(module) or isinstance(module, nn.modules.conv._ConvNd)
+        if linear and len(consumer.readings) == 1 and uses[key] == 1 and consumer.readings[0].axis.spec.exact:
+            columns = [(span.key, span.repeat, span.inner) for span in consumer.readings[0].axis.spans_of("column")]
+            found += [consumer] if columns == [(key, 1, 1)] else []
+    return found
+
+
+def warn_of_unrepaired(model: nn.Module, graph: Graph, groups: set[int]) -> None:
+    fitted, names = {consumer.layer for consumer in refittable(model, graph)}, []
+    for consumer in graph.consumers:
+        read = graph.group_of[np.concatenate([graph.units[axis] for axis in consumer.axes])]
+        if consumer.layer not in fitted and np.isin(read, list(groups)).any():
+            names.append(consumer.layer.name or "the model itself")
+    if names:
+        warn(f"Repair refits Linear and conv layers with a plain, untied weight. These are only cut: {some(names)}.")
+
+
+def layouts_of(
+    model: nn.Module,
+    graph: Graph,
+    mask: np.ndarray,
+    groups: set[int],
+    frozen: Container[str],
+    full: bool,
+    detailed: bool,
+) -> Iterator[InputLayout]:
+    """`detailed` fits each tap from large blocks, and `full` samples more positions. `frozen` tensors stay."""
+    is_open = np.isin(graph.group_of, list(groups))
+    single = np.array([group.channels_per_unit == 1 for group in graph.groups] + [False])[graph.group_of]
+    for consumer in refittable(model, graph):
+        name, reading = consumer.layer.name, consumer.readings[0]
+        module, dim = get_attribute(model, name), reading.axis.spans_of("column")[0].dim
+        traced, units = graph.units[reading.axis], graph.present(reading.axis, mask)
+        if not is_open[units].any() or join(name, "weight") in frozen:
+            continue
+        run = _run(traced) if module.weight.dim() == 2 and single[traced].all() else 1
+        taps = run * math.prod(module.weight.shape[2:])
+        stock = isinstance(module, _STOCK_CONVS) and is_stock(module)
+        stock = stock and module.padding_mode == "zeros" and type(module.padding) is tuple
+        spread = detailed and 1 < taps <= MOST_TAPS and (run > 1 or stock)
+        channels = len(units) // run
+        blocks = math.ceil(channels / ((FULL_BLOCK if detailed else LIGHT_BLOCK) // (taps if spread else 1)))
+        # Not from the weight's shape: a state may be loaded before the model is resized.
+        made = graph.layouts[join(name, "weight")].get(1 - dim)
+        outputs = module.weight.shape[1 - dim] if made is None else int(mask[made].sum())
+        work = outputs * taps / reading.port.repeat / math.prod(getattr(module, "stride", ()))
+        share, most = (
+            1 if detailed else LIGHT_SHARE * work * blocks / channels,
+            FULL_POSITIONS if full else LIGHT_POSITIONS,
+        )
+        most = min(most, FULL_WINDOWS) if spread else most
+        # Under a transposed conv a constant input is not a constant output.
+        even = not getattr(module, "transposed", False)
+        key = join(name, "bias")
+        bias = key if even and graph.canonical.get(key) == key and key not in frozen else None
+        norm = graph.norm_after.get(name) if even else None
+        norm = None if norm and join(norm, "running_mean") in frozen else norm
+        patch = module if spread and run == 1 else None
+        yield InputLayout(name, reading, dim, run, units[::run], taps, spread, blocks, share, most, bias, norm, patch)
+
+
+def _run(units: np.ndarray) -> int:
+    """How many inputs in a row each unit has, if that is the same for all."""
+    run = len(units) // len(np.unique(units))
+    return run if len(units) % run == 0 and (units.reshape(-1, run) == units[::run, None]).all() else 1

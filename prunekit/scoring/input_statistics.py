@@ -1,0 +1,280 @@
+"""Running sums of x x^T over each consumer's inputs, on its device, with no host sync."""
+
+import base64
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..runtime import get_attribute, join
+from ..runtime.devices import from_host
+from ..runtime.foreach import add_all, multiply_all
+from .input_layout import InputLayout
+
+LEAST_RIDGE, SHARED_RIDGE = 1e-4, 0.5
+LARGEST_SIZE, FASTEST_GROWTH = 10.0, 4.0  # of an example's inputs over the usual ones, and of those from pass to pass
+
+
+class Source(IntEnum):
+    """Where inputs were seen. Each kind counts only while no later one has been."""
+
+    FORWARD = 0
+    OTHER_BACKWARD = 1  # in eval mode, or under autograd.grad
+    TRAINING = 2
+
+
+class Correlation(NamedTuple):
+    """Of one consumer's features, by block: [conv groups x blocks, size, ...]."""
+
+    matrix: Tensor
+    ridge: Tensor  # the part of each diagonal entry that was added
+    deviation: Tensor  # what each feature was divided by
+    mean: Tensor  # zero where no constant is fitted
+    rows_a_feature: float
+
+
+class Rows(NamedTuple):
+    """Some positions of one layer's input."""
+
+    layout: InputLayout
+    features: Tensor  # [examples, positions, conv groups x blocks, size]
+    real: Tensor | None  # false for padding
+
+    @property
+    def kind(self) -> tuple[int, torch.dtype]:
+        """Those of one kind can be added together."""
+        return len(self.features), self.features.dtype
+
+    @property
+    def shape(self) -> Hashable:
+        """Those of one shape share their operators."""
+        _, positions, _, size = self.features.shape
+        return positions, size, self.real is None
+
+
+class _Batch:
+    """The blocks of several layers side by side, each with a last feature that is always 1."""
+
+    def __init__(self, layers: Sequence[Rows], places: Sequence[int]) -> None:
+        self.layers, self.counts = layers, [rows.features.shape[2] for rows in layers]
+        self.features = F.pad(torch.cat([rows.features for rows in layers], 2), (0, 1), value=1)
+        self.owners = from_host(np.repeat(places, self.counts), self.features.device)
+
+    def mean_squares(self) -> Tensor:
+        """[blocks, examples]: the squared length of a row."""
+        return torch.linalg.vector_norm(self.features[..., :-1], dim=3).square_().mean(1).T
+
+    def sums(self, weights: Tensor) -> dict[str, Tensor]:
+        """Of x x^T, by layer. `weights` is [places, examples]."""
+        scale = weights.index_select(0, self.owners).T[:, None]
+        if real := [rows.real.expand(rows.features.shape[:3]) for rows in self.layers if rows.real is not None]:
+            scale = scale * torch.cat(real, 2)
+        rows = self.features.mul_(scale[..., None]).nan_to_num_(0, 0, 0).flatten(0, 1).transpose(0, 1)
+        sums = rows.new_empty(len(rows), *rows.shape[2:] * 2)
+        torch.bmm(rows.mT, rows, out=sums)  # autocast leaves a call with `out` alone
+        return {each.layout.layer: part for each, part in zip(self.layers, sums.split(self.counts), strict=True)}
+
+
+class InputStatistics:
+    """A pass's sums join its step's once it is known to be finite, and those join the rest if the step counts."""
+
+    def __init__(
+        self, model: nn.Module, layouts: Iterable[InputLayout], ranks: int, forward: bool, detailed: bool
+    ) -> None:
+        self.detailed = detailed
+        self.layouts = {layout.layer: layout for layout in layouts}
+        self.steps = 0  # that had a backward pass; each samples other positions
+        self.source = Source.FORWARD if forward else Source.OTHER_BACKWARD
+        self._model, self._ranks = model, ranks
+        self._sums: dict[str, Tensor] = {}  # this rank's, and the mean over the ranks once they are shared
+        self._staged: dict[str, Tensor] = {}  # those of the step that is under way
+        self._pass: dict[str, Tensor] = {}  # and of its latest pass
+        self._before_pass: dict[str, Tensor] = {}  # the usual sizes until then
+        self._first_weights: dict[str, Tensor] = {}  # what the second pass says that the first should have weighed
+        self._earlier: dict[str, Tensor] = {}  # the sums before the last step, until the next one begins
+        self._staged_source = Source.FORWARD
+        self._usual: dict[str, tuple[Tensor, int]] = {}  # the log of the size of an example's inputs, and passes seen
+        self._correlations: dict[InputLayout, Correlation] | None = None
+
+    def wants_forward(self, layer: str) -> bool:
+        return max(self.source, self._staged_source) is Source.FORWARD and layer in self.layouts
+
+    def sample(self, layer: str, source: Source, x: Tensor, gradient: Tensor | None = None) -> Rows | None:
+        """A copy of what counts in this input, for `add`."""
+        layout = self.layouts.get(layer)
+        if layout is None or source < max(self.source, self._staged_source) or not x.numel():
+            return None
+        if source > max(self.source, self._staged_source) == Source.FORWARD:
+            self._usual, self._before_pass, self._first_weights = {}, {}, {}  # or a batch would count twice
+        if source > self._staged_source:
+            self._staged_source, self._staged, self._pass = source, {}, {}
+        self._earlier = {}
+        rows = layout.rows(x.detach(), self.steps).unflatten(2, (layout.copies, -1))
+        if padding := layout.blocks * layout.size - rows.shape[-1]:
+            rows = F.pad(rows, (0, padding))
+        features = rows.to(**self._like(layout), copy=not padding, memory_format=torch.contiguous_format)
+        features = features.reshape(*rows.shape[:2], -1, layout.size)
+        return Rows(layout, features, None if gradient is None else layout.real_rows(gradient, self.steps))
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def add(self, layers: Sequence[Rows]) -> Tensor:
+        """Returns how much each example counted in each layer: 1, unless its inputs are far larger than the others'."""
+        places: dict[Hashable, list[int]] = defaultdict(list)
+        for place, rows in enumerate(layers):
+            places[rows.shape].append(place)
+        batches = [_Batch([layers[place] for place in part], part) for part in places.values()]
+        squares = layers[0].features.new_zeros(len(layers), len(layers[0].features))
+        for batch in batches:
+            squares.index_add_(0, batch.owners, batch.mean_squares())
+        weights = self._example_weights([rows.layout.layer for rows in layers], squares)
+        for batch in batches:
+            _accumulate(self._pass, batch.sums(weights))
+        return weights
+
+    @torch.inference_mode(False)
+    def end_pass(self, is_finite: Tensor | None) -> None:
+        """None is for a forward pass."""
+        if is_finite is not None and self._pass:
+            multiply_all(list(self._pass.values()), is_finite)
+            names = list(self._before_pass)
+            pairs = [self._usual[name][0] for name in names], self._before_pass.values()
+            now, before = (torch.stack([x.to(is_finite.device) for x in part]) for part in pairs)
+            for name, size in zip(names, torch.where(is_finite, now, before), strict=True):
+                self._usual[name] = size.to(self._usual[name][0]), self._usual[name][1]
+        for name, weight in self._first_weights.items():
+            for sums in (table[name] for table in (self._sums, self._staged) if name in table):
+                sums.mul_(weight if is_finite is None else weight.where(is_finite.to(weight.device), 1))
+                sums.nan_to_num_(0, 0, 0)
+        _accumulate(self._staged, self._pass)
+        self._pass, self._before_pass, self._first_weights = {}, {}, {}
+
+    @torch.inference_mode(False)
+    def commit(self, counts: Tensor | None = None, stepped: bool = True) -> None:
+        """Add what was staged, if `counts`. A step that no optimizer took counts only while no other has."""
+        source = self._staged_source if stepped else min(self._staged_source, Source.OTHER_BACKWARD)
+        if self._staged and source > self.source:
+            self.source, self._sums = source, {}
+        if self._staged and source == self.source:
+            if counts is not None:
+                multiply_all(list(self._staged.values()), counts)
+            earlier = {name: self._sums[name] for name in self._staged if name in self._sums}
+            add_all([self._staged[name] for name in earlier], list(earlier.values()))
+            self._earlier, self._sums, self._correlations = self._earlier | earlier, self._sums | self._staged, None
+        self._staged_source, self._staged = Source.FORWARD, {}
+
+    def _example_weights(self, names: Sequence[str], mean_squares: Tensor) -> Tensor:
+        sizes = mean_squares.sqrt_().log_()
+        usual = sizes.nan_to_num(math.nan, math.nan, math.nan).nanmean(1)
+        unknown = usual.new_full((), math.nan), 0
+        known = [self._usual.get(name, unknown) for name in names]
+        before, passes = torch.stack([size for size, _ in known]), [seen for _, seen in known]
+        # Earlier batches set a limit too, so that a whole wild one is noticed. The second batch judges the first.
+        judged = _weights(before, usual.nan_to_num(math.inf)).square() if 1 in passes else before
+        usual = usual.fmin(before + math.log(FASTEST_GROWTH))
+        for name, (old, seen), weight, size in zip(names, known, judged, usual, strict=True):
+            self._first_weights |= {name: weight} if seen == 1 else {}
+            self._before_pass.setdefault(name, old)
+            self._usual[name] = size, seen + 1
+        return _weights(sizes, usual[:, None])
+
+    @torch.inference_mode(False)
+    def share(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
+        """Give every rank the mean of their sums, also of those before the last step, so that all fit alike."""
+        if self._ranks == 1 or not self.layouts:
+            return
+        now = [self._sums_of(layout) for layout in self.layouts.values()]
+        parts = [*now, *(self._earlier.get(name, torch.zeros_like(self._sums[name])) for name in self.layouts)]
+        together = sum_over_ranks(torch.cat([part.flatten() for part in parts])) / self._ranks
+        for part, values in zip(parts, together.split([part.numel() for part in parts]), strict=True):
+            part.copy_(values.view_as(part))
+        earlier = dict(zip(self.layouts, parts[len(now) :], strict=True))
+        rows = to_host([sums[:1, -1, -1] for sums in earlier.values()])
+        self._earlier = {name: earlier[name] for name, count in zip(earlier, rows, strict=True) if count > 0}
+        self._correlations = None
+
+    def correlations(self) -> dict[InputLayout, Correlation]:
+        """For the consumers that saw any input."""
+        if self._correlations is None:
+            seen = {layout: self._sums[name] for name, layout in self.layouts.items() if name in self._sums}
+            counts = to_host([sums[:1, -1, -1] for sums in seen.values()]) * self._ranks
+            pairs = zip(seen, counts.tolist(), strict=True)
+            self._correlations = {each: _correlation(each, seen[each], rows) for each, rows in pairs if rows > 1}
+        return self._correlations
+
+    def held_out(self, layout: InputLayout, rows: float) -> tuple[Correlation, Tensor] | None:
+        """The correlation without the last step, and that step's sums. `rows` counts those of all steps."""
+        if (earlier := self._earlier.get(layout.layer)) is None:
+            return None
+        return _correlation(layout, earlier, rows * (1 - 1 / max(self.steps, 2))), self._sums[layout.layer] - earlier
+
+    def plain(self) -> dict[str, Any]:
+        sums = {
+            name: [str(values.dtype), base64.b64encode(values.tobytes()).decode()]
+            for name, values in ((name, sums.cpu().numpy()) for name, sums in self._sums.items())
+        }
+        usual = {name: [size.item(), passes] for name, (size, passes) in self._usual.items() if size.isfinite()}
+        flags = {"training": self.source is Source.TRAINING, "forward": self.source is Source.FORWARD}
+        flags["detailed"] = self.detailed
+        return {"steps": self.steps, **flags, "ranks": self._ranks, "sums": sums, "usual": usual}
+
+    def adopt(self, plain: Mapping[str, Any]) -> None:
+        self.steps = plain["steps"]
+        self.source = Source.FORWARD if plain.get("forward") else Source(Source.OTHER_BACKWARD + plain["training"])
+        for name in plain["sums"].keys() & self.layouts.keys():
+            dtype, text = plain["sums"][name]
+            sums, values = self._sums_of(self.layouts[name]), np.frombuffer(base64.b64decode(text), dtype)
+            sums.copy_(torch.from_numpy(values.reshape(sums.shape) * (plain["ranks"] / self._ranks)))
+            if name in plain.get("usual", ()):
+                self._usual[name] = sums.new_tensor(plain["usual"][name][0]), plain["usual"][name][1]
+
+    def _sums_of(self, layout: InputLayout) -> Tensor:
+        if layout.layer not in self._sums:
+            self._sums[layout.layer] = torch.zeros(layout.shape, **self._like(layout))
+        return self._sums[layout.layer]
+
+    def _like(self, layout: InputLayout) -> dict[str, Any]:
+        weight = get_attribute(self._model, join(layout.layer, "weight"))
+        return {"dtype": torch.float64 if weight.dtype == torch.float64 else torch.float32, "device": weight.device}
+
+
+def _accumulate(totals: dict[str, Tensor], parts: Mapping[str, Tensor]) -> None:
+    begun = [name for name in parts if name in totals]
+    add_all([totals[name] for name in begun], [parts[name] for name in begun])
+    totals.update({name: part for name, part in parts.items() if name not in totals})
+
+
+def _weights(sizes: Tensor, usual: Tensor) -> Tensor:
+    """From logs. They fall with the square of the excess, so a wild example pulls less than a usual one."""
+    return (usual + math.log(LARGEST_SIZE) - sizes).mul_(2).clamp_(max=0).exp_().nan_to_num_(0)
+
+
+def to_host(parts: list[Tensor]) -> np.ndarray:
+    """End to end, with one wait for the device."""
+    return torch.cat([part.flatten().to(parts[0].device) for part in parts]).cpu().numpy() if parts else np.zeros(0)
+
+
+def _correlation(layout: InputLayout, sums: Tensor, rows: float) -> Correlation:
+    count = sums[:, -1:, -1].clamp(min=1e-9)
+    mean = sums[:, -1, :-1] / count * bool(layout.bias or layout.norm)
+    square = sums.diagonal(0, 1, 2)[:, :-1] / count
+    variance = square - mean.square()
+    # A dead or constant feature, or one whose variance is lost in rounding, predicts nothing.
+    varies = variance > 1e3 * torch.finfo(sums.dtype).eps * square
+    variance = torch.where(varies, variance, 0)
+    # The fewer the rows, the less of a fit is believed. A feature that is seldom active would get a huge slope,
+    # so part of its ridge comes from its neighbours' variance.
+    typical = variance.sum(1, keepdim=True) / varies.sum(1, keepdim=True).clamp(min=1)
+    ridge = torch.where(varies, max(layout.size / rows / 2, LEAST_RIDGE) * (variance + SHARED_RIDGE * typical), 1)
+    deviation = (variance + ridge).sqrt()
+    scale, ridge = varies / deviation, ridge / (variance + ridge)
+    matrix = sums[:, :-1, :-1] * (scale / count)[:, :, None]
+    matrix.mul_(scale[:, None]).addcmul_((mean * scale)[:, :, None], (mean * scale)[:, None], value=-1)
+    matrix.nan_to_num_(0, 0, 0).diagonal(0, 1, 2).fill_(1)
+    return Correlation(matrix, ridge, deviation, mean.nan_to_num(0, 0, 0), rows / layout.size)

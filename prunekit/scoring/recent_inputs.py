@@ -1,0 +1,121 @@
+"""The last few inputs of a training loop, kept as a calibration set."""
+
+import base64
+import io
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ..runtime import map_tensors, tensors_in
+from ..runtime.autograd import backward_pass_id
+from ..runtime.wrappers import is_redirected
+from .attachment import Attachment
+from .samples import Sample
+
+MOST_EXAMPLES, MOST_BYTES = 512, 32 << 20
+
+Call = tuple[str, tuple, dict[str, Any]]  # a module's path, and its arguments
+
+
+@dataclass
+class _Entry:
+    call: Call
+    is_finite: Tensor | None = None  # whether its backward pass was, once that has ended
+
+
+class RecentInputs:
+    """A trainer's module may call its network directly, so the largest child counts where the model is not called."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._calls: deque[_Entry] = deque()
+        self._staged: list[_Entry] = []  # those of the step that is under way
+        self._in_backward: list[_Entry] = []  # and those that the latest backward pass belongs to
+        self._compiled: Call | None = None
+        self._attachments: list[Attachment] = []
+        self._inside = False
+
+    def attach(self) -> None:
+        if not self._attachments:
+            children = sorted(self._model.named_children(), key=lambda c: -sum(p.numel() for p in c[1].parameters()))
+            self._attachments = [Attachment(self._model, partial(self._enter, ""), self._leave, hooked=True)]
+            self._attachments += [Attachment(m, partial(self._enter, name), None, True) for name, m in children[:1]]
+            for attachment in self._attachments:
+                attachment.attach()
+
+    def detach(self) -> None:
+        while self._attachments:
+            self._attachments.pop().detach()
+
+    def begin_backward(self) -> None:
+        if self._compiled:
+            self._staged, self._compiled = [*self._staged, _copied(self._compiled)], None
+        self._in_backward = [entry for entry in self._staged if entry.is_finite is None]
+
+    def end_pass(self, is_finite: Tensor | None) -> None:
+        for entry in self._in_backward:
+            entry.is_finite = is_finite
+        self._in_backward = []
+
+    def end_step(self, counts: bool) -> None:
+        self.begin_backward()  # compiled code may have left a call
+        self._calls.extend(self._staged if counts else ())
+        self._calls, self._staged, self._in_backward = _bounded(self._calls), [], []
+
+    def _sound_calls(self) -> list[Call]:
+        return [entry.call for entry in self._calls if entry.is_finite is None or entry.is_finite]
+
+    def samples(self) -> list[Sample]:
+        """Of those that are finite."""
+        calls = [call for call in self._sound_calls() if all(x.isfinite().all() for x in tensors_in(call))]
+        masks = (kwargs.get("attention_mask") for *_, kwargs in calls)
+        padding = ([x.ne(0)] if isinstance(x, Tensor) and x.dim() == 2 else [] for x in masks)
+        return [Sample(call[1:], mask, entry=call[0]) for call, mask in zip(calls, padding, strict=True)]
+
+    def plain(self) -> str:
+        """As text, which a Trainer's JSON can hold. Objects of the user's own classes could not be loaded safely."""
+        kinds = Tensor | int | float | str | None
+        calls = [c for c in self._sound_calls() if all(isinstance(x, kinds) for x in tree_leaves(c, _is_custom))]
+        torch.save(calls, file := io.BytesIO())
+        return base64.b64encode(file.getvalue()).decode()
+
+    def adopt(self, text: str) -> None:
+        device = next(self._model.parameters()).device
+        self._calls = deque(map(_Entry, torch.load(io.BytesIO(base64.b64decode(text)), device, weights_only=True)))
+
+    def _enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if (name and self._inside) or is_redirected(module):
+            return
+        self._inside = not name
+        if not torch.is_grad_enabled():
+            return  # validation data must not reach the weights
+        if torch.compiler.is_compiling():
+            self._compiled = name, args, kwargs
+        elif backward_pass_id() < 0:
+            self._staged = list(_bounded(deque([*self._staged, _copied((name, args, kwargs))])))
+
+    def _leave(self, *_: Any) -> None:
+        self._inside = False
+
+
+def _copied(call: Call) -> _Entry:
+    return _Entry(map_tensors(lambda x: x.detach().clone(), call))
+
+
+def _bounded(calls: deque[_Entry]) -> deque[_Entry]:
+    """The oldest go first, and the last one always stays."""
+    while len(calls) > 1 and (
+        sum(Sample(entry.call[1:], ()).size for entry in calls) > MOST_EXAMPLES
+        or sum(x.nbytes for x in tensors_in([entry.call for entry in calls])) > MOST_BYTES
+    ):
+        calls.popleft()
+    return calls
+
+
+def _is_custom(value: Any) -> bool:
+    return type(value) not in (tuple, list, dict)

@@ -1,1 +1,0 @@
-"""A pruner's phases, its summary and its saved form."""

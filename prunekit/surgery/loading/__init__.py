@@ -1,0 +1,1 @@
+"""Read a pruned checkpoint, and shrink a fresh model to its shapes."""

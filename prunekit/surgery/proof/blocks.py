@@ -1,0 +1,117 @@
+"""Prove that a model without a block computes what it does with that block's result set to zero."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...errors import brief
+from ...graph.example import Example
+from ...graph.graph import Graph
+from ...graph.tracing.sandbox import Deterministic, intercept, sandbox
+from ...runtime import tensors_in, widened
+from ...runtime.devices import raise_if_out_of_memory
+from ..apply import trial
+from ..plan import plan_between
+
+TOLERANCE = 1e-3  # the removal runs with fused kernels, as it will for the user, and the reference without
+
+
+def prove_blocks(model: nn.Module, example: Example, graph: Graph, modes: Sequence[bool]) -> Graph:
+    """Those that lie equally deep inside other blocks are tried together, and halved on failure."""
+    by_depth = defaultdict(list)
+    for number in graph.blocks:
+        if not graph.groups[number].locked:
+            by_depth[len(graph.around.get(number, ()))].append(number)
+    pending, locks = list(by_depth.values()), {}
+    while pending:
+        numbers = pending.pop()
+        fault = removal_fault(model, example, graph, graph.whole(), numbers, modes)
+        if fault and len(numbers) > 1:
+            pending += [numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]]
+        elif fault:
+            remedy = "Move the whole branch into one module, and only add its result, as in `y = f(x) + x`"
+            locks[numbers[0]] = {"locked": f"without it, {fault}. {remedy}"}
+    graph = graph.with_groups(locks)
+    return replace(graph, input_paths=_input_paths(model, example, graph))
+
+
+def _input_paths(model: nn.Module, example: Example, graph: Graph) -> list[int]:
+    """If an output is constant without the blocks, those that by themselves make it follow the input again.
+
+    A class token is such an output: only the attention blocks carry the input to it.
+    """
+    numbers = {number for number in graph.blocks if not graph.groups[number].locked}
+
+    def varying(absent: set[int]) -> set[int]:
+        results = (_without(model, example, graph, absent, False, change) for change in (lambda x: x, _perturbed))
+        return {n for n, pair in enumerate(zip(*results, strict=True)) if not torch.equal(*pair)}
+
+    try:
+        if not numbers or not (constant := varying(set()) - varying(numbers)):
+            return []
+        return [n for n in sorted(numbers) if constant <= varying(numbers - {n, *graph.around.get(n, ())})]
+    except Exception as error:  # the model may refuse an input that was made up
+        raise_if_out_of_memory(error)
+        return []
+
+
+def _perturbed(x: Tensor) -> Tensor:
+    if x.is_floating_point():
+        return x + torch.arange(x.numel(), device="cpu").sin().view(x.shape).to(x)
+    # Tokens stay valid when reordered, and the first is the same in real inputs too.
+    return torch.cat([x[:, :1], x[:, 1:].flip(1)], 1) if x.dim() > 1 else x
+
+
+def removal_fault(
+    model: nn.Module, example: Example, graph: Graph, present: np.ndarray, numbers: list[int], modes: Sequence[bool]
+) -> str | None:
+    """What goes wrong without these blocks, if anything. `present` is the mask of the units that the model has."""
+    mask = present.copy()
+    mask[[graph.groups[number].start for number in numbers]] = False
+    for training in modes:
+        try:
+            want = _without(model, example, graph, numbers, training)
+            with trial(plan_between(graph, present, graph.closed(mask)), model):
+                got = _outputs(model, example, training)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return f"the model fails with {brief(error)}"
+        if [x.shape for x in got] != [x.shape for x in want]:
+            return f"the model lacks an output in {'train' if training else 'eval'} mode"
+        if not all(map(_close, got, want)):
+            return "the model differs from one in which the branch gives zeros"
+    return None
+
+
+def _without(model: nn.Module, example: Example, graph: Graph, numbers: Iterable[int], *how: Any) -> list[Tensor]:
+    """The outputs when these blocks give zeros. `how` is passed on to `Example.run`."""
+    with sandbox(model):
+        for end in (end for number in numbers for end in graph.blocks[number].ends):
+            intercept(model.get_submodule(end.module), partial(zeroed, end.position))
+        return _outputs(model, example, *how)
+
+
+def _outputs(model: nn.Module, example: Example, *how: Any) -> list[Tensor]:
+    with Deterministic(model):
+        return [x for x in tensors_in(example.run_all(model, *how)) if x.numel()]
+
+
+def zeroed(position: int, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+    result = forward(*args, **kwargs)
+    if isinstance(result, Tensor):
+        return torch.zeros_like(result)
+    return tuple(torch.zeros_like(x) if n == position else x for n, x in enumerate(result))
+
+
+def _close(got: Tensor, want: Tensor) -> bool:
+    if not want.is_floating_point():
+        return torch.equal(got, want)
+    tolerance = max(TOLERANCE, 10 * torch.finfo(want.dtype).eps)
+    got, want = (widened(x).nan_to_num(1, 2, -2) for x in (got, want))
+    return bool((got - want).abs().max() <= tolerance * want.abs().max())

@@ -1,0 +1,287 @@
+"""Run the model with some units sliced away, and compare it with the whole model.
+
+The comparison goes layer by layer. Each layer's result is replaced with fresh noise, so no branch is
+too faint to show and no depth lets errors grow. Two things are then checked:
+
+- between layers: every argument equals the whole model's, less the removed channels;
+- in a layer: sliced, it computes what the whole layer computes with the removed columns zeroed.
+
+Together they say that slicing equals zeroing. Weights are random, and are cut by the same `apply` as a prune.
+A functional layer lies between layers, so there the whole model has the removed columns zeroed.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...errors import brief
+from ...graph.example import Example
+from ...graph.graph import Graph
+from ...graph.tracing.sandbox import Deterministic, intercept, replace_plain_tensors, sandbox
+from ...graph.tracing.trace import is_users, package_of, quoted
+from ...layers.rules import At, Layer, LayerAxis, spread
+from ...runtime import floats_in, full_precision, get_attribute, is_stock, map_tensors, take, tensors_in, widened
+from ...runtime.devices import raise_if_out_of_memory, unless_it_fails
+from .stand_ins import Noise, StandIns, enclosing, hollow
+from .statistics import constant_statistics
+
+# Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
+LARGEST_CHECKED_WEIGHT = 1 << 20
+MOST_CHECKED_MACS = 1 << 25
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
+
+
+class _Mismatch(Exception):
+    pass
+
+
+@dataclass
+class _Call:
+    """What the whole model did at one layer."""
+
+    layer: str
+    inputs: list[tuple[torch.Size, Tensor]] = field(default_factory=list)  # a shape, and a fingerprint a channel
+    result: Any = None  # with empty tensors of the right shapes
+    has_extras: bool = False  # results that the rule leaves out, such as attention weights
+
+
+class Probe:
+    """Construction runs the whole model once, and raises if that fails."""
+
+    def __init__(self, model: nn.Module, example: Example, graph: Graph, training: bool, dtype: torch.dtype):
+        self.model, self.example, self.graph, self.training, self.dtype = model, example, graph, training, dtype
+        self.tolerance = TOLERANCES[dtype]
+        self._modules, self._blocks, self._noise = dict(model.named_modules()), _checked_layers(graph), Noise(dtype)
+        self._weights = StandIns(model, graph, self._blocks, self._noise)
+        self._columns = [graph.units[axis] for axes in self._weights.functional_columns.values() for axis in axes]
+        self._large: set[str] = set()
+        self._passed: set[tuple] = set()  # a search for faults meets the same cut of a layer many times
+        self._record(graph.whole())
+
+    def _record(self, zeroed: np.ndarray) -> None:
+        """Run the whole model, with those columns of functional layers zeroed that the mask leaves out."""
+        self._calls: list[_Call] = []
+        self._zeroed = ~self.graph.whole()  # so that a run which fails is not compared with
+        self._outputs = self._run(self.graph.whole(), False, zeroed)
+        self._zeroed = zeroed
+
+    def fault(self, mask: np.ndarray, thorough: bool) -> str | None:
+        """What goes wrong with only these units, if anything."""
+        try:
+            if any((mask[units] != self._zeroed[units]).any() for units in self._columns):
+                self._record(mask)
+            outputs = self._run(mask, thorough)
+            if self._position != len(self._calls) or len(outputs) != len(self._outputs):
+                return "the forward pass takes another path"
+            for got, want in zip(outputs, self._outputs, strict=True):
+                self._compare(got, want, "an output of the model")
+        except _Mismatch as mismatch:
+            return str(mismatch)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return f"{_last_line(error) or 'the model'} fails with {brief(error)}"
+        return None
+
+    def _run(self, mask: np.ndarray, thorough: bool, zeroed: np.ndarray | None = None) -> list[Tensor]:
+        self._mask, self._position, self._busy, self._recording = mask, 0, False, zeroed is not None
+        # Torch's own layers are recomputed in one probe, and the others in every eval probe and one in training.
+        stock, others = thorough and not self.training, thorough or not self.training
+        self._due = {n for n in self._blocks if (stock if is_stock(self._modules[n]) else others)} - self._large
+        with sandbox(self.model), _computing_in(self.dtype, self.model):
+            deterministic = Deterministic(self.model, self.dtype)
+            replace_plain_tensors(self.model, lambda _, tensor: tensor.to(self.dtype))
+            self._weights.begin(mask, zeroed)
+            for name, layer in self._blocks.items():
+                intercept(self._modules[name], partial(self._around, layer))
+            with deterministic, constant_statistics(self.graph):
+                return list(tensors_in(self.example.run_all(self.model, self.training, self._prepare_input)))
+
+    def _prepare_input(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        return tensor.to(self.dtype) if tensor.any() else self._noise("input", tensor.shape, tensor.device).clone()
+
+    def _around(self, layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+        if self._busy:
+            return forward(*args, **kwargs)
+        self._busy = True
+        try:
+            return self._step(layer, forward, args, kwargs)
+        finally:
+            self._busy = False
+
+    def _step(self, layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+        if self._recording:
+            self._calls.append(_Call(layer.name))
+        call = self._calls[self._position] if self._position < len(self._calls) else None
+        if call is None or call.layer != layer.name:
+            raise _Mismatch(f"the forward pass takes another path before `{layer.name}`")
+        self._position += 1
+        layer.map_inputs(partial(self._check_input, call, iter(call.inputs)), args, kwargs)
+        if layer.name in self._due and not self._recording:
+            self._due.remove(layer.name)
+            self._check_layer(layer, call, forward, args, kwargs)
+
+        result = call.result
+        if self._recording and _is_large(self._modules[layer.name], floats_in((args, kwargs))):
+            self._large.add(layer.name)
+            result = _shaped_like_result(self._modules[layer.name], args, kwargs)
+        elif self._recording or call.has_extras:
+            with self._weights.installed(layer.name, sliced=True):
+                result = forward(*args, **kwargs)
+        if self._recording:
+            call.result = layer.map_outputs(lambda x, *_: hollow(x, x.shape), result)
+            call.has_extras = bool(floats_in(layer.map_outputs(lambda x, _, port: None if port else x, result)))
+        whole = enumerate(floats_in(call.result))
+
+        def substitute(tensor: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
+            number, like = next(whole)
+            if port is None:
+                return tensor
+            noise = self._noise(f"{self._position}:{number}", like.shape, like.device)
+            narrow = self._narrow(noise, axis, port)
+            return noise.clone() if narrow is noise else narrow
+
+        return layer.map_outputs(substitute, result)
+
+    def _check_input(self, call: _Call, expected: Iterator, x: Tensor, axis: LayerAxis | None, port: At | None) -> None:
+        x = x.to_dense() if x.is_sparse else x
+        dim = self._dim(axis, port, x) if axis in self.graph.units else None
+        fingerprint = self._fingerprint(x.to(self.dtype), dim)
+        if not fingerprint.isfinite().all():
+            fingerprint = self._fingerprint(x.to(self.dtype).nan_to_num(1, 2, -2), dim)
+        if self._recording:
+            call.inputs.append((x.shape, fingerprint))
+            return
+        shape, want = next(expected)
+        if dim is not None and axis and port:
+            want = self._narrow(want, axis, At(0, 0, port.repeat))
+            shape = list(shape)
+            shape[dim] = len(want)
+        if list(x.shape) != list(shape):
+            raise _Mismatch(f"`{call.layer}` gets shape {tuple(x.shape)} where {tuple(shape)} is due")
+        self._compare(fingerprint, want, f"the input of `{call.layer}`")
+
+    def _fingerprint(self, x: Tensor, dim: int | None) -> Tensor:
+        """A random sum over each channel, in one pass over the tensor."""
+        shape = (1, 1, x.numel()) if dim is None else (x.shape[:dim].numel(), x.shape[dim], x.shape[dim:][1:].numel())
+        x, weights = widened(x), widened(self._noise("", (shape[0], shape[2], 1), x.device))
+        if shape[2] == 1:
+            return weights.flatten() @ x.reshape(shape[:2])
+        return (x.reshape(shape) @ weights).sum((0, 2))
+
+    def _check_layer(self, layer: Layer, call: _Call, forward: Callable[..., Any], args: tuple, kwargs: Any) -> None:
+        changed = [axis for axis in self._weights.axes[layer.name] if not self._mask[self.graph.units[axis]].all()]
+        case = layer.name, *(self._mask[self.graph.units[axis]].tobytes() for axis in self._weights.axes[layer.name])
+        if not changed or case in self._passed:
+            return
+        shapes = enumerate(shape for shape, _ in call.inputs)
+
+        def whole(x: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
+            number, shape = next(shapes)
+            return self._noise(f"argument {number}", shape, x.device).clone() if port else x
+
+        args, kwargs = layer.map_inputs(whole, args, kwargs)
+        sliced_args, sliced_kwargs = layer.map_inputs(lambda *port: self._narrow(*port).clone(), args, kwargs)
+        with self._weights.installed(layer.name, sliced=False):
+            want = layer.map_outputs(
+                lambda x, axis, port: port and self._narrow(x, axis, port), forward(*args, **kwargs)
+            )
+        with self._weights.installed(layer.name, sliced=True):
+            got = layer.map_outputs(lambda x, _, port: port and x, forward(*sliced_args, **sliced_kwargs))
+        # Statistics across the channels are bound to change, so there only the shapes must agree.
+        exact = all(axis.spec.exact for axis in changed)
+        for a, b in zip(floats_in(got), floats_in(want), strict=True):
+            self._compare(a, b, f"the result of `{layer.name}`", values=exact)
+        if len(args) + len(kwargs) == 1:  # a further argument could be a size that differs next time
+            self._passed.add(case)
+
+    def _compare(self, got: Tensor, want: Tensor, what: str, values: bool = True) -> None:
+        if got.shape != want.shape:
+            raise _Mismatch(f"{what} has shape {tuple(got.shape)} where {tuple(want.shape)} is due")
+        if values and not torch.equal(got, want):
+            got, want = (widened(x.to(self.dtype)).nan_to_num(1, 2, -2) for x in (got, want))
+            if not (got - want).abs().max() <= self.tolerance * want.square().mean().sqrt():
+                raise _Mismatch(f"{what} differs from what zeroing the channels gives")
+
+    def _dim(self, axis: LayerAxis | None, port: At | None, tensor: Tensor) -> int | None:
+        if axis is None or port is None:
+            return None
+        dim = self.graph.port_dims.get(axis, -1) if port.dim is None else port.dim
+        return dim if -tensor.dim() <= dim < tensor.dim() else None
+
+    def _narrow(self, tensor: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
+        dim = self._dim(axis, port, tensor)
+        if dim is None or port is None or axis is None or axis not in self.graph.units:
+            return tensor
+        mask = self._mask[self.graph.units[axis]]
+        if mask.all():
+            return tensor
+        kept = np.flatnonzero(spread(mask, port.repeat, tensor.shape[dim] // (port.repeat * len(mask))))
+        return take(tensor, dim, kept)
+
+
+def _last_line(error: Exception) -> str | None:
+    """Of the user's code."""
+    lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
+    return next((quoted(x.f_code.co_filename, line) for x, line in reversed(lines) if package_of(x) != "einops"), None)
+
+
+def precise_probe(model: nn.Module, example: Example, graph: Graph, training: bool) -> Probe:
+    """Some devices and custom kernels have no float64, and some kernels exist only in half precision."""
+    with suppress(Exception):
+        return Probe(model, example, graph, training, torch.float64)
+    try:
+        return Probe(model, example, graph, training, torch.float32)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        for dtype in (torch.float16, torch.bfloat16):
+            with unless_it_fails():
+                return Probe(model, example, graph, training, dtype)
+        raise
+
+
+def _is_large(module: nn.Module, inputs: list[Tensor]) -> bool:
+    plain = isinstance(module, nn.Linear | nn.Embedding | nn.modules.conv._ConvNd) and is_stock(module)
+    weight = module._parameters.get("weight")
+    if not plain or weight is None:
+        return False
+    positions = sum(x.numel() for x in inputs) // getattr(module, "in_channels", weight.shape[1])
+    return weight.numel() > LARGEST_CHECKED_WEIGHT or weight.numel() * positions > MOST_CHECKED_MACS
+
+
+def _shaped_like_result(module: nn.Module, args: tuple, kwargs: Any) -> Tensor:
+    """By the class's own `forward`, since a device hook in its place would try to move the arguments."""
+    weights = dict(module._parameters)
+    args, kwargs, on_meta = map_tensors(lambda x: torch.empty_like(x, device="meta"), (args, kwargs, weights))
+    module._parameters.update(on_meta)
+    shape = type(module).forward(module, *args, **kwargs).shape
+    module._parameters.update(weights)
+    return hollow(get_attribute(module, "weight"), shape)
+
+
+def _checked_layers(graph: Graph) -> dict[str, Layer]:
+    """The outermost opaque layers. One that merely sits among the heads of a block runs as part of the block."""
+    opaque = {name: layer for name, layer in graph.layers.items() if layer.opaque and name not in graph.within_heads}
+    sealed = {name for name, layer in graph.layers.items() if any(axis.spec.sealed for axis in layer.axes)}
+    return {
+        name: layer
+        for name, layer in opaque.items()
+        if enclosing(name, opaque)[0] == name
+        and (not enclosing(name, sealed) or any(axis in graph.units for axis in layer.axes))
+    }
+
+
+@contextmanager
+def _computing_in(dtype: torch.dtype, model: nn.Module) -> Iterator[None]:
+    with full_precision(model), ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(dtype)
+        yield

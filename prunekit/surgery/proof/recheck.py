@@ -1,0 +1,118 @@
+"""Prove a real cut at its own widths, where the proof at construction does not cover it.
+
+That proof tries a few widths, on the path that the forward pass took then. Code that reads a width, as in
+`y + x if y.shape == x.shape else y`, may take another path at any other width. So may a model whose flags or hooks
+have changed since.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from torch import nn
+
+from ...errors import brief
+from ...graph.example import Example
+from ...graph.graph import Graph
+from ...graph.tracing.snapshots import guarded
+from ...runtime import find_attribute
+from ...runtime.devices import raise_if_out_of_memory
+from .blocks import removal_fault
+from .fingerprint import carried_state, fingerprint
+from .probe import Probe, precise_probe
+
+_T = TypeVar("_T")
+
+
+class Fault(NamedTuple):
+    group: int | None  # whose new width is to blame, if another width could do
+    what: str
+
+
+class Recheck:
+    """It keeps a copy of the small batch that the model was proven on."""
+
+    each_cut = True  # whether the model's code reads a width
+    _fingerprint: str | None = None  # of the path that was proven
+    _carried: Sequence[str] = ()  # state from the user's last batch, which need not fit the example
+
+    def __init__(self, model: nn.Module, example: Example, modes: Sequence[bool], each_cut: bool) -> None:
+        self._model, self._modes, self._device, self.each_cut = model, modes, _device(model), each_cut
+        self.example: Example | None = example.mapped(lambda x: x.detach().clone())
+        self._carried = carried_state(model, example)
+        self._fingerprint = None if each_cut else fingerprint(model, example, modes)
+        self.each_cut = self._fingerprint is None
+
+    def is_due(self) -> bool:
+        """Whether the next cut needs a proof of its own."""
+        if self._fingerprint is None:
+            return self.each_cut
+        if self.example is None:
+            return True
+        return self._fingerprint != self._as_proven(partial(fingerprint, self._model, self._moved(), self._modes))
+
+    def fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
+        """`before` and `after` are masks of the units. A proof that cannot run is a fault too."""
+        if self.example is None:
+            return Fault(None, "an earlier release pickled this pruner without its example")
+        try:
+            return self._as_proven(
+                lambda: self._channel_fault(graph, before, after) or self._block_fault(graph, before, after)
+            )
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return Fault(None, f"the model fails on the example with {brief(error)}")
+
+    def _as_proven(self, work: Callable[[], _T]) -> _T:
+        """Do it without the state that the model has carried over since it was proven."""
+
+        def run() -> _T:
+            with ExitStack() as stack:
+                for owner, _, name in (path.rpartition(".") for path in self._carried):
+                    if (module := find_attribute(self._model, owner)) is not None:
+                        stack.callback(setattr, module, name, getattr(module, name, None))
+                        setattr(module, name, None)
+                return work()
+
+        return guarded(self._model, run)
+
+    def _channel_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
+        """What goes with a block is left out."""
+        going = before & ~after & np.append(graph.widths(after), 0)[graph.group_of].astype(bool)
+        if not going.any():
+            return None
+        graph = graph.at(before)
+        graph = replace(graph, units={axis: graph.present(axis, before) for axis in graph.units})
+        probes = (precise_probe(self._model, self._moved(), graph, training) for training in self._modes)
+        return next(filter(None, (_first_fault(probe, going) for probe in probes)), None)
+
+    def _block_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
+        going = sorted(set(graph.absent_blocks(after)) - set(graph.absent_blocks(before)))
+        what = removal_fault(self._model, self._moved(), graph, before, going, self._modes) if going else None
+        return Fault(None, f"without `{graph.groups[going[0]].name}`, {what}") if what else None
+
+    def _moved(self) -> Example:
+        assert self.example
+        return self.example if _device(self._model) == self._device else self.example.beside(self._model)
+
+
+def _first_fault(probe: Probe, going: np.ndarray) -> Fault | None:
+    """Blames a group whose cut fails where the cuts of those before it pass."""
+    numbers = np.unique(probe.graph.group_of[going]).tolist()
+
+    def fault(count: int) -> str | None:
+        return probe.fault(~(going & np.isin(probe.graph.group_of, numbers[:count])), thorough=False)
+
+    if fault(len(numbers)) is None:
+        return None
+    if not (count := bisect_left(range(len(numbers)), True, key=lambda count: fault(count) is not None)):
+        return Fault(None, "the forward pass is not repeatable")
+    return Fault(numbers[count - 1], str(fault(count)))
+
+
+def _device(model: nn.Module) -> Any:
+    return next((parameter.device for parameter in model.parameters()), None)

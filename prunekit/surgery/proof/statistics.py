@@ -1,0 +1,33 @@
+"""Hold still the statistics that a model's own code takes across channels, so that all around them can be proven."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...graph.graph import Graph
+from ...graph.operators import NORMS, STATISTICS, statistic_site, without_statistics
+from ...graph.tracing.trace import caller, operator_name, place_of
+from ...runtime import floats_in
+
+VALUE = 0.75  # a divisor, a variance and a factor that changes something
+
+
+def constant_statistics(graph: Graph) -> AbstractContextManager:
+    return _Constant(graph.statistics) if graph.statistics else nullcontext()
+
+
+class _Constant(TorchDispatchMode):
+    def __init__(self, sites: frozenset[tuple]) -> None:
+        super().__init__()
+        self.sites = sites
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        name = operator_name(func)
+        if name in (*STATISTICS, *NORMS) and statistic_site(func, args, kwargs, place_of(caller(), {})) in self.sites:
+            for tensor in floats_in(result):
+                tensor.fill_(VALUE)
+            if name in NORMS:
+                result[0].copy_(without_statistics(func, args, kwargs))
+        return result
