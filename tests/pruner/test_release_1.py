@@ -18,7 +18,7 @@ from support import assert_same, backward, batch, images, locks, sgd
 
 import prunekit as pk
 
-SAMPLES = Path(__file__).parent / "samples" / "release-1"
+SAMPLES = Path(__file__).parents[1] / "samples" / "release-1"
 SIGNATURES, FLAGS, EXPECTED = (
     json.loads((SAMPLES / f"{name}.json").read_text()) for name in ("signatures", "flags", "expected")
 )

@@ -22,7 +22,7 @@ from tokenizers.pre_tokenizers import Whitespace
 
 
 def printed_by(recipe):
-    command = [sys.executable, Path(__file__).parents[1] / "recipes" / recipe]
+    command = [sys.executable, Path(__file__).parents[2] / "recipes" / recipe]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 

@@ -22,7 +22,7 @@ from prunekit.cli import checkpoints, datasets, models, networks, output, owners
 from prunekit.cli.config import parse_keep
 from prunekit.cli.main import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SMALL = "--model resnet20 --width 0.25 --epochs 2 --prune-epochs 1 --finetune-epochs 1 --rounds 4 --device cpu"
 TINY = "--model vgg11 --width 0.01 --epochs 0.2 --prune-epochs 0.4 --finetune-epochs 0.1 --rounds 2 --keep 80%"
 

@@ -19,7 +19,7 @@ from prunekit import plots
 from prunekit.reporting.page import page
 
 matplotlib.use("Agg")
-REPORT = Path(__file__).parent / "samples" / "report-v1.json"
+REPORT = Path(__file__).parents[1] / "samples" / "report-v1.json"
 HOSTILE = "<b>$\\bad{$&"
 
 

@@ -20,7 +20,7 @@ from test_ultralytics import root as root
 import prunekit as pk
 from prunekit.layers.head_sizes import freed_class
 
-SAMPLES = Path(__file__).parent / "samples" / "release-2"
+SAMPLES = Path(__file__).parents[1] / "samples" / "release-2"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
 
 

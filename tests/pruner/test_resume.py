@@ -118,7 +118,7 @@ def test_a_foreign_state_is_refused_by_name(other, spoil, words):
 
 def test_format_version_1_still_loads():
     """Saved within the second window of a Residual, after one prune."""
-    state = json.loads((Path(__file__).parent / "samples" / "pruner-v1.json").read_text())
+    state = json.loads((Path(__file__).parents[1] / "samples" / "pruner-v1.json").read_text())
     model = Residual()
     by_hand = pk.Pruner(model, None, images())
     for name, indices in state["progress"]["history"][0]["removed"].items():
