@@ -60,5 +60,5 @@ def interrupt(monkeypatch, call):
         return step(*arguments)
 
     monkeypatch.setattr(training.Trainer, "step", interrupted)
-    monkeypatch.setattr(checkpoints, "LEAST_SECONDS_APART", 0)
-    monkeypatch.setattr(checkpoints, "MOST_SHARE_OF_TIME", 1e9)
+    monkeypatch.setattr(checkpoints, "MIN_SECONDS_APART", 0)
+    monkeypatch.setattr(checkpoints, "MAX_SHARE_OF_TIME", 1e9)

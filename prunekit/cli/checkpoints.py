@@ -20,8 +20,8 @@ from .ownership import CHECKPOINT, DENSE, ONNX, REPORT, read_record
 from .setup import Start
 
 VERSION = 1
-LEAST_SECONDS_APART = 2.0
-MOST_SHARE_OF_TIME = 0.02
+MIN_SECONDS_APART = 2.0
+MAX_SHARE_OF_TIME = 0.02
 
 
 class Saver:
@@ -50,7 +50,7 @@ class Saver:
             "pruner": job.pruner.state_dict(),
         }
         write_atomically(self.path, lambda path: torch.save(state, path))
-        self.due = start + max(LEAST_SECONDS_APART, (time.monotonic() - start) / MOST_SHARE_OF_TIME)
+        self.due = start + max(MIN_SECONDS_APART, (time.monotonic() - start) / MAX_SHARE_OF_TIME)
 
 
 def saved_run(folder: Path, config: Config, data: Data) -> Mapping[str, Any] | None:

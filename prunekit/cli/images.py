@@ -16,7 +16,7 @@ from torch import Tensor
 from ..errors import PruneError, brief
 from ..runtime import require
 
-MOST_PIXELS = 80_000_000
+MAX_PIXELS = 80_000_000
 WHITE_OF_16_BITS = 65535
 
 
@@ -75,8 +75,8 @@ def _read(path: Path, size: int | None, white: float | None) -> np.ndarray:
 
     try:
         with pillow.open(path) as file:
-            if file.width * file.height > MOST_PIXELS:  # the header says so, before anything is decoded
-                raise ValueError(f"it has {file.width} x {file.height} pixels, and the limit is {MOST_PIXELS:,}")
+            if file.width * file.height > MAX_PIXELS:  # the header says so, before anything is decoded
+                raise ValueError(f"it has {file.width} x {file.height} pixels, and the limit is {MAX_PIXELS:,}")
             if size:
                 file.draft(None, (2 * size, 2 * size))  # a large JPEG is decoded at a fraction of its size
             low_tiles = _tiles_of_low_bytes(file)

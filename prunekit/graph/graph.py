@@ -235,7 +235,7 @@ class Graph:
         units = {
             axis: x
             for axis, x in self.units.items()
-            if not axis.is_stated_size or closed[x].any()
+            if not axis.is_size_attribute or closed[x].any()
             if absent.isdisjoint(self.blocks_of(axis.layer)) and not emptied & {s.key for s in axis.spans_of("filter")}
         }
         groups = [replace(group, axes=[axis for axis in group.axes if axis in units]) for group in self.groups]

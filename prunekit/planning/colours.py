@@ -7,7 +7,7 @@ from ..graph.graph import Graph
 from ..layers.rules import Span
 from ..runtime import get_attribute
 
-COLOURS, MOST_COLOURS = 3, 4
+COLOURS, MAX_COLOURS = 3, 4
 
 
 def mark_colours(model: nn.Module, graph: Graph) -> Graph:
@@ -27,7 +27,7 @@ def _is_fixed_transform(model: nn.Module, span: Span, width: int) -> bool:
         return False
     if weight.dim() == 2:
         return width == COLOURS and not weight.requires_grad
-    if width > MOST_COLOURS:
+    if width > MAX_COLOURS:
         return not weight.requires_grad and _is_diagonal(weight)
     return not weight.requires_grad or _is_diagonal(weight)
 

@@ -8,7 +8,7 @@ from .selection import Limits
 from .submodel import SubModel
 
 FLOORS = (8, 4, 2)  # in channels: the first that leaves the target in reach
-MOST_SHARE = 1 / 4  # of a group's dense width
+MAX_SHARE = 1 / 4  # of a group's dense width
 ROOM = 0.8  # of the target, or the floors would leave the ranking nothing to choose
 THIN_CHANNELS, THIN_SHARE = 4, 1 / 8
 
@@ -18,7 +18,7 @@ def protected(submodel: SubModel, scored: Collection[int], target: float) -> dic
     graph, limits, dense = submodel.graph, submodel.limits, submodel.dense_widths
     numbers = [n for n in limits if n not in submodel.chosen_floors and n not in graph.blocks]
     for channels in FLOORS if target else ():
-        units = {n: min(channels / graph.groups[n].channels_per_unit, MOST_SHARE * dense[n]) for n in numbers}
+        units = {n: min(channels / graph.groups[n].channels_per_unit, MAX_SHARE * dense[n]) for n in numbers}
         floors = {n: max(limits[n].floor, math.floor(units[n])) for n in numbers}
         raised = limits | {n: limits[n]._replace(floor=floor) for n, floor in floors.items()}
         least = submodel.least_within({n: own for n, own in raised.items() if n in scored})

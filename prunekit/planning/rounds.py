@@ -16,7 +16,7 @@ from ..scoring.input_statistics import InputStatistics
 from ..scoring.residual import residual_errors
 from ..surgery.plan import Plan
 from .floors import protected
-from .selection import LEAST_OF_TARGET, Limits, Request, largest_share, round_goal, search, wary_of_narrowing
+from .selection import MIN_SHARE_OF_TARGET, Limits, Request, largest_share, round_goal, search, wary_of_narrowing
 from .submodel import Removal, SubModel
 from .targets.cost import MeasuredCost
 
@@ -114,7 +114,7 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
         return submodel.constraint.select(Request(*parts, goal, target, most, overhead, is_global))
 
     def overshoots(removal: Removal, target: float) -> bool:
-        return cost.at(submodel.widths(submodel.without(removal))) < LEAST_OF_TARGET * target
+        return cost.at(submodel.widths(submodel.without(removal))) < MIN_SHARE_OF_TARGET * target
 
     def choose(goal: float, target: float, most: float) -> Removal:
         removal = within(protected(submodel, scores, target), goal, target, most)

@@ -12,8 +12,8 @@ from ..scoring.criteria.criterion import Move, Priority, score_for_cost
 from .targets.cost import Cost, RunningCost
 
 NARROWING = 2
-LEAST_OF_TARGET = 0.95
-LEAST_LEFT = 0.25  # of a block's score, however many of its channels have gone
+MIN_SHARE_OF_TARGET = 0.95
+MIN_LEFT = 0.25  # of a block's score, however many of its channels have gone
 
 
 class Limits(NamedTuple):
@@ -89,7 +89,7 @@ def select(request: Request) -> dict[int, np.ndarray]:
         saving, coarse = running.saving(group, units), units > 1 and not limits[group].strict
         score = sum(ranked[group][taken[group] : taken[group] + units])
         if group in inner:
-            score = max(score - sum(sum(ranked[n][: taken[n]]) for n in inner[group] if n in taken), LEAST_LEFT * score)
+            score = max(score - sum(sum(ranked[n][: taken[n]]) for n in inner[group] if n in taken), MIN_LEFT * score)
         # What it saves beyond the target is of no use.
         useful = min(saving, running.total - target) if coarse or group in inner else saving
         if useful <= 0:
@@ -133,7 +133,7 @@ def _needless(running: RunningCost, made: Sequence[tuple[int, int]], goal: float
 def _without_overshoot(running: RunningCost, move: Move, target: float) -> int:
     """The move's units, or else fewer that still meet the target and leave the roundest width."""
     units, part = move.units, 1 << (move.units - 1).bit_length()
-    while (part := part // 2) and running.total - running.saving(move.group, units) < LEAST_OF_TARGET * target:
+    while (part := part // 2) and running.total - running.saving(move.group, units) < MIN_SHARE_OF_TARGET * target:
         if units > part and running.total - running.saving(move.group, units - part) <= target:
             units -= part
     return units
@@ -141,7 +141,7 @@ def _without_overshoot(running: RunningCost, move: Move, target: float) -> int:
 
 _T = TypeVar("_T")
 
-MOST_TRIALS = 8
+MAX_TRIALS = 8
 NEAR_ENOUGH = 0.98  # of the goal
 
 
@@ -152,9 +152,9 @@ def search(attempt: Callable[[float], tuple[_T, float]], fitted: float, measured
     """
     slow, fast = (fitted, measured), None
     best, aim = None, goal * (1 + NEAR_ENOUGH) / 2
-    for trial in range(MOST_TRIALS):
+    for trial in range(MAX_TRIALS):
         if fast is None:  # ever bolder, and at last as far as the widths go
-            cost = slow[0] * (aim / slow[1]) ** (1 + trial / 2) if trial < MOST_TRIALS - 1 else 0
+            cost = slow[0] * (aim / slow[1]) ** (1 + trial / 2) if trial < MAX_TRIALS - 1 else 0
         else:
             part = (aim - fast[1]) / (slow[1] - fast[1])
             cost = fast[0] + (slow[0] - fast[0]) * min(max(part, 0.25), 0.75)

@@ -23,7 +23,7 @@ from ..planning.reach import require_reachable
 from ..planning.rounds import Ranking, describe, plan_round, rank
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel
-from ..planning.targets.latency import disappointment
+from ..planning.targets.latency import slow_speedup_warning
 from ..records import Group, PruneEvent
 from ..recovery.distiller import Distiller
 from ..recovery.features import kept_after
@@ -275,5 +275,5 @@ def _report(event: PruneEvent, after: SubModel, ends_pruning: bool) -> None:
         warn_of_thin_groups(after)
     if after.done and event.latency_ms is not None:
         shares = after.size / after.dense["latency"], event.macs / (after.dense["macs"] or 1)
-        if advice := disappointment(*shares, after.settings.blocks):
+        if advice := slow_speedup_warning(*shares, after.settings.blocks):
             warn(advice)

@@ -20,8 +20,8 @@ from ..surgery.proof.blocks import zeroed
 from .features import capturing, find_features
 from .matching import View, distances
 
-MOST_EXAMPLES, LARGEST_SHARE = 64, 1 / 8  # each block runs them once, so this costs about as much as scoring did
-LEAST_BATCH = 4  # for batch statistics
+MAX_EXAMPLES, LARGEST_SHARE = 64, 1 / 8  # each block runs them once, so this costs about as much as scoring did
+MIN_BATCH = 4  # for batch statistics
 
 
 def ablation_errors(
@@ -44,7 +44,7 @@ def ablation_errors(
 
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
-                module.training = min(sample.size for sample in samples) >= LEAST_BATCH
+                module.training = min(sample.size for sample in samples) >= MIN_BATCH
         for sample in samples:
             whole = view(sample, None)
             for block in errors:
@@ -55,7 +55,7 @@ def ablation_errors(
 
 def _few(model: nn.Module, samples: Sequence[Sample]) -> list[Sample]:
     """The latest."""
-    wanted = min(max(round(LARGEST_SHARE * sum(sample.size for sample in samples)), 2 * LEAST_BATCH), MOST_EXAMPLES)
+    wanted = min(max(round(LARGEST_SHARE * sum(sample.size for sample in samples)), 2 * MIN_BATCH), MAX_EXAMPLES)
     if samples[-1].size > wanted and can_split(model, samples[-1]):
         return [samples[-1].part(slice(wanted))]
     before = itertools.accumulate((sample.size for sample in reversed(samples)), initial=0)

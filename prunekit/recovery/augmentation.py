@@ -13,8 +13,8 @@ from ..scoring.samples import Sample
 from .matching import View
 from .outputs import is_unmasked, outputs_of
 
-LEAST_SIDE, PIECES = 16, 4
-MOST_CHANGE = 0.3  # in the dense model's output, as a share of its variance over the examples
+MIN_SIDE, PIECES = 16, 4
+MAX_CHANGE = 0.3  # in the dense model's output, as a share of its variance over the examples
 
 Augmentation = Callable[[Tensor, torch.Generator], Tensor]
 
@@ -51,7 +51,7 @@ def harmless_augmentations(dense: nn.Module, sample: Sample) -> list[Augmentatio
         changed = answers(change)
         if not usual or [x.shape for x in changed] != [x.shape for x in usual]:
             return False
-        return all(F.mse_loss(a, b) < MOST_CHANGE * b.var(0).mean() for a, b in zip(changed, usual, strict=True))
+        return all(F.mse_loss(a, b) < MAX_CHANGE * b.var(0).mean() for a, b in zip(changed, usual, strict=True))
 
     usual = answers(lambda x, _: x)
     found: list[Augmentation] = [change for change in (_mirror, _shift) if is_harmless(change)]
@@ -92,7 +92,7 @@ def recombined(samples: Sequence[Sample], generator: torch.Generator) -> Sample:
 
 
 def _are_images(x: Tensor) -> bool:
-    return x.dim() == 4 and x.is_floating_point() and min(x.shape[2:]) >= LEAST_SIDE
+    return x.dim() == 4 and x.is_floating_point() and min(x.shape[2:]) >= MIN_SIDE
 
 
 def _changed(sample: Sample, change: Callable[[Tensor], Tensor]) -> Sample:

@@ -20,7 +20,7 @@ from ..scoring.samples import Sample
 
 Moments = Mapping[str, tuple[Tensor, Tensor]]  # the mean and variance of each norm's input, by its path
 
-LEAST_VALUES = 16  # of one channel
+MIN_VALUES = 16  # of one channel
 
 
 def adjustable_norms(model: nn.Module, frozen: Collection[str]) -> list[str]:
@@ -51,7 +51,7 @@ def input_moments(model: nn.Module, norms: Sequence[str], samples: Sequence[Samp
             intercept(model.get_submodule(name), partial(note, name))
         for sample in samples:
             sample.run(model)
-    return {name: _pooled(parts) for name, parts in seen.items() if sum(part[0] for part in parts) >= LEAST_VALUES}
+    return {name: _pooled(parts) for name, parts in seen.items() if sum(part[0] for part in parts) >= MIN_VALUES}
 
 
 @torch.no_grad()

@@ -17,9 +17,9 @@ from ..surgery.plan import Plan
 from .products import Product, find_products
 from .regression import Observations, regress
 
-MOST_BYTES = 2 << 30  # of the activations that wait between layers
-MOST_FEATURES = 8192  # inputs or outputs of a layer that is fitted
-ROWS_A_FEATURE, LEAST_ROWS, MOST_ENTRIES = 64, 1 << 14, 1 << 26  # rows that one layer samples
+MAX_BYTES = 2 << 30  # of the activations that wait between layers
+MAX_FEATURES = 8192  # inputs or outputs of a layer that is fitted
+ROWS_A_FEATURE, MIN_ROWS, MAX_ENTRIES = 64, 1 << 14, 1 << 26  # rows that one layer samples
 ENOUGH_ROWS_A_FEATURE = 2
 SPARE = 1.25  # in the advice, since other examples leave other widths and hold out other rows
 
@@ -86,7 +86,7 @@ def fit_in_order(
     short = {}
     for key, held in zip(progress(keys, "fitting"), passes[0].bytes_from(keys) if keys else (), strict=True):
         # Deeper layers have fewer positions and need more examples, and there more of them fit in memory.
-        passes += itertools.islice(waiting, max(int(MOST_BYTES / max(held, 1)) - len(passes), 0))
+        passes += itertools.islice(waiting, max(int(MAX_BYTES / max(held, 1)) - len(passes), 0))
         product = passes[0].products[0][key]
         offset = _offset(product)
         if offset is not None and names.get(offset) in frozen:
@@ -94,7 +94,7 @@ def fit_in_order(
         for tensor in (x for x in (product.given["weight"], offset) if x is not None and x in names):
             _reset(tensor, get_attribute(dense, names[tensor]), cuts.get(names[tensor], {}))
         features = product.matrix[0].numel()
-        most = min(max(ROWS_A_FEATURE * features, LEAST_ROWS), MOST_ENTRIES // (features * product.groups))
+        most = min(max(ROWS_A_FEATURE * features, MIN_ROWS), MAX_ENTRIES // (features * product.groups))
         found: tuple[list[Observations], list[Observations]] = [], []
         for each in passes:
             rows = each.rows(key, cuts.get(key, {}), math.ceil(most / len(passes)), generator)
@@ -119,7 +119,7 @@ def fit_in_order(
 
 
 def _is_fitted(product: Product) -> bool:
-    return bool(product.results) and max(len(product.matrix), product.matrix[0].numel()) <= MOST_FEATURES
+    return bool(product.results) and max(len(product.matrix), product.matrix[0].numel()) <= MAX_FEATURES
 
 
 def _offset(product: Product) -> Tensor | None:

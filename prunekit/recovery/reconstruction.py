@@ -31,9 +31,9 @@ from .refine import refine
 
 _log = logging.getLogger("prunekit")
 
-HELD_OUT, LEAST_ROWS = 16, 4  # one sample in this many, and the fewest rows in them that can judge a stage
+HELD_OUT, MIN_ROWS = 16, 4  # one sample in this many, and the fewest rows in them that can judge a stage
 OUTPUT_WEIGHT, LOGITS_WEIGHT = 0.5, 1.0  # in refinement, beside the features' weight of 1
-LEAST_STEPS = 32
+MIN_STEPS = 32
 # The default refinement: its most steps and, on a CPU, the most MACs that the dense model would need for them.
 # Augmented images bear more steps before they are overfitted, but each step also runs the dense model.
 BUDGET, AUGMENTED_BUDGET = (300, 2e12), (900, 1.2e12)
@@ -76,7 +76,7 @@ class Reconstruction:
         with trial(plan, self.dense):
             least = plain = self._error(self.dense, targets)
             best = host_copy(self.dense)
-        if not self.seen or sum(map(self._rows, targets)) < LEAST_ROWS:
+        if not self.seen or sum(map(self._rows, targets)) < MIN_ROWS:
             set_values(self.model, best)
             remedy = "Pass hundreds" if warns else "Score more of them before a prune"
             return warn(f"The batches hold too few examples to test a fit on, so the model is only cut. {remedy}.")
@@ -121,7 +121,7 @@ class Reconstruction:
         if steps is None and next(self.model.parameters()).is_cpu:
             with FlopCounterMode(display=False) as counter:
                 self.seen[0].run(self.dense)
-            steps = min(max(int(2 * effort * macs / (counter.get_total_flops() or 1)), LEAST_STEPS), most)
+            steps = min(max(int(2 * effort * macs / (counter.get_total_flops() or 1)), MIN_STEPS), most)
         generator = torch.Generator().manual_seed(0)
         orders = (torch.randperm(len(self.seen), generator=generator, device="cpu").tolist() for _ in itertools.count())
         samples = (augmented(self.seen[n], changes, generator) for order in orders for n in order)

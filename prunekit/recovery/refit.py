@@ -17,7 +17,7 @@ from ..scoring.input_statistics import Correlation, InputStatistics
 from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan
 
-MOST_REFINEMENTS = 3
+MAX_REFINEMENTS = 3
 SAFE_ROWS_A_FEATURE = 32  # with this many, a fit does as well on new rows as on its own
 
 
@@ -68,7 +68,7 @@ def _fit(layout: InputLayout, correlation: Correlation, stays: np.ndarray) -> Fi
     factor, failed = torch.linalg.cholesky_ex(system)
     solution = solve_with_factor(factor, covariances)
     # With rows to spare, take the ridge's bias out again, so that an exact copy is restored exactly.
-    for _ in range(min(int(correlation.rows_a_feature / 2) - 1, MOST_REFINEMENTS)):
+    for _ in range(min(int(correlation.rows_a_feature / 2) - 1, MAX_REFINEMENTS)):
         solution = solve_with_factor(factor, covariances + ridge[..., None] * solution)
 
     usable = torch.from_numpy(needed).to(matrix.device)[..., None] & (failed == 0)[..., None, None]

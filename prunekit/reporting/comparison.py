@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..planning.targets.latency import disappointment
+from ..planning.targets.latency import slow_speedup_warning
 
 Report = Mapping[str, Any]
 NOTABLE_LOSS = 0.01  # of accuracy
@@ -70,7 +70,7 @@ def speed_advice(report: Report) -> str | None:
     if not all(report["dense"].get(key) for key in ("latency_ms", "macs")):
         return None
     time, macs = (report["pruned"][key] / report["dense"][key] for key in ("latency_ms", "macs"))
-    return disappointment(time, macs, report["settings"].get("blocks", False))
+    return slow_speedup_warning(time, macs, report["settings"].get("blocks", False))
 
 
 def guessing_advice(report: Report) -> str | None:

@@ -12,7 +12,7 @@ from ..errors import warn
 
 MIB = 1 << 20
 # What a figure must gain to be taken for a leak. Resident memory wanders, while an allocator's count is exact.
-_LEAST_GAIN = {"resident": 32 * MIB, "allocated": MIB}
+_MIN_GAIN = {"resident": 32 * MIB, "allocated": MIB}
 _RISES, _SLACK = 5, 2 * MIB
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _CAUSES = (
@@ -43,7 +43,7 @@ class LeakDetector:
             self._lowest[name] = min(value, self._lowest.get(name, value))
             self._rises[name] = self._rises.get(name, 0) + 1 if value > self._last.get(name, value) else 0
             gain = value - self._lowest[name]
-            if self._rises[name] >= _RISES and gain > _LEAST_GAIN[name] and not self._warned:
+            if self._rises[name] >= _RISES and gain > _MIN_GAIN[name] and not self._warned:
                 self._warned = True
                 causes = _CAUSES + _CACHES if name == "resident" else _CAUSES
                 warn(f"The model shrinks, but {name} memory keeps rising: by {gain / MIB:.0f} MiB so far. {causes}")

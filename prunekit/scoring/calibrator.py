@@ -24,7 +24,7 @@ from .input_layout import layouts_of
 from .input_statistics import InputStatistics, Source
 from .recent_inputs import RecentInputs
 
-MOST_DETAILED = 1 << 23  # floats of the input statistics
+MAX_DETAILED = 1 << 23  # floats of the input statistics
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ class Calibrator:
             layouts = partial(layouts_of, self.model, self.graph.at(mask), mask, groups, frozen, full)
             if detailed is None:
                 sizes = (math.prod(layout.shape) for layout in layouts(detailed=True))
-                detailed = full or (self.in_rounds and sum(sizes) <= MOST_DETAILED)
+                detailed = full or (self.in_rounds and sum(sizes) <= MAX_DETAILED)
             self.inputs = InputStatistics(self.model, layouts(detailed), self.ranks.count, full, detailed)
         return self.inputs
 

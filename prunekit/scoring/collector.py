@@ -15,7 +15,7 @@ from .gradients import GradientStatistics
 from .input_statistics import InputStatistics, Rows, Source
 from .recent_inputs import RecentInputs
 
-MOST_WAITING = 1 << 21  # floats
+MAX_WAITING = 1 << 21  # floats
 AxisUnits = Mapping[LayerAxis, np.ndarray]
 
 
@@ -58,7 +58,7 @@ class Collector:
         """`seen` is the layer's input and its gradient, if it has one."""
         # autograd.grad, as in a gradient penalty or a saliency map, need not be the loss's gradient.
         counts = (training or self.any_mode) and accumulates_gradients()
-        if counts != self._counts or axis in self._waiting or self._floats > MOST_WAITING:
+        if counts != self._counts or axis in self._waiting or self._floats > MAX_WAITING:
             self.flush()
         if not self._waiting:
             self.gradients.begin_pass()

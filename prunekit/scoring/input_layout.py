@@ -18,7 +18,7 @@ from ..runtime.devices import from_host
 # A channel is fitted from the others in its block, which keeps memory and time linear in the width.
 LIGHT_BLOCK, FULL_BLOCK = 64, 1152  # features
 LIGHT_POSITIONS, FULL_POSITIONS, FULL_WINDOWS = 16, 64, 32  # the most that are sampled from one example
-MOST_TAPS = 27
+MAX_TAPS = 27
 LIGHT_SHARE = 0.1  # of the layer's own forward MACs
 _STOCK_CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -168,7 +168,7 @@ def layouts_of(
         taps = run * math.prod(module.weight.shape[2:])
         stock = isinstance(module, _STOCK_CONVS) and is_stock(module)
         stock = stock and module.padding_mode == "zeros" and type(module.padding) is tuple
-        spread = detailed and 1 < taps <= MOST_TAPS and (run > 1 or stock)
+        spread = detailed and 1 < taps <= MAX_TAPS and (run > 1 or stock)
         channels = len(units) // run
         blocks = math.ceil(channels / ((FULL_BLOCK if detailed else LIGHT_BLOCK) // (taps if spread else 1)))
         # Not from the weight's shape: a state may be loaded before the model is resized.

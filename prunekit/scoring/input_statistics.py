@@ -17,7 +17,7 @@ from ..runtime.devices import from_host
 from ..runtime.foreach import add_all, multiply_all
 from .input_layout import InputLayout
 
-LEAST_RIDGE, SHARED_RIDGE = 1e-4, 0.5
+MIN_RIDGE, SHARED_RIDGE = 1e-4, 0.5
 LARGEST_SIZE, FASTEST_GROWTH = 10.0, 4.0  # of an example's inputs over the usual ones, and of those from pass to pass
 
 
@@ -271,7 +271,7 @@ def _correlation(layout: InputLayout, sums: Tensor, rows: float) -> Correlation:
     # The fewer the rows, the less of a fit is believed. A feature that is seldom active would get a huge slope,
     # so part of its ridge comes from its neighbours' variance.
     typical = variance.sum(1, keepdim=True) / varies.sum(1, keepdim=True).clamp(min=1)
-    ridge = torch.where(varies, max(layout.size / rows / 2, LEAST_RIDGE) * (variance + SHARED_RIDGE * typical), 1)
+    ridge = torch.where(varies, max(layout.size / rows / 2, MIN_RIDGE) * (variance + SHARED_RIDGE * typical), 1)
     deviation = (variance + ridge).sqrt()
     scale, ridge = varies / deviation, ridge / (variance + ridge)
     matrix = sums[:, :-1, :-1] * (scale / count)[:, :, None]

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..runtime import map_tensors, tensors_in
 from ..runtime.autograd import backward_pass_id
+from ..runtime.torch_private import tree_leaves
 from ..runtime.wrappers import is_redirected
 from .attachment import Attachment
 from .samples import Sample
 
-MOST_EXAMPLES, MOST_BYTES = 512, 32 << 20
+MAX_EXAMPLES, MAX_BYTES = 512, 32 << 20
 
 Call = tuple[str, tuple, dict[str, Any]]  # a module's path, and its arguments
 
@@ -110,8 +110,8 @@ def _copied(call: Call) -> _Entry:
 def _bounded(calls: deque[_Entry]) -> deque[_Entry]:
     """The oldest go first, and the last one always stays."""
     while len(calls) > 1 and (
-        sum(Sample(entry.call[1:], ()).size for entry in calls) > MOST_EXAMPLES
-        or sum(x.nbytes for x in tensors_in([entry.call for entry in calls])) > MOST_BYTES
+        sum(Sample(entry.call[1:], ()).size for entry in calls) > MAX_EXAMPLES
+        or sum(x.nbytes for x in tensors_in([entry.call for entry in calls])) > MAX_BYTES
     ):
         calls.popleft()
     return calls

@@ -12,8 +12,8 @@ from ..runtime import map_tensors, tensors_in, widened
 from ..runtime.devices import unless_it_fails
 from .input_layout import is_linear
 
-MOST_EXAMPLES = 32  # in one sample
-LEAST_SAMPLES = 8
+MAX_EXAMPLES = 32  # in one sample
+MIN_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -97,5 +97,5 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
 
 def split(samples: Sequence[Sample]) -> list[Sample]:
     """Small enough for a quick step, and many enough that some can be held out."""
-    size = min(max(sum(sample.size for sample in samples) // LEAST_SAMPLES, 1), MOST_EXAMPLES)
+    size = min(max(sum(sample.size for sample in samples) // MIN_SAMPLES, 1), MAX_EXAMPLES)
     return [sample.part(slice(start, start + size)) for sample in samples for start in range(0, sample.size, size)]

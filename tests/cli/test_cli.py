@@ -152,7 +152,7 @@ print(os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPAC
 
 def test_killed_runs_resume_bit_identically(finished, tmp_path):
     eager = "from prunekit.cli import checkpoints as c, main as cli\n"
-    eager += "c.LEAST_SECONDS_APART = 0; c.MOST_SHARE_OF_TIME = 9; cli.main()"
+    eager += "c.MIN_SECONDS_APART = 0; c.MAX_SHARE_OF_TIME = 9; cli.main()"
     command = [sys.executable, "-c", eager, "run", *SMALL.split(), "--out", str(tmp_path), "--resume"]
     for step in (20, 52):  # in dense training and within a scoring window; the process mostly dies while it writes
         with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:

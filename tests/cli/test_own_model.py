@@ -133,8 +133,8 @@ def test_a_run_resumes_on_the_same_data_alone(stop, monkeypatch, capsys):
 
     with monkeypatch.context() as patch:
         patch.setattr(training.Trainer, "step", interrupted)
-        patch.setattr(checkpoints, "LEAST_SECONDS_APART", 0)
-        patch.setattr(checkpoints, "MOST_SHARE_OF_TIME", 1e9)
+        patch.setattr(checkpoints, "MIN_SECONDS_APART", 0)
+        patch.setattr(checkpoints, "MAX_SHARE_OF_TIME", 1e9)
         assert main((OWN + QUICK + " --overwrite").split()) == 130
     resume = (OWN + QUICK + " --resume").split()
     torch.save(sys.modules["own_net"].net(4).state_dict(), "best.pth")

@@ -94,13 +94,13 @@ def test_an_endless_forward_pass_is_stopped(monkeypatch):
         while True:
             x = x + 1
 
-    monkeypatch.setattr(sandbox, "MOST_OPERATIONS", 1000)
+    monkeypatch.setattr(sandbox, "MAX_OPERATIONS", 1000)
     with pytest.raises(pk.PruneError, match="did not end"):
         pk.Pruner(Wired(endless), None, images())
 
 
 def test_bisection_is_bounded(monkeypatch):
-    monkeypatch.setattr(proof, "MOST_LAYER_RUNS", 0)
+    monkeypatch.setattr(proof, "MAX_LAYER_RUNS", 0)
     layers = [Wired(lambda m, x: m.a(x).roll(1, 1), a=conv(3, 3)) for _ in range(40)]
     pruner = pk.Pruner(nn.Sequential(*layers), None, images())
     assert not widths(pruner)

@@ -83,7 +83,7 @@ def test_what_overhead_rules_out_is_refused(simulated):
 
 
 def test_timing_leaves_the_model_as_it_was(monkeypatch):
-    monkeypatch.setattr(stopwatch, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(stopwatch, "MIN_SECONDS", 0)
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Dropout(), *chain(16)[2:])
     x = images()
     before, text, state = copy.deepcopy(model.state_dict()), repr(model), torch.get_rng_state()
@@ -121,7 +121,7 @@ def test_a_warning_when_little_time_is_saved(simulated):
 def test_time_in_onnx_runtime(monkeypatch):
     """The runtime really runs each export, and the clock counts the weights that it was given."""
     session, run = OnnxStopwatch._session, OnnxStopwatch._run
-    monkeypatch.setattr(stopwatch, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(stopwatch, "MIN_SECONDS", 0)
 
     def sized(export, *profile):
         made = session(export, *profile)

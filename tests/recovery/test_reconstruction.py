@@ -165,7 +165,7 @@ def test_the_work_is_linear_in_depth(monkeypatch):
 def test_more_samples_join_as_the_activations_shrink(monkeypatch):
     dense = nn.Sequential(conv(3, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 4), nn.Linear(4, 2))
     data, counts, regress = samples(*images(64, size=16).split(4)), [], fit.regress
-    monkeypatch.setattr(fit, "MOST_BYTES", 200_000)
+    monkeypatch.setattr(fit, "MAX_BYTES", 200_000)
     monkeypatch.setattr(fit, "regress", lambda seen, *rest: counts.append(len(seen.lengths)) or regress(seen, *rest))
     changed = copy.deepcopy(dense)
     changed.insert(0, Wired(lambda m, x: 2 * x)), dense.insert(0, nn.Identity())

@@ -434,7 +434,7 @@ def test_frozen_layers_are_refitted_only_on_request(repair):
 
 
 def test_the_kept_inputs_are_bounded_and_freed(monkeypatch):
-    monkeypatch.setattr(recent, "MOST_EXAMPLES", 40)
+    monkeypatch.setattr(recent, "MAX_EXAMPLES", 40)
     model = network()
     pruner = pk.Pruner(model, None, images(), blocks=True, score="l2", repair=None)
 

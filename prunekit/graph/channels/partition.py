@@ -14,13 +14,13 @@ from ...layers.rules import Layer, LayerAxis
 from ...layers.rules.layer import Role
 from ..graph import ChannelGroup
 from ..labels import FREE, compact
-from ..sizes.size_attributes import Classes, Members, StatedSizes
+from ..sizes.size_attributes import Classes, Members, SizeAttributes
 from ..tracing.plain_tensors import unfit_plain_tensor
 from ..tracing.recording import Usage
 from .experts import idle_experts
 from .flow import Flow
 
-MOST_ROUNDS = 4  # of tying widths, since one tie may call for another
+MAX_ROUNDS = 4  # of tying widths, since one tie may call for another
 
 
 class Partition(NamedTuple):
@@ -33,7 +33,7 @@ class Partition(NamedTuple):
 class Settled(NamedTuple):
     partition: Partition
     producers: list[LayerAxis]
-    stated: StatedSizes
+    stated: SizeAttributes
     idle: list[LayerAxis]  # of the experts that did not run
 
 
@@ -51,12 +51,12 @@ def settle(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: Usage)
         found = _partition(flow, labels, producers, {})
     is_adapted = any(getattr(module, PERMIT, False) for module in model.modules())
     uses = [use for use in flow.sizes if not use.is_aside]
-    stated = StatedSizes(uses, found.classes, usage.barred)
-    for _ in range(MOST_ROUNDS):
+    stated = SizeAttributes(uses, found.classes, usage.barred)
+    for _ in range(MAX_ROUNDS):
         if not _tie(flow, stated, found, is_adapted):
             break
         found = _partition(flow, labels, producers, {})
-        stated = StatedSizes(uses, found.classes, usage.barred)
+        stated = SizeAttributes(uses, found.classes, usage.barred)
     sizes = {LayerAxis.of_size(path, len(roots)): roots for path, roots in stated.follows.items()}
     return Settled(_partition(flow, labels, producers, sizes) if sizes else found, producers, stated, list(idle))
 
@@ -94,7 +94,7 @@ def _partition(flow: Flow, labels: Members, producers: list[LayerAxis], sizes: M
     return Partition(groups, unit_of, Classes(units_or_free, group_of), members)
 
 
-def _tie(flow: Flow, stated: StatedSizes, found: Partition, is_adapted: bool) -> bool:
+def _tie(flow: Flow, stated: SizeAttributes, found: Partition, is_adapted: bool) -> bool:
     """Make the widths that are given one size shrink together. Returns whether there was anything new."""
     changed = False
     for first, second, place in stated.ties:

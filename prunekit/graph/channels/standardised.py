@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...layers.rules import Layer, LayerAxis, is_custom_mixer
 from ...runtime import floats_in
+from ...runtime.torch_private import TorchDispatchMode
 from ..example import Example
 from ..operators import STATISTICS, UNMOVED_BY_ZEROS
 from ..tracing.sandbox import Deterministic, intercept, sandbox

@@ -49,7 +49,7 @@ def find_idle(
     reached = {flow.canonical.get(key, key) for key in usage.reached}
     busy = {*usage.calls, *(key for key, first in flow.canonical.items() if first in reached), *reached}
     ran = {"", *(path for name in (*busy, *usage.modules) for path in enclosing_paths(name))}
-    active = {axis: roots for axis, roots in members.items() if axis.layer in ran and not axis.is_stated_size}
+    active = {axis: roots for axis, roots in members.items() if axis.layer in ran and not axis.is_size_attribute}
     scopes = _Scopes(model, ran, [*_at_layers(active), *_at_modules(flow, classes)])
     found = Idle({}, {})
 

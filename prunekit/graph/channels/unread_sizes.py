@@ -9,7 +9,7 @@ from torch import nn
 from ...layers.rules import LayerAxis
 from ...runtime import is_torchs, join, own_methods
 from ..operators import Operand
-from ..sizes.size_attributes import Classes, Members, StatedSizes
+from ..sizes.size_attributes import Classes, Members, SizeAttributes
 from .flow import Flow
 
 Boundaries = Mapping[tuple[str, bool], Operand]
@@ -28,7 +28,7 @@ def unreached_sizes(
     """They follow the groups without shaping them."""
     known = {path for axis in members for path in axis.attributes}
     sizes = {} if used_sizes is None else dict(_named_widths(model, flow.boundaries, classes, used_sizes))
-    sizes |= StatedSizes([use for use in flow.sizes if use.is_aside], classes).follows
+    sizes |= SizeAttributes([use for use in flow.sizes if use.is_aside], classes).follows
     sizes = {path: roots for path, roots in sizes.items() if path not in known and classes.is_even(roots)}
     return {LayerAxis.of_size(path, len(roots)): roots for path, roots in sizes.items()}
 

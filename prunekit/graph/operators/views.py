@@ -70,7 +70,7 @@ def _constrain(operation: Operation, before: np.ndarray, results: list[np.ndarra
             return
         if (
             len(sizes) == 1
-            and not operation.step.has_stated_bounds
+            and not operation.step.has_attribute_bounds
             and min(sizes)
             and before.shape[dim] % min(sizes) == 0
         ):

@@ -55,7 +55,7 @@ def scaled(roots: np.ndarray, length: int) -> np.ndarray:
     return NOTHING if (counts * length % len(roots)).any() else distinct.repeat(counts * length // len(roots))
 
 
-class StatedSizes:
+class SizeAttributes:
     """These findings are hopeful, and the proof decides."""
 
     def __init__(self, uses: Sequence[SizeUse], classes: Classes, barred: Container[str] = ()) -> None:

@@ -89,9 +89,9 @@ class SizeWatcher(TorchFunctionMode):
         sizes = list(_integers([*args, *kwargs.values()]))
         for size in sizes:
             size.note_use()
-        self.recorder.has_stated_bounds = name in _SLICES and any(map(_is_stated, sizes))
+        self.recorder.has_attribute_bounds = name in _SLICES and any(map(_is_stated, sizes))
         result = func(*args, **kwargs)
-        self.recorder.has_stated_bounds = False
+        self.recorder.has_attribute_bounds = False
         for size in sizes if name.strip("_").removeprefix("r") in _ARITHMETIC else ():
             self._note_number(size)
         if name in _FACTORIES or name in ("expand", "repeat"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..tracing.trace import Factor, Summand, caller, is_users, package_of
 
-MOST_SUMMANDS = 8
+MAX_SUMMANDS = 8
 _UNARY = "bool int float neg abs"
 _BINARY = "add sub mul truediv floordiv mod divmod pow and or xor lshift rshift"
 
@@ -105,7 +105,7 @@ def _noting(name: str) -> Callable[..., Any]:
             return result
         pair = size.summands, _summands(others[0], reads)
         summands = _computed(operator, *(pair if name == operator else pair[::-1]))
-        fits = 0 < len(summands) <= MOST_SUMMANDS and all(len(x.factors) <= MOST_SUMMANDS for x in summands)
+        fits = 0 < len(summands) <= MAX_SUMMANDS and all(len(x.factors) <= MAX_SUMMANDS for x in summands)
         return Traced.sum_of(result, summands, reads) if fits else result
 
     return noted

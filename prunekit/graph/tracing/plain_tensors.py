@@ -3,9 +3,9 @@
 from collections import Counter
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ...runtime import join, plain_slots, slots, stored_tensors
+from ...runtime.torch_private import tree_leaves
 from .sandbox import BOOKKEEPING
 from .trace import can_carry
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import ExampleError, PruneError, brief, warn
@@ -18,6 +17,7 @@ from ...layers.rules import At, Layer, LayerAxis, layers_of
 from ...runtime import stored_tensors, tensors_in
 from ...runtime.devices import as_on_other_devices, raise_if_out_of_memory
 from ...runtime.limits import require_shallow_model, require_shallow_value
+from ...runtime.torch_private import TorchDispatchMode
 from ..example import Example, Forward
 from .batches import find_batch
 from .mac_formulas import macs_of, unknown_work

@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import arg_tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import PruneError, brief
 from ...layers.rules import At, Layer, has_further_tensors
 from ...runtime import find_attribute, floats_in, is_torchs, map_floats, own_methods, slots, tensors_in
 from ...runtime.devices import as_on_other_devices, raise_if_out_of_memory, unless_it_fails
+from ...runtime.torch_private import TorchDispatchMode, arg_tree_leaves
 from ..example import Example
 from .mac_formulas import nonzeros
 from .plain_tensors import held_tensors, unfit_plain_tensor
@@ -95,7 +94,7 @@ class Recorder(TorchDispatchMode):
         self._hidden, self._is_counted = 0, True
         self._calls: Counter[str] = Counter()
         self._hooked: Counter[str] = Counter()
-        self._role, self._running, self.has_stated_bounds = Role.MAIN, tuple[str, ...](), False
+        self._role, self._running, self.has_attribute_bounds = Role.MAIN, tuple[str, ...](), False
         for module, name in self._names.items():
             if name in layers or not is_torchs(module):
                 module.register_forward_pre_hook(lambda *_, name=name: self._hooked.update([name]))
@@ -323,7 +322,7 @@ class Recorder(TorchDispatchMode):
             is_view = not writes and all(ref.storage in storages for ref in outputs)
             self._written.update(ref.storage for ref in outputs if writes)
             details = positional, named, self._is_counted, place_of(caller(), self._names), self._role, self._running
-            self._steps.append(Step(func, inputs, outputs, False, is_view, writes, *details, self.has_stated_bounds))
+            self._steps.append(Step(func, inputs, outputs, False, is_view, writes, *details, self.has_attribute_bounds))
             if operator_name(func) in ("index", "index_select") and self.usage.routers.intersection(self._running[-1:]):
                 self._picked.update(ref.storage for ref in outputs)
             if operator_name(func) in CHOICES:

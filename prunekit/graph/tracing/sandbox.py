@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from ...errors import PruneError
 from ...runtime import floats_in, join, map_floats, slots
 from ...runtime.distributed import is_sharded
+from ...runtime.torch_private import TorchDispatchMode
 from .bounds import require_valid_indices
 from .snapshots import snapshot
 
-MOST_OPERATIONS = 500_000
+MAX_OPERATIONS = 500_000
 
 aten = torch.ops.aten
 # Masks change with shape, so each draw becomes the constant that keeps every branch switched on.
@@ -94,7 +94,7 @@ class Deterministic(TorchDispatchMode):
     def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self.dtype = dtype
-        self.left = MOST_OPERATIONS
+        self.left = MAX_OPERATIONS
         self.shared = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()} - {0}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -102,7 +102,7 @@ class Deterministic(TorchDispatchMode):
         self.left -= 1
         if self.left < 0:
             raise PruneError(
-                f"The forward pass did not end within {MOST_OPERATIONS:,} tensor operations. "
+                f"The forward pass did not end within {MAX_OPERATIONS:,} tensor operations. "
                 "Pass a shorter example, or a `forward` that runs one step of the loop."
             )
         packet = getattr(func, "overloadpacket", None)

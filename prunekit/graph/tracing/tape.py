@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...runtime import map_leaves, tensors_in
+from ...runtime.torch_private import tree_leaves
 
 CHOICES = ("topk", "argmax", "max", "sort", "argsort", "multinomial")  # by which a router picks experts
 SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")

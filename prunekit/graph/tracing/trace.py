@@ -149,7 +149,7 @@ class Step:
     place: Place | None = None
     role: Role = Role.MAIN
     modules: tuple[str, ...] = ()  # those that are running, outermost first
-    has_stated_bounds: bool = False  # whether it is a slice at positions that attributes give
+    has_attribute_bounds: bool = False  # whether it is a slice at positions that attributes give
 
     @property
     def module(self) -> str:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ...errors import PruneError, brief, closest
 from ...runtime import is_a, require
+from ...runtime.replacing import replacing_files
 from ...runtime.wrappers import Wrappers
-from ...utils.replacing import replacing_files
 from .configs import is_built_from_config, on_meta, shapes_of
 from .keys import is_marker
 from .models import base_name, is_transformers_model, saves_adapters_alone

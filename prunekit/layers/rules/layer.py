@@ -59,7 +59,7 @@ class LayerAxis:
         return cls(key, spec, (Span(key, dim, role=role, owner=key.rpartition(".")[0]),), {})
 
     @property
-    def is_stated_size(self) -> bool:
+    def is_size_attribute(self) -> bool:
         """Whether it is an attribute that tracing found, and no rule. It is then named after that attribute."""
         return self.layer in self.attributes
 

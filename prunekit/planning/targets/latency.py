@@ -16,7 +16,7 @@ from .stopwatch import Stopwatch
 STOPWATCHES = {"torch": Stopwatch, "onnxruntime": OnnxStopwatch}
 STEPS = (8, 16, 32, 64)  # no vector unit is narrower, so a finer step could only win by noise
 TOLERANCE = 1.03
-LEAST_SAVING = 0.1  # of a layer's time, as its widths go to zero
+MIN_SAVING = 0.1  # of a layer's time, as its widths go to zero
 CAREFUL = 3  # times the usual number of turns
 
 
@@ -130,7 +130,7 @@ def _savings(shares: np.ndarray, found: np.ndarray) -> tuple[float, float]:
     arithmetic, traffic = (grid[..., None] for grid in np.meshgrid(parts, parts))
     errors = np.square(1 - arithmetic * (1 - shares.prod(1)) - traffic * (1 - shares.mean(1)) - found).sum(-1)
     # No width is quite free, or noise would shield a layer from pruning.
-    possible = (arithmetic + traffic >= LEAST_SAVING) & (arithmetic + traffic <= 1)
+    possible = (arithmetic + traffic >= MIN_SAVING) & (arithmetic + traffic <= 1)
     best = np.where(possible[..., 0], errors, np.inf).argmin()
     return arithmetic.flat[best], traffic.flat[best]
 
@@ -154,7 +154,7 @@ def _odd_multiples(graph: Graph, step: int) -> Sequence[int]:
     return widths
 
 
-def disappointment(time: float, macs: float, blocks: bool) -> str | None:
+def slow_speedup_warning(time: float, macs: float, blocks: bool) -> str | None:
     """Given what is left of each, a message if the time has fallen much less than the MACs."""
     if 1 - time >= (1 - macs) / 2 or time - macs < 0.2:
         return None

@@ -22,7 +22,7 @@ from ...graph.graph import Graph
 from ...graph.tracing.sandbox import sandbox
 from ...runtime import map_tensors, require, tensors_in
 from ...runtime.exporting import onnx_program
-from .stopwatch import LEAST_TURNS, Stopwatch
+from .stopwatch import MIN_TURNS, Stopwatch
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
@@ -66,7 +66,7 @@ class OnnxStopwatch(Stopwatch):
         names, export = list(self._graph.layers), self._export(widths)
         with tempfile.TemporaryDirectory() as folder:
             session = self._session(export, Path(folder, "profile"))
-            for _ in range(LEAST_TURNS):
+            for _ in range(MIN_TURNS):
                 self._run(session, export)
             events = json.loads(Path(session.end_profiling()).read_bytes())
         layer, times = names[0], defaultdict[tuple[str, str], list[float]](list)

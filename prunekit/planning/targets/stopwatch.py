@@ -21,7 +21,7 @@ from ...surgery.apply import apply
 from ...surgery.blocks import restore_modules
 from ...surgery.plan import Cut, Plan, plan_between
 
-LEAST_TURNS, LEAST_SECONDS = 5, 0.15
+MIN_TURNS, MIN_SECONDS = 5, 0.15
 
 Setup = Callable[[], None]  # gives the model the stand-ins of one set of widths
 
@@ -56,7 +56,7 @@ class Stopwatch:
             for name in self._graph.layers:
                 intercept(self._model.get_submodule(name), partial(mark, name))
             setup = self._at(widths)
-            for _ in range(LEAST_TURNS):
+            for _ in range(MIN_TURNS):
                 marks.clear()
                 self._time(setup)
                 ends = [moment for _, moment in marks[1:]] + [self._now()]
@@ -101,7 +101,7 @@ class Stopwatch:
             return snapshot(self._model)
 
     def _turns(self, models: list[Sequence[int]], effort: int) -> list[list[float]]:
-        return take_turns(list(map(self._timer, models)), LEAST_TURNS * effort, LEAST_SECONDS * effort, warm_up=2)
+        return take_turns(list(map(self._timer, models)), MIN_TURNS * effort, MIN_SECONDS * effort, warm_up=2)
 
     def _timer(self, widths: Sequence[int]) -> Callable[[], float]:
         return partial(self._time, self._at(widths))

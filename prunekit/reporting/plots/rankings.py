@@ -12,7 +12,7 @@ from ...pruner.inspection import Inspection
 from .sources import Source, live_only, one_group, read
 from .style import BLUE, RED, axes, height_for, legend_above, name_rows, scale_for
 
-MOST_TILES, LARGEST_SIDE = 32, 64
+MAX_TILES, LARGEST_SIDE = 32, 64
 _CONV = "group with scores that a conv starts"
 
 
@@ -105,7 +105,7 @@ def kernels(source: Source, group: str | None = None, *, ax: Axes | None = None)
         ...     F.cross_entropy(model(x), y).backward()
         >>> ax = pk.plots.kernels(pruner)
     """
-    pictures = read(source, "kernels", lambda live: live.kernels([one_group(group, live.convs(), _CONV)], MOST_TILES))
+    pictures = read(source, "kernels", lambda live: live.kernels([one_group(group, live.convs(), _CONV)], MAX_TILES))
     return _mosaic(pictures, group, "kernels", ax)
 
 
@@ -133,7 +133,7 @@ def feature_maps(source: Source, group: str | None = None, *, example: Any = Non
 
     def live(inspection: Inspection) -> Any:
         name = one_group(group, inspection.convs(), _CONV)
-        return inspection.feature_maps([name], example, MOST_TILES, LARGEST_SIDE)
+        return inspection.feature_maps([name], example, MAX_TILES, LARGEST_SIDE)
 
     return _mosaic(read(source, "feature_maps", live), group, "feature maps", ax)
 

@@ -36,7 +36,7 @@ def analyse(
         raise PruneError("The ranks found different groups. Give each the same model, and an example that runs alike.")
     # Ranks may hold examples of different sizes, and so count different MACs.
     macs, *own_macs = map(terms_from_lists, ranks.first([graph.macs, *graph.own_macs]))
-    reads_sizes = usage.reads_sizes or any(axis.is_stated_size for axis in graph.units.keys() - graph.unreached)
+    reads_sizes = usage.reads_sizes or any(axis.is_size_attribute for axis in graph.units.keys() - graph.unreached)
     recheck = Recheck(model, small, modes, ranks.first(reads_sizes))
     return replace(graph, macs=macs, own_macs=own_macs), recheck
 
@@ -49,7 +49,7 @@ def _misfits(model: nn.Module, traced: Graph, proven: Graph) -> set[str]:
 
 
 # Bisection may run this many layers in all, so that analysis ends however many groups fail.
-MOST_LAYER_RUNS = 400_000
+MAX_LAYER_RUNS = 400_000
 
 Removal = Callable[[int, ChannelGroup], np.ndarray]
 
@@ -93,7 +93,7 @@ def prove(model: nn.Module, example: Example, graph: Graph, modes: list[bool]) -
 class _Search:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.runs_left = max(MOST_LAYER_RUNS // max(len(graph.layers), 1), 40)
+        self.runs_left = max(MAX_LAYER_RUNS // max(len(graph.layers), 1), 40)
 
     def open(self) -> list[int]:
         return [number for number, group in enumerate(self.graph.groups) if not group.locked and not group.block]

@@ -34,7 +34,7 @@ from .statistics import constant_statistics
 
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
 LARGEST_CHECKED_WEIGHT = 1 << 20
-MOST_CHECKED_MACS = 1 << 25
+MAX_CHECKED_MACS = 1 << 25
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
@@ -254,7 +254,7 @@ def _is_large(module: nn.Module, inputs: list[Tensor]) -> bool:
     if not plain or weight is None:
         return False
     positions = sum(x.numel() for x in inputs) // getattr(module, "in_channels", weight.shape[1])
-    return weight.numel() > LARGEST_CHECKED_WEIGHT or weight.numel() * positions > MOST_CHECKED_MACS
+    return weight.numel() > LARGEST_CHECKED_WEIGHT or weight.numel() * positions > MAX_CHECKED_MACS
 
 
 def _shaped_like_result(module: nn.Module, args: tuple, kwargs: Any) -> Tensor:

@@ -3,12 +3,11 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from ...graph.graph import Graph
 from ...graph.operators import NORMS, STATISTICS, statistic_site, without_statistics
 from ...graph.tracing.trace import caller, operator_name, place_of
 from ...runtime import floats_in
+from ...runtime.torch_private import TorchDispatchMode
 
 VALUE = 0.75  # a divisor, a variance and a factor that changes something
 

@@ -9,7 +9,7 @@ import transformers
 from small_transformers import assert_same_logits, build, cut, files_of
 
 import prunekit as pk
-from prunekit.utils.replacing import replacing_files
+from prunekit.runtime.replacing import replacing_files
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -15,7 +15,7 @@ from ..configs import fields_of, is_about_tokens
 from .probing import Outline, size_fields
 from .space import ConfigSpace, Stack
 
-MOST_LISTS = 3  # of those with one entry for each layer
+MAX_LISTS = 3  # of those with one entry for each layer
 
 
 def find_stacks(model: nn.Module, space: ConfigSpace, graph: Graph, dense: Outline) -> tuple[list[Stack], Graph]:
@@ -48,7 +48,7 @@ def _candidates(space: ConfigSpace, dense: Outline, path: str, count: int) -> It
             built[key] = Outline.built(space.shell, fields)
         return built[key]
 
-    for chosen in (each for size in range(MOST_LISTS + 1) for each in itertools.combinations(lists, size)):
+    for chosen in (each for size in range(MAX_LISTS + 1) for each in itertools.combinations(lists, size)):
         stack = Stack(path, (), chosen, {})
         lengths = other.lengths if (other := without(stack, count - 1)) else {}
         if holders := [name for name, n in lengths.items() if n == count - 1 and dense.lengths.get(name) == count]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....graph.graph import Graph
-from ....planning.selection import LEAST_LEFT, LEAST_OF_TARGET, Request
+from ....planning.selection import MIN_LEFT, MIN_SHARE_OF_TARGET, Request
 from ....planning.targets.cost import Cost, RunningCost
 from ....scoring.criteria.criterion import Move, Priority
 from .space import ConfigAxis, ConfigSpace
@@ -72,7 +72,7 @@ class _Search(NamedTuple):
         size, changed = self.cost.at(widths), [n for n in self.lost if widths[n] != self.start[n]]
         moves = [self._move(n, self.start, widths[n], 1) for n in self._present(changed, widths)]
         loss = sum(map(self.priority, moves)) if self.sums else max(map(self.priority, moves), default=0)
-        return max(size - self.target, 0), max(LEAST_OF_TARGET * self.target - size, 0), loss
+        return max(size - self.target, 0), max(MIN_SHARE_OF_TARGET * self.target - size, 0), loss
 
     def _present(self, numbers: Sequence[int], widths: Sequence[int]) -> list[int]:
         return [number for number in numbers if all(widths[block] for block in self.graph.around.get(number, ()))]
@@ -83,7 +83,7 @@ class _Search(NamedTuple):
 
         score = lost(number, width) - lost(number, widths[number])
         inside = sum(lost(n, widths[n]) for n in self.graph.inner.get(number, ()) if n in self.lost)
-        return Move(number, widths[number], widths[number] - width, max(score - inside, LEAST_LEFT * score), saving)
+        return Move(number, widths[number], widths[number] - width, max(score - inside, MIN_LEFT * score), saving)
 
     def descend(self, walk: Walk, goal: float) -> list[int]:
         """Take the step with the lowest priority until the goal is met."""

@@ -10,7 +10,7 @@ from ....planning.selection import Limits
 from .space import ConfigAxis, ConfigSpace
 
 MULTIPLE = 8  # a larger default one leaves too few widths that also divide by the number of heads
-MOST_SKIPPED = 64  # widths that are tried to let another axis take its step
+MAX_SKIPPED = 64  # widths that are tried to let another axis take its step
 
 Step = dict[int, int]  # the new width of some groups
 
@@ -67,7 +67,7 @@ class Walk:
         if self.accepts(step):
             return [step]
         others = (other for other in self.axes if other.steps > axis.steps and step.keys().isdisjoint(other.groups))
-        pairs = ((step | own for own in itertools.islice(self.narrower(other), MOST_SKIPPED)) for other in others)
+        pairs = ((step | own for own in itertools.islice(self.narrower(other), MAX_SKIPPED)) for other in others)
         return [pair for each in pairs if (pair := next(filter(self.accepts, each), None))]
 
     def removals(self) -> Iterator[Step]:

@@ -14,8 +14,8 @@ from ..configs import Fields
 from .probing import Outline, size_fields
 from .space import ConfigAxis, ConfigSpace
 
-MOST_SUBSETS = 64  # of the fields that bear on the same tensors
-MOST_LEVELS = 64
+MAX_SUBSETS = 64  # of the fields that bear on the same tensors
+MAX_LEVELS = 64
 Proof = Callable[[list[int], Fields], str | None]  # of some widths and their fields
 
 
@@ -66,7 +66,7 @@ def find_axes(
 
 def _subsets(paths: list[str]) -> list[tuple[str, ...]]:
     subsets = (each for size in range(1, len(paths)) for each in itertools.combinations(paths, size))
-    return [*itertools.islice(subsets, MOST_SUBSETS), tuple(paths)]
+    return [*itertools.islice(subsets, MAX_SUBSETS), tuple(paths)]
 
 
 def _nests(first: set[int], second: set[int]) -> bool:
@@ -101,7 +101,7 @@ def _a_smaller_level(
 ) -> tuple[int, int, Fields]:
     """A share that the config and the groups accept, as level / steps, and its fields. The level is 0 if none is."""
     steps = _steps(space, graph, own, touched)
-    for level in [steps - steps // _least_factor(steps), *range(steps - 1, 0, -1)][:MOST_LEVELS]:
+    for level in [steps - steps // _least_factor(steps), *range(steps - 1, 0, -1)][:MAX_LEVELS]:
         fields = {**space.implied, **{path: value * level // steps for path, value in own.items()}}
         widths = [(graph.groups[n], space.scaled(n, graph.groups[n].width, level, steps)) for n in touched]
         are_allowed = all(width >= group.least and width % group.multiple == 0 for group, width in widths)
