@@ -62,8 +62,8 @@ class Masking(nn.Module):
         super().__init__()
         self.embed, self.token, self.out = nn.Linear(4, 8), nn.Parameter(torch.ones(8)), nn.Linear(8, 2)
 
-    def forward(self, x):
-        return self.out(self.embed(x))
+    def forward(self, x, masked=False):
+        return self.out(self.token if masked else self.embed(x))
 
 
 def write_stale(folder):

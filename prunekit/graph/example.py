@@ -84,7 +84,9 @@ class Example:
         for module in model.modules():
             if isinstance(module, resting):
                 module.training = False
-        return self.call(model, map_tensors(prepare, self.copied()))
+        # Code may branch on whether gradients are on. The stand-in weights need none, so this records nothing.
+        with torch.set_grad_enabled(training or torch.is_grad_enabled()):
+            return self.call(model, map_tensors(prepare, self.copied()))
 
     def run_all(self, model: nn.Module, training: bool, prepare: Callable[[Tensor], Tensor] = lambda x: x) -> list[Any]:
         return [call.run(model, training, prepare) for call in self.calls]

@@ -23,9 +23,10 @@ from ..planning.targets.cost import Target
 from ..recovery.output_loss import OutputLoss
 from ..recovery.outputs import outputs_of
 from ..recovery.reconstruction import evaluating, prepare
+from ..recovery.stateless import state_paths, stateless
 from ..runtime import progress, stored_tensors, widened
 from ..runtime.devices import raise_if_out_of_memory
-from ..scoring.samples import SampleRecorder
+from ..scoring.samples import Sample, SampleRecorder
 from ..surgery.apply import set_values
 from ..surgery.journal import Journal, undo_all
 from ..surgery.plan import Plan, plan_between
@@ -130,41 +131,51 @@ def _protected(model: nn.Module, ignored: Collection[str]) -> set[str]:
 
 
 def _run(model: nn.Module, engine: Engine, batches: list[Any], score: Any, is_loss: bool, refine: int | None) -> None:
-    repair, graph, protected = engine.settings.repair, engine.submodel.graph, engine.calibrator.protected
-    recorder, reconstruction, not_finite = SampleRecorder(engine.model), None, set()
+    graph, protected, reconstruction = engine.submodel.graph, engine.calibrator.protected, None
     with evaluating(model):
         engine.begin()
         engine.warn_if_already_met()
+        state = state_paths(engine.model, engine.example) if engine.example else []
         while not engine.submodel.done:
-            reconstructs = repair and not engine.history  # its samples are recorded while the model is dense
             engine.check_model()
-            engine.start_scoring(by_step=False, any_mode=True)
-            with _equal_gradients(engine.model) if is_loss and repair else nullcontext():
-                for batch in progress(batches, f"scoring, round {len(engine.history) + 1}"):
-                    call, known = partial(_call, score, batch), len(recorder.samples)
-                    replay = call if is_loss else partial(_call, score.outputs, batch)
-                    with recorder.recording(replay) if reconstructs else nullcontext():
-                        is_finite = _backward(model, call, _OWN_LOSS if is_loss else _NO_LOSS)
-                    if not is_finite:
-                        del recorder.samples[known:]
-                        not_finite.add(id(batch))
-            engine.calibrator.end_step()
-            engine.stop_scoring()
-            if reconstructs and recorder.samples:
-                reconstruction = prepare(model, graph, recorder.samples, protected)
-                if reconstruction and engine.journal:  # this undo comes last, and takes the rounding out of the others
-                    engine.journal.on_undo(partial(set_values, engine.model, stored_tensors(reconstruction.dense)))
+            with stateless(engine.model, state):
+                samples = _score(model, engine, batches, score, is_loss)
+                if samples:
+                    reconstruction = prepare(model, graph, samples, protected)
+            if samples and reconstruction and engine.journal:
+                # This undo comes last, and takes the rounding errors out of the others.
+                engine.journal.on_undo(partial(set_values, engine.model, stored_tensors(reconstruction.dense)))
             engine.cut(engine.plan(), step=0)
-        if lost := sum(id(batch) in not_finite for batch in batches):
-            warn(f"{lost} of {len(batches)} batches give NaN or infinity, and were left out. Check the data.")
         if reconstruction:
             plan = plan_between(graph, graph.whole(), engine.submodel.mask)
             _warn_of_plain_cuts(graph, plan, protected)
-            reconstruction.run(plan, refine)
-            reconstruction.align_norms()
+            with stateless(engine.model, state):
+                reconstruction.run(plan, refine)
+                reconstruction.align_norms()
             engine.refinement_steps = reconstruction.steps
             engine.wrappers.ranks.broadcast(stored_tensors(engine.model).values())
         engine.finish()
+
+
+def _score(model: nn.Module, engine: Engine, batches: list[Any], score: Any, is_loss: bool) -> list[Sample]:
+    """Run every batch forward and backward. The first round also returns the samples to reconstruct from."""
+    repair, is_first = engine.settings.repair, not engine.history
+    recorder, left_out = SampleRecorder(engine.model), 0
+    engine.start_scoring(by_step=False, any_mode=True)
+    with _equal_gradients(engine.model) if is_loss and repair else nullcontext():
+        for batch in progress(batches, f"scoring, round {len(engine.history) + 1}"):
+            call, known = partial(_call, score, batch), len(recorder.samples)
+            replay = call if is_loss else partial(_call, score.outputs, batch)
+            with recorder.recording(replay) if repair and is_first else nullcontext():
+                is_finite = _backward(model, call, _OWN_LOSS if is_loss else _NO_LOSS)
+            if not is_finite:
+                del recorder.samples[known:]
+                left_out += 1
+    engine.calibrator.end_step()
+    engine.stop_scoring()
+    if left_out and is_first:
+        warn(f"{left_out} of {len(batches)} batches give NaN or infinity, and were left out. Check the data.")
+    return recorder.samples
 
 
 def _warn_of_plain_cuts(graph: Graph, plan: Plan, protected: Container[str]) -> None:
@@ -232,6 +243,8 @@ def _backward(model: nn.Module, loss: Callable[[nn.Module], Tensor], message: st
 def _reported_as(message: str) -> Iterator[None]:
     try:
         yield
+    except PruneError:
+        raise
     except Exception as error:
         raise_if_out_of_memory(error, "Scoring", "Pass smaller batches, or free some memory")
         raise PruneError(message.format(brief(error))) from error

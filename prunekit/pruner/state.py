@@ -178,7 +178,11 @@ def _submodel(state: Mapping[str, Any], settings: Settings, present: SubModel, m
         present = without_stale_tensors(replace(present, graph=graph), mask, model)
         graph = present.graph
     params = present.costs["params"].at(present.widths(mask))
-    if params != state["params"]:
+    if any(traced.locked and not mask[traced.units].all() for traced in graph.groups):
+        # The saved pruner cut an unreached parameter with its group, and that parameter now locks the group instead.
+        cost = Cost([*present.costs["params"].terms, Term(state["params"] - params, ())])
+        present = replace(present, costs={**present.costs, "params": cost})
+    elif params != state["params"]:
         raise PruneError(f"{_OTHER_MODEL}, with {state['params']:,} parameters where this has {params:,}. {_REMEDY}")
     numbers = [number for number, group in enumerate(groups.values()) if group["open"]]
     costs = {measure: cost.for_groups(numbers) for measure, cost in present.costs.items()}

@@ -71,6 +71,8 @@ def _random_probe(
         entries = x.numel() // x.shape[-1] if is_logits else x.numel()
         share = (len(x) / entries) ** 0.5 if len(outputs) > 1 else 1
         total.append((torch.where(counted | x.isnan(), x, 0) * direction).sum() * share)
+    if not total and any(not x.numel() for x, _ in outputs):  # as when a detector finds nothing in this batch
+        return torch.zeros((), requires_grad=True)
     if not total:
         raise PruneError("The model returns no tensor with a gradient, so pass a function loss(model, batch).")
     return torch.stack(total).sum()

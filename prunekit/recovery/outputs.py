@@ -41,7 +41,7 @@ def filled(x: Tensor, like: Tensor, counted: Tensor) -> Tensor:
 
 def scale_of(x: Tensor) -> Tensor:
     """The variance, which a squared error is divided by."""
-    return x.var(correction=0).clamp(min=1e-6 * x.square().mean() + 1e-30)
+    return x.var(correction=0).clamp(min=1e-10 * x.square().mean() + 1e-30)
 
 
 def logits_scale(logits: Tensor) -> Tensor:

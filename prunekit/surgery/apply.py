@@ -193,5 +193,6 @@ def _estimate_singular_vectors(journal: Journal, weight: Tensor, dim: int, u: Te
 def set_values(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     """Of every parameter and buffer, by the keys of `stored_tensors`."""
     for key, tensor in stored_tensors(model).items():
-        tensor.copy_(values[key])
+        if tensor.numel():  # an empty buffer only records a size, and `values` may lack it
+            tensor.copy_(values[key])
     rederive(running_modules(model))

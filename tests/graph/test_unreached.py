@@ -236,3 +236,60 @@ def test_a_forward_that_calls_the_parts_is_reconstructed_without_a_loss():
         pk.prune_once(model, X, x.split(64), keep=pk.Macs(0.5), refine=0, repair=repair, forward=Tasks.describe)
         errors.append((model.describe(x) - dense.describe(x)).norm().item())
     assert errors[1] < 0.7 * errors[0]
+
+
+class Exits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.out = nn.Linear(5, 8), nn.Linear(8, 8), nn.Linear(8, 6), nn.Linear(6, 2)
+        self.code = 6
+
+    def forward(self, x):
+        return self.out(self.c(self.b(self.a(x).tanh()).tanh()).tanh())
+
+    def features(self, x):
+        return self.b(self.a(x).tanh())
+
+    def reset(self):
+        self.a.reset_parameters()
+        nn.init.zeros_(self.c.weight)
+
+
+class Skips(Exits):
+    def early(self, x):
+        return self.c(self.a(x).tanh())
+
+
+class Samples(Exits):
+    def sample(self, count):
+        return self.out(torch.ones(count, self.code))
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "batch", "held"),
+    [(Exits, "features", X, set()), (Skips, "early", X, {"a", "b"}), (Samples, "sample", (3,), {"c"})],
+)
+def test_a_method_that_needs_the_present_widths_holds_them_until_it_is_called(kind, method, batch, held):
+    found = locks(pk.Pruner(kind(), None, X))
+    assert found.keys() - {"out"} == held and all(f"`{method}`" in found[name] for name in held)
+    pruner = pk.Pruner(model := kind(), None, pk.Calls(X, **{method: batch}))
+    assert not any("does not reach" in reason for reason in locks(pruner).values())
+    for name in widths(pruner):
+        pruner.remove(name, [0])
+    assert getattr(model, method)(*batch if kind is Samples else [batch]).isfinite().all()
+
+
+def test_a_parameter_that_no_forward_code_names_is_never_cut_and_an_array_holds_too():
+    model = trunk(class_weights=nn.Parameter(torch.ones(12)))
+    model.table = torch.randn(3, 8).numpy()
+    found = locks(pk.Pruner(model, None, X))
+    assert "`table`" in found["a"] and "`class_weights`" in found["b"]
+
+
+def test_a_branch_on_the_gradient_mode_is_traced():
+    def wiring(m, x):
+        inner = m.b(x := m.a(x))
+        return m.out(inner + x if torch.is_grad_enabled() else inner)
+
+    model = Wired(wiring, a=nn.Linear(5, 8), b=nn.Linear(8, 8), out=nn.Linear(8, 2))
+    assert widths(pk.Pruner(model, None, X)) == {"a": 8}

@@ -168,6 +168,7 @@ def test_a_forward_pass_that_changed_is_refused_before_a_wrong_cut(change, copie
     model = switchable()
     options = {"keep": pk.Channels(0.5), "score": "l2", "allocation": "uniform", "forward": lambda m, x: m(x)}
     model, pruner = copied((model, pk.Pruner(model, None, images().double(), **options)))
+    assert not pruner.done  # a copy analyses its model when it is first used
     SWITCHES[change](model)
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(pk.PruneError, match=r"flag or a hook has changed.*new Pruner"):

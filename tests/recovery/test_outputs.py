@@ -25,7 +25,7 @@ def two_tasks(pack):
 PACKS = {
     "beside logits": lambda a, b: {"logits": a, "boxes": b},
     "in other units": lambda a, b: (1e4 * a, b),
-    "with an offset": lambda a, b: (a, b + 300),
+    "with an offset": lambda a, b: (a, b + 3000),
     "beside a larger tensor": lambda a, b: (a.repeat(1, 500), b),
     "as columns": lambda a, b: torch.cat([1e3 * a, b], 1),
     "as small columns": lambda a, b: torch.cat([a, 1e-4 * b], 1),
@@ -88,3 +88,37 @@ def test_columns_in_one_unit_share_a_scale(output):
 def test_the_scale_of_a_column_is_its_deviation_over_all_passes():
     x = X[:64] * torch.logspace(-3, 3, 12) + 5
     assert_same(find_columns(map(outputs_of, x.double().split(1)))[0].deviations, x.double().std(0, correction=0), 1e-9)
+
+
+def test_a_batch_with_no_detections_is_passed_over():
+    def detect(m, x):
+        return m.out(m.hidden(x).tanh())[x[:, 0] > 0]
+
+    dense = Wired(detect, hidden=nn.Linear(12, 32), out=nn.Linear(32, 4))
+    model = copy.deepcopy(dense)
+    pk.prune_once(model, X[:8], [*X.split(128), -X[:128].abs()], keep=pk.Params(0.7), rounds=1, refine=0)
+    assert model.hidden.out_features < 32 and (model(X) - dense(X)).square().mean() < 0.05 * dense(X).var()
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out, self.position = nn.Linear(12, 32), nn.Linear(32, 4), 2
+        self.register_buffer("mean", torch.zeros(12))
+
+    def forward(self, x):
+        self.mean.lerp_(x.mean(0), 0.01)
+        self.position += 1
+        return self.out(self.hidden(x - self.mean).tanh()) / self.position
+
+
+@pytest.mark.filterwarnings("ignore:The batches hold too few")
+@pytest.mark.parametrize("rows", [2, len(X)])
+def test_a_stateful_model_keeps_its_state(rows):
+    dense = Streaming()
+    model = copy.deepcopy(dense)
+    pk.prune_once(model, X[:2], (X[:rows] + 1).split(128), keep=pk.Macs(0.7), rounds=2, refine=10)
+    assert model.position == 2 and not model.mean.any() and not model._forward_hooks
+    if rows > 2:
+        want = dense(X + 1)
+        assert (model(X + 1) - want).square().mean() < 0.05 * want.var()

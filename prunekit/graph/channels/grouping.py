@@ -16,6 +16,7 @@ from ..labels import is_channel
 from ..sizes.size_attributes import NOTHING, Members
 from ..tracing.recording import Usage
 from .flow import Flow
+from .other_methods import held_by_other_methods
 from .partition import settle
 from .unreached import find_idle
 from .unread_sizes import unreached_sizes
@@ -32,6 +33,9 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
     units = {axis: unit_of[x] for axis, x in (members | further).items() if (unit_of[x] >= 0).any()}
     graph = Graph(layers, groups, units, flow.canonical, flow.port_dims, {})
     unit_of = unit_of[classes.roots]
+    groups_of = {axis: set(graph.group_of[x].tolist()) - {-1} for axis, x in units.items()}
+    sizes = {path for axis in units for path in axis.attributes}
+    holders = held_by_other_methods(model, groups_of, usage, sizes) | idle.holders
 
     def groups_in(labels: np.ndarray) -> set[int]:
         return set(np.unique(graph.group_of[unit_of[labels[is_channel(labels)]]]).tolist()) - {-1}
@@ -53,8 +57,8 @@ def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: U
         group = replace(group, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n]), fixed_by=fixed.get(n))
         group = replace(group, exact=n not in inexact, multiple=GROUPED_MULTIPLE if n in aligned else 1)
         groups[n] = _described(group, units, usage.calls, flow.touched)
-        if n in idle.holders and not groups[n].locked:
-            groups[n] = replace(groups[n], locked=_held_by(idle.holders[n], usage))
+        if n in holders and not groups[n].locked:
+            groups[n] = replace(groups[n], locked=_held_by(holders[n], usage))
     return replace(
         graph,
         groups=tuple(groups),

@@ -1,7 +1,8 @@
 """Layers and tensors that the example did not reach, but that other code may combine with its channels.
 
-No trace says how they are wired, so only their lengths hint at the groups that they belong to. A parameter that fits
-one group alone, such as a mask token, is cut with it. Otherwise every group that could fit is held at its width.
+No trace says how they are wired, so only their lengths hint at the groups that they belong to. A parameter that the
+forward code names and that fits one group alone, such as a mask token, is cut with that group. Otherwise every group
+that could fit is held at its width.
 """
 
 import operator
@@ -9,11 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ...layers.removed import running_modules
 from ...layers.rules import Layer, LayerAxis
-from ...runtime import enclosing_paths, is_torchs, own_methods
+from ...runtime import enclosing_paths, is_torchs, join, own_methods
+from ...runtime.reading import names_around
 from ..sizes.size_attributes import Classes, Members
 from ..tracing.plain_tensors import held_tensors
 from ..tracing.recording import Usage
@@ -67,17 +70,27 @@ def find_idle(
 
     described = {span.key for axis in members for span in axis.spans}
     inputs = {"example_input_array"}  # Lightning's, which is no state of the model
-    for key, tensor in ((key, x) for key, tensors in held_tensors(model).items() for x in tensors):
+    for key, tensor in _tensors_and_arrays(model):
         if key in busy or key in described or key in inputs or not tensor.numel():
             continue
         visible, inside = scopes.of(key)
         near = {dim: _fitting(size, visible + inside, operator.eq) for dim, size in enumerate(tensor.shape) if size > 1}
         near = {dim: channels for dim, channels in near.items() if channels}
-        if key.rpartition(".")[0] in ran and (roots := _only_owner(tensor, near, visible, classes)) is not None:
+        owner, _, name = key.rpartition(".")
+        roots = _only_owner(tensor, near, visible, classes) if owner in ran else None
+        if roots is not None and name in names_around(model, owner):
             found.followers[LayerAxis.of_tensor(flow.canonical[key], max(near), len(roots))] = roots
         else:
             hold(key, [each for channels in near.values() for each in channels])
     return found
+
+
+def _tensors_and_arrays(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """All that the model holds, by key. An empty tensor of its shape stands for a NumPy array."""
+    yield from ((key, tensor) for key, tensors in held_tensors(model).items() for tensor in tensors)
+    for path, module in model.named_modules():
+        arrays = {name: x for name, x in vars(module).items() if isinstance(x, np.ndarray) and x.dtype.kind in "fb"}
+        yield from ((join(path, name), torch.empty(x.shape, device="meta")) for name, x in arrays.items())
 
 
 def _is_within(layer: Layer, active: Members) -> bool:

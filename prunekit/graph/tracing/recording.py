@@ -56,6 +56,7 @@ class Usage:
     shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
     training_error: str | None = None  # of the first call that fails in train mode
     trains: list[bool] = field(default_factory=list)  # for each call, whether it works in train mode
+    methods: set[str] = field(default_factory=set)  # those that the example calls in place of the model
     reached: set[str] = field(default_factory=set)  # the keys of the tensors that a pass read or replaced
     reads_sizes: bool = False  # whether the model's own Python code looked at a width
     used_sizes: set[str] | None = None  # the paths of the integers that it computed with, if those are known
@@ -110,6 +111,7 @@ class Recorder(TorchDispatchMode):
     def record(self, example: Example) -> list[Step]:
         """Each call in both modes. A later pass also meets what the earlier ones left on `self`."""
         for call in example.calls:
+            self.usage.methods |= {call.method} - {""}
             self._run(call, training=False)
             count, self._is_counted = len(self._steps), False
             try:

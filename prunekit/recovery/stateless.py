@@ -1,0 +1,60 @@
+"""Calibrate a stateful model without moving its state.
+
+Some models update a buffer or a counter in every forward pass, even in eval mode. `prune_once` makes thousands of
+passes, so each of them must start from the state that the user left, and put that back when it ends.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..graph.example import Example
+from ..graph.tracing.sandbox import sandbox
+from ..runtime import get_attribute, join
+
+
+def state_paths(model: nn.Module, example: Example) -> list[str]:
+    """The paths of the buffers and attributes that a pass in eval mode replaces or writes to."""
+
+    def held() -> dict[str, Any]:
+        tables = ((path, vars(module) | module._buffers) for path, module in model.named_modules())
+        return {join(path, name): value for path, table in tables for name, value in table.items()}
+
+    with sandbox(model, fused=True):
+        model.eval()
+        before = held()
+        versions = {path: value._version for path, value in before.items() if isinstance(value, Tensor)}
+        example.run(model, training=False)
+        written = {path for path, version in versions.items() if before[path]._version != version}
+        return [path for path, value in held().items() if before.get(path, value) is not value or path in written]
+
+
+@contextmanager
+def stateless(model: nn.Module, paths: Sequence[str]) -> Iterator[None]:
+    """Inside, a forward pass leaves these paths as it found them. So does that of a copy which is made inside."""
+    if not paths:
+        yield
+        return
+    keeper = _StateKeeper(paths)
+    with model.register_forward_pre_hook(keeper.set_aside), model.register_forward_hook(keeper.put_back):
+        yield
+
+
+class _StateKeeper:
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths, self.saved = paths, dict[str, Any]()
+
+    def set_aside(self, model: nn.Module, args: Any) -> None:
+        self.saved = {path: get_attribute(model, path) for path in self.paths}
+        _set(model, {path: value.clone() for path, value in self.saved.items() if isinstance(value, Tensor)})
+
+    def put_back(self, model: nn.Module, args: Any, result: Any) -> None:
+        _set(model, self.saved)
+
+
+def _set(model: nn.Module, values: dict[str, Any]) -> None:
+    for path, value in values.items():
+        owner, _, name = path.rpartition(".")
+        setattr(model.get_submodule(owner), name, value)
