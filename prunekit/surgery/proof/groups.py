@@ -37,7 +37,7 @@ def analyse(
     # Ranks may hold examples of different sizes, and so count different MACs.
     macs, *own_macs = map(terms_from_lists, ranks.first([graph.macs, *graph.own_macs]))
     reads_sizes = usage.reads_sizes or any(axis.is_size_attribute for axis in graph.units.keys() - graph.unreached)
-    recheck = Recheck(model, small, modes, ranks.first(reads_sizes))
+    recheck = Recheck(model, small, modes, ranks.first(reads_sizes), graph)
     return replace(graph, macs=macs, own_macs=own_macs), recheck
 
 

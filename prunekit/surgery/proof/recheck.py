@@ -6,7 +6,7 @@ have changed since.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from torch import nn
 
 from ...errors import brief
 from ...graph.example import Example
-from ...graph.graph import Graph
+from ...graph.graph import Block, Graph
 from ...graph.tracing.snapshots import guarded
 from ...runtime import find_attribute
 from ...runtime.devices import raise_if_out_of_memory
@@ -38,9 +38,11 @@ class Recheck:
 
     each_cut = True  # whether the model's code reads a width
     _fingerprint: str | None = None  # of the path that was proven
+    _blocks: Mapping[int, Block] = {}  # as they were proven; `fit_config` later adds a layer's norms to its last block
     _carried: Sequence[str] = ()  # state from the user's last batch, which need not fit the example
 
-    def __init__(self, model: nn.Module, example: Example, modes: Sequence[bool], each_cut: bool) -> None:
+    def __init__(self, model: nn.Module, example: Example, modes: Sequence[bool], each_cut: bool, graph: Graph) -> None:
+        self._blocks = graph.blocks
         self._model, self._modes, self._device, self.each_cut = model, modes, _device(model), each_cut
         self.example: Example | None = example.mapped(lambda x: x.detach().clone())
         self._carried = carried_state(model, example)
@@ -92,6 +94,7 @@ class Recheck:
 
     def _block_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
         going = sorted(set(graph.absent_blocks(after)) - set(graph.absent_blocks(before)))
+        graph = graph.with_groups({n: {"block": self._blocks[n]} for n in going if n in self._blocks})
         what = removal_fault(self._model, self._moved(), graph, before, going, self._modes) if going else None
         return Fault(None, f"without `{graph.groups[going[0]].name}`, {what}") if what else None
 
