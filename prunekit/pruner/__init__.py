@@ -1,4 +1,9 @@
-"""The engine that scores, plans, cuts and recovers, and its two drivers: `Pruner` and `prune_once`."""
+"""The engine that scores, plans, cuts and recovers, and its two drivers: `Pruner` and `prune_once`.
+
+Start with `engine.py`, which `setup.py` builds. `pruner.py` drives it from a training loop, by the phases in
+`schedule.py`, and `oneshot.py` drives it from a list of batches. `state.py` and `pickling.py` save a pruner, and
+`summary.py` and `inspection.py` describe one.
+"""
 
 from .pruner import Pruner
 

@@ -1,7 +1,7 @@
 """The engine knows how to score, plan, cut and recover a model. It does not know when.
 
-One prune is `start_scoring`, some backward passes, `end_step`, `plan` and `cut`. `Pruner` makes those calls as the
-user's loop advances, and `prune_once` makes them in a row. Plots, commands and trainers read `Pruner.engine`.
+One prune is `start_scoring`, some backward passes, `calibrator.end_step`, `plan` and `cut`. `Pruner` makes those
+calls as the user's loop advances, and `prune_once` makes them in a row. Plots and trainers use `Pruner.engine`.
 """
 
 import logging
@@ -88,7 +88,7 @@ class Engine:
 
     @property
     def model(self) -> nn.Module:
-        """Without its compile and DDP wrappers."""
+        """The model without its compile and DDP wrappers."""
         return self.wrappers.model
 
     @property
@@ -104,11 +104,11 @@ class Engine:
         return Ranker(self.model, self.submodel, self.calibrator, (self.seed, len(self.history)))
 
     def with_forward(self, value: Any) -> Example:
-        """Another batch, to be run the way the example is."""
+        """Wrap another batch, so that it runs through the same `forward` as the example."""
         return Example(value, self.example.forward if self.example else None)
 
     def tensors(self, plan: Plan | None = None) -> Located:
-        """Those that a plan cuts or, without one, that any may. It refuses a model that was resized elsewhere."""
+        """The tensors that a plan cuts, or that any plan may cut. A model that was resized elsewhere is refused."""
         self.wrappers.reshard()
         return locate(plan or self.submodel.touchable, {"the model": self.model, **self.followers})
 
@@ -134,11 +134,11 @@ class Engine:
         self.submodel.constraint.finish(self.transaction, self.submodel.graph, self.submodel.widths())
 
     def check_optimizers(self) -> None:
-        """Refuse any whose state cannot shrink."""
+        """Refuse an optimizer whose state cannot shrink."""
         list(state_cuts(self.optimizers, self.tensors()))
 
     def check_model(self) -> None:
-        """Refuse one that was resized elsewhere, and prove the groups again if its layers have changed."""
+        """Refuse a model that was resized elsewhere, and prove the groups again if its layers have changed."""
         self.tensors()
         self.calibrator.was_stopped = False
         model, submodel = self.model, self.submodel
@@ -165,14 +165,14 @@ class Engine:
         self.calibrator.detach()
 
     def scores(self) -> dict[str, Tensor]:
-        """By group name, before cost weighting and repair's discount."""
+        """Each unit's score by group name, before cost weighting and repair's discount."""
         self.tensors()
         ranking = self._warn_of_skipped(rank(self.submodel, self.ranker.required_inputs()))
         dtype = torch.promote_types(next(self.model.parameters()).dtype, torch.float32)
         return {self.submodel.name(n): torch.tensor(x, dtype=dtype, device="cpu") for n, x in ranking.scores.items()}
 
     def plan(self, inputs: ScoreInputs | None = None) -> Prune:
-        """The next round. Every rank must call this. Pass `inputs` if they have been read already."""
+        """Plan and prove the next round. Every rank must call this. Pass `inputs` if they have been read already."""
         started = time.perf_counter()
         self.calibrator.share_inputs()
         return Prune(*self._next_round(self.wrappers.ranks, inputs), True, started)
@@ -183,7 +183,7 @@ class Engine:
         return describe(self.submodel, plan, self.submodel.after(plan, _THIS_RANK), ranking, step)
 
     def plan_removal(self, name: str, indices: Any) -> Prune:
-        """Of units that the user chose."""
+        """Check and prove the removal of units that the user chose."""
         started, ranks = time.perf_counter(), self.wrappers.ranks
         plan = self.submodel.plan(self.submodel.chosen(name, indices))
         if not ranks.agree(plan.removed):

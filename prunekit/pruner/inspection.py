@@ -1,6 +1,5 @@
 """Reads a live pruner's engine, and gives the plain records that plots draw and reports store."""
 
-import base64
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -17,6 +16,7 @@ from ..graph.tracing.sandbox import Deterministic, intercept, sandbox
 from ..layers.rules import LayerAxis
 from ..runtime import get_attribute
 from ..surgery.apply import trial
+from .pictures import as_images, encode_tiles, filter_image
 from .pruner import Pruner
 
 REPORT_VERSION = 1
@@ -59,24 +59,20 @@ class Inspection:
             scores, origins, removed = last.scores, last.origins, engine.history[last.prune - 1].removed
             more = {"prune": last.prune}
         else:
-            scores, removed, more = (
-                self._scores(),
-                {} if self._submodel.done else engine.preview(self._step).removed,
-                {},
-            )
-            origins = self._origins()
+            scores, origins, more = self._scores(), self._origins(), {}
+            removed = {} if self._submodel.done else engine.preview(self._step).removed
         taken = {name: np.flatnonzero(np.isin(origins[name], removed.get(name, []))) for name in scores}
         return {name: {"scores": x.tolist(), "next": taken[name].tolist(), **more} for name, x in scores.items()}
 
     def convs(self) -> dict[str, LayerAxis]:
         """The groups that a conv starts, and its output axis."""
-        found = {}
+        found: dict[str, LayerAxis] = {}
         for number in self._submodel.limits:
-            axes = (axis for axis in self._graph.groups[number].axes if axis.spans_of("filter"))
-            if axis := next(
-                (t for t in axes if isinstance(get_attribute(self._model, t.layer), nn.modules.conv._ConvNd)), None
-            ):
-                found[self._submodel.name(number)] = axis
+            for axis in self._graph.groups[number].axes:
+                if axis.spans_of("filter") and isinstance(
+                    get_attribute(self._model, axis.layer), nn.modules.conv._ConvNd
+                ):
+                    found.setdefault(self._submodel.name(number), axis)
         return found
 
     def kernels(self, names: Iterable[str], most: int) -> dict[str, Any]:
@@ -85,7 +81,7 @@ class Inspection:
         for name, (axis, indices, ranks) in self._in_rank_order(names, most).items():
             span = axis.spans_of("filter")[0]
             filters = get_attribute(self._model, span.key).detach().movedim(span.dim, 0)[indices].float().cpu()
-            pictures[name] = _picture(torch.stack([_face(weights) for weights in filters]), ranks)
+            pictures[name] = encode_tiles(torch.stack([filter_image(weights) for weights in filters]), ranks)
         return pictures
 
     def feature_maps(self, names: Iterable[str], example: Any, most: int, side: int) -> dict[str, Any]:
@@ -95,9 +91,9 @@ class Inspection:
         def note(name: str, indices: list[int], ranks: list[int], forward: Any, args: tuple, kwargs: Any) -> Tensor:
             output = forward(*args, **kwargs)
             unbatched = output.dim() == len(get_attribute(self._model, chosen[name][0].layer).kernel_size) + 1
-            maps = _flat((output if unbatched else output[0])[indices].float().cpu())
+            maps = as_images((output if unbatched else output[0])[indices].float().cpu())
             maps = F.adaptive_avg_pool2d(maps, (min(maps.shape[1], side), min(maps.shape[2], side)))
-            pictures[name] = _picture(maps - maps.mean((1, 2), keepdim=True), ranks)
+            pictures[name] = encode_tiles(maps - maps.mean((1, 2), keepdim=True), ranks)
             return output
 
         chosen = self._in_rank_order(names, most)
@@ -144,7 +140,7 @@ class Inspection:
         return not self._submodel.done and self._step > engine.history[-1].step
 
     def _latest_scores(self) -> dict[str, np.ndarray]:
-        """Of the present units: new ones or, right after a prune, those that it went by."""
+        """The scores of the present units. Right after a prune, they are the ones that it used."""
         if not (last := self._engine.last_ranking) or self._engine.ranker.inputs() is not None:
             return self._scores()
         origins = self._origins()
@@ -181,25 +177,5 @@ class Inspection:
 
 
 def _spread(count: int, most: int) -> list[int]:
+    """Up to `most` evenly spaced indices below `count`."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
-
-
-def _face(weights: Tensor) -> Tensor:
-    """A filter's strongest input channel, or all of a pointwise filter's weights in a square."""
-    if weights[0].numel() > 1:
-        return _flat(weights)[weights.flatten(1).norm(dim=1).argmax()]
-    side = min(math.ceil(math.sqrt(len(weights))), 12)
-    return F.pad(weights.flatten(), (0, side * side - len(weights))).view(side, side)
-
-
-def _flat(maps: Tensor) -> Tensor:
-    """As [count, height, width]: a sequence is one row, and a volume shows its middle slice."""
-    return maps[:, None] if maps.dim() == 2 else maps[:, maps.shape[1] // 2] if maps.dim() == 4 else maps
-
-
-def _picture(tiles: Tensor, ranks: list[int]) -> dict[str, Any]:
-    """On one scale, so that a faint unit looks faint; as signed bytes, so that a report stays small."""
-    tiles = tiles.nan_to_num(0, 0, 0)
-    top = float(np.quantile(tiles.abs().numpy(), 0.99)) or float(tiles.abs().max()) or 1  # outliers would pale the rest
-    levels = (127 * tiles / top).clamp(-127, 127).round().to(torch.int8)
-    return {"ranks": ranks, "shape": list(tiles.shape), "int8": base64.b64encode(levels.numpy().tobytes()).decode()}

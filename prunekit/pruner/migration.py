@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..graph.graph import Graph
+from ..graph.graph import Graph, Term
 from ..planning.submodel import SubModel
 from ..planning.targets.cost import Cost
 from ..planning.targets.counts import ChannelCost
@@ -25,9 +25,9 @@ from ..planning.targets.latency import LatencyCost
 from ..runtime import stored_tensors
 from ..runtime.ranks import Ranks
 from .engine import Engine
+from .saved_groups import whole_group
 from .schedule import Phase, Schedule
 from .setup import new_calibrator
-from .state import whole_group
 
 # For each module that a pickle may name and that is gone: the module that now has some of its names, and those names.
 _MOVED = {
@@ -167,12 +167,24 @@ def _engine(old: dict[str, Any], wrappers: Any, followers: Any, submodel: SubMod
 
 
 def regrouped(graph: Graph, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """What the saved pruner left alone stays whole, in whatever groups it falls now."""
+    """Release 1 locked more, in other groups. What it left alone stays whole, in whatever groups it falls now."""
     pruned = {name: g for name, g in saved.items() if g["open"] or len(g["original_indices"]) < g["dense_width"]}
     return {group.name: whole_group(group.width) for group in graph.groups} | pruned
 
 
-def without_stale_tensors(present: SubModel, mask: np.ndarray, model: nn.Module) -> SubModel:
+def with_saved_parameters(present: SubModel, mask: np.ndarray, model: nn.Module, count: int) -> SubModel | None:
+    """Earlier releases treated unreached parameters in other ways. Returns None if that does not explain `count`."""
+    present = _without_stale_tensors(present, mask, model)
+    missing = count - present.costs["params"].at(present.widths(mask))
+    # Release 2 cut some parameters with their group, where they now lock it.
+    if missing and not any(group.locked and not mask[group.units].all() for group in present.graph.groups):
+        return None
+    return replace(
+        present, costs={**present.costs, "params": Cost([*present.costs["params"].terms, Term(missing, ())])}
+    )
+
+
+def _without_stale_tensors(present: SubModel, mask: np.ndarray, model: nn.Module) -> SubModel:
     """Release 1 did not cut the tensors that its example left unused. Those that fell behind stay as they are."""
     old, tensors = present.graph, stored_tensors(model)
     stale = {axis for axis in old.unreached if axis.spans and not mask[old.units[axis]].all()}

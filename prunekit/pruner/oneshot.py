@@ -106,7 +106,7 @@ def prune_at_once(
     flags = {parameter: (parameter.requires_grad, parameter.grad) for parameter in model.parameters()}
 
     def undo() -> None:
-        """Or running the call again, as after Ctrl-C in a notebook, would prune a model that is already smaller."""
+        """Make the model dense again, so that repeating the call after Ctrl-C does not prune it twice."""
         engine.stop_scoring()
         undo_all(engine.wrappers, journal)
         engine.journal = None
@@ -120,7 +120,7 @@ def prune_at_once(
 
 
 def _protected(model: nn.Module, ignored: Collection[str]) -> set[str]:
-    """The keys of the tensors that keep their values. A model that is frozen throughout is set up for inference."""
+    """The keys of the tensors that must not be refitted: ignored ones, and frozen ones unless all are frozen."""
     modules = [inner for path in ignored for inner in model.get_submodule(path).modules()]
     tensors: set[Tensor] = set()
     if any(parameter.requires_grad for parameter in model.parameters()):
@@ -224,7 +224,7 @@ def _call(loss: Callable[[Any, Any], Tensor], batch: Any, model: nn.Module) -> T
 
 
 def _backward(model: nn.Module, loss: Callable[[nn.Module], Tensor], message: str) -> bool:
-    """Returns whether the loss is finite. If not, the batch is not scored."""
+    """Run one backward pass and put the user's gradients back. Returns whether the loss was finite."""
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     model.zero_grad()
     try:

@@ -13,6 +13,7 @@ from ..errors import PruneError
 from ..graph.example import Example
 from ..planning.settings import Settings
 from .engine import Engine
+from .ranker import LastRanking
 from .schedule import Phase, Schedule
 from .setup import build_engine
 from .state import load_state, save_state
@@ -34,9 +35,11 @@ def to_pickled(engine: Engine, schedule: Schedule, is_copy: bool = False) -> dic
         "followers": list(engine.followers.values()),
         "scaler": engine.calibrator.scaler,
         "example": None if example is None else (example.as_given(), example.forward),
-        "settings": vars(engine.settings) | {"min_channels": 1},  # its names are checked against the saved groups
+        "settings": vars(engine.settings) | {"min_channels": 1},  # the state has them, by the dense model's group names
         "compiled": engine.wrappers.compiled,
         "closed": schedule.phase is Phase.CLOSED,
+        "last_ranking": engine.last_ranking and tuple(engine.last_ranking),
+        "refinement_steps": engine.refinement_steps,
         "state": save_state(engine, schedule, with_scores=False) | {"open": False},
     }
 
@@ -52,6 +55,8 @@ def from_pickled(pickled: dict[str, Any]) -> tuple[Engine, Schedule]:
     engine = build_engine(model, pickled["optimizers"] or None, example.beside(model), settings, **options)
     engine.wrappers.compiled |= pickled["compiled"]
     schedule = load_state(engine, pickled["state"])
+    engine.last_ranking = pickled["last_ranking"] and LastRanking(*pickled["last_ranking"])
+    engine.refinement_steps = pickled["refinement_steps"]
     return engine, schedule.closed() if pickled["closed"] else schedule
 
 

@@ -26,7 +26,7 @@ NOTHING_TO_FIT = (
 
 
 class LastRanking(NamedTuple):
-    """What the last round went by, for the plots."""
+    """The scores that the last round used, which the plots show."""
 
     prune: int  # its place in the history, from 1
     scores: dict[str, np.ndarray]
@@ -39,13 +39,15 @@ class LastRanking(NamedTuple):
 
 
 class Ranker(NamedTuple):
+    """Reads the calibrator, applies the criterion, and adjusts its scores for what recovery will restore."""
+
     model: nn.Module
     submodel: SubModel
     calibrator: Calibrator
     seed: tuple[int, int]  # for random scores: the engine's own, and the number of prunes so far
 
     def inputs(self) -> ScoreInputs | None:
-        """None while the criterion or the repair lacks what it needs."""
+        """What a criterion gets to see, or None while it or the repair still lacks data."""
         submodel, calibrator, means = self.submodel, self.calibrator, self.calibrator.means()
         settings = submodel.settings
         if means is None and (settings.criterion.statistic or (settings.repair and not calibrator.has_inputs())):
@@ -69,6 +71,7 @@ class Ranker(NamedTuple):
         return rescale_blocks(self.submodel, ranking, self._ablation_errors(ranking))
 
     def _ablation_errors(self, ranking: Ranking) -> dict[int, float]:
+        """For each block, how far the model moves without it."""
         graph, recent = self.submodel.present, self.calibrator.recent
         blocks = sorted(ranking.scores.keys() & graph.blocks)
         if len(blocks) < 2 or not recent or not (samples := recent.samples()):

@@ -1,4 +1,4 @@
-"""A table of a pruner's groups."""
+"""The table that `Pruner.summary` gives: each group's width, cost, state and members, and why some cannot shrink."""
 
 import textwrap
 from collections import defaultdict
@@ -11,7 +11,7 @@ from ..runtime import html_table, plain_name, table
 
 
 class Summary(str):
-    """Shows as itself at a prompt, and as tables in a notebook."""
+    """A string that shows without quotes at a prompt, and as HTML tables in a notebook."""
 
     html: str
 

@@ -8,6 +8,7 @@ import pytest
 from support import Residual, assert_same, images, sgd, train_step
 
 import prunekit as pk
+from prunekit.pruner.inspection import Inspection
 
 OPTIONS = {"keep": pk.Macs(0.3), "rounds": 3, "window": 2}
 
@@ -64,6 +65,7 @@ def test_a_finished_pruner_carries_none_of_the_users_data():
     pruner.prune()
     assert x[0].numpy().tobytes() not in pickle.dumps(pruner)
     assert pickled(pruner).groups == pruner.groups
+    assert Inspection(pickled(pruner)).ranking() == Inspection(pruner).ranking()
 
 
 def test_a_forward_that_cannot_be_pickled_leaves_the_history_and_the_state():

@@ -114,6 +114,20 @@ def test_a_state_goes_on_where_an_unused_parameter_was_left_behind(resize_first)
     assert (model.embed.out_features, len(model.token)) == (5, 8)
 
 
+def test_a_state_loads_where_a_parameter_that_was_cut_now_locks_its_group():
+    class Unnamed(released.Masking):
+        def forward(self, x):
+            return self.out(self.embed(x))
+
+    x = torch.randn(2, 4)
+    saved = pk.Pruner(pruned := released.Masking(), None, x, score="l2")
+    saved.prune()
+    pruner = pk.Pruner(model := Unnamed(), None, x, score="l2")
+    pk.load_state_dict(model, pruned.state_dict())
+    pruner.load_state_dict(saved.state_dict())
+    assert pruner.history == saved.history and pruner.state_dict()["params"] == pk.count(model, x).params
+
+
 def test_a_run_resumes_from_its_checkpoint(tmp_path):
     shutil.copy(SAMPLES / "checkpoint.pt", tmp_path)
     assert resolve("prunekit.__main__:main")([*released.RUN.split(), "--out", str(tmp_path), "--resume"]) == 0
