@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..graph.example import Example
-from ..graph.tracing.sandbox import sandbox
+from ..graph.tracing.sandbox import Deterministic, sandbox
 from ..runtime import get_attribute, join
 
 
@@ -22,7 +22,7 @@ def state_paths(model: nn.Module, example: Example) -> list[str]:
         tables = ((path, vars(module) | module._buffers) for path, module in model.named_modules())
         return {join(path, name): value for path, table in tables for name, value in table.items()}
 
-    with sandbox(model, fused=True):
+    with sandbox(model), Deterministic(model):
         model.eval()
         before = held()
         versions = {path: value._version for path, value in before.items() if isinstance(value, Tensor)}

@@ -33,7 +33,7 @@ def fingerprint(model: nn.Module, example: Example, modes: Sequence[bool]) -> st
 
 def carried_state(model: nn.Module, example: Example) -> list[str]:
     """The paths of the buffers and attributes that start as None and that a pass fills, as with a recurrent state."""
-    with unless_it_fails(), sandbox(model):
+    with unless_it_fails(), sandbox(model), Deterministic(model):
         empty = [
             join(path, name)
             for path, module in model.named_modules()
