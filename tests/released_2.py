@@ -1,6 +1,6 @@
 """The small models that the samples of release 2 belong to, and the code that wrote those.
 
-With that release's prunekit on the path, run: python tests/released_2.py FOLDER
+To write them, copy this file into the tests folder of that release and run: python tests/released_2.py FOLDER
 """
 
 import contextlib
@@ -148,6 +148,19 @@ def write_folders(folder):
     return {name: each(TOKENS).logits[0, -1] for name, each in models.items()} | {"own-adapters": own(X)}
 
 
+def write_records(folder):
+    """A pruner under fit_config between its two rounds, and every record that a user can get."""
+    pruner = pk.Pruner(model := build("bert", hidden_size=8, intermediate_size=32), None, TOKENS, **FITTED)
+    pruner.prune()
+    torch.save([model, pruner], folder / "fit-config.pickle")
+    with pk.memory.peak() as peak:
+        torch.ones(4)
+    targets = [pk.Params(count=9), pk.Channels(0.5)]
+    records = [pruner.history, pruner.groups, pruner.summary(), pk.count(model, TOKENS), peak]
+    torch.save([*targets, *records], folder / "records.pickle")
+    return {}
+
+
 def write_yolo(folder):
     """The checkpoint between two prunes, without the paths of the run."""
     from test_ultralytics import TRAINING, write_data
@@ -177,10 +190,10 @@ def write_yolo(folder):
 
 def write_samples(folder):
     expected = {}
-    for write in (write_schedule, write_layers, write_pruners, write_folders, write_yolo):
+    for write in (write_schedule, write_layers, write_pruners, write_folders, write_yolo, write_records):
         torch.manual_seed(0)
         expected |= {name: value.tolist() for name, value in write(folder).items()}
-    expected["versions"] = {name: version(name) for name in ("peft", "ultralytics")}
+    expected["versions"] = {name: version(name) for name in ("peft", "transformers", "ultralytics")}
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in expected.items())
     (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

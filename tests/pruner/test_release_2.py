@@ -121,6 +121,21 @@ def test_a_state_of_a_fitted_config_goes_on_to_an_ordinary_model(tmp_path):
     assert_same_logits(auto("llama").from_pretrained(tmp_path), model, 1e-4)
 
 
+@written_by_this("transformers")
+def test_a_pickled_pruner_under_fit_config_goes_on_to_an_ordinary_model(tmp_path):
+    model, pruner = unpickle("fit-config.pickle")
+    pruner.prune()
+    model.save_pretrained(tmp_path)
+    assert pruner.done and len(pruner.history) == 2
+    assert_same_logits(auto("bert").from_pretrained(tmp_path), model, 1e-4)
+
+
+def test_pickled_targets_and_records_open():
+    *targets, history, groups, summary, count, peak = unpickle("records.pickle")
+    assert targets == [pk.Params(count=9), pk.Channels(0.5)] and peak.bytes >= 16
+    assert history[0].macs == count.macs and groups[0].name in summary._repr_html_()
+
+
 def test_a_pickle_of_every_kind_of_layer_runs_and_shrinks_further():
     names = {path.removeprefix("prunekit.layers.") for path in classes_in("layers.pickle") if "prunekit" in path}
     windows = {f"swin.PrunableWindowAttention{suffix}" for suffix in ("", "V2", "3d")}
