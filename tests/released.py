@@ -27,7 +27,7 @@ OTHER_NAMES = [
     "prunekit.__main__:main",
     "prunekit.integrations.huggingface:PruningCallback",
     "prunekit.integrations.lightning:PruningCallback",
-    "prunekit.recipe.networks:build",
+    "prunekit.cli.networks:build",
 ]
 OPTIONS = {"keep": pk.Macs(0.3), "rounds": 3, "window": 2}
 RUN = "run --model vgg11 --width 0.01 --epochs 0.2 --prune-epochs 0.4 --finetune-epochs 0.1 --keep 80% --device cpu"
