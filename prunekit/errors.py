@@ -1,4 +1,4 @@
-"""The library's error and warning, and the wording that their messages share."""
+"""The library's errors and its warning, with helpers that word their messages. Every other part imports this."""
 
 import difflib
 import sys
@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from numbers import Integral
 from types import FrameType
 from typing import Any
+
+_OWN_FRAMES = ("prunekit.", "contextlib.", "torch.utils._contextlib.")  # the last two wrap our decorated functions
 
 
 class PruneError(Exception):
@@ -29,29 +31,27 @@ def warn(message: str) -> None:
     """Warn at the first caller outside this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame and f"{frame.f_globals.get('__name__')}.".startswith(
-        ("prunekit.", "contextlib.", "torch.utils._contextlib.")
-    ):
+    while frame and f"{frame.f_globals.get('__name__')}.".startswith(_OWN_FRAMES):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, PruneWarning, stacklevel=level)
 
 
 def some(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
-    """The first few items, and how many follow."""
+    """Join the first few items for a message, as in "a, b and 7 more"."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return separator.join(texts[:most]) + rest
 
 
 def closest(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the likeliest choices for a mistyped name."""
+    """Return a sentence that offers the likeliest choices for a mistyped name."""
     choices = list(choices)
     near = difflib.get_close_matches(name, choices, n=3)
     return f"Did you mean {some(map(repr, near))}?" if near else f"Choose from {some(map(repr, choices), 10)}."
 
 
 def brief(error: BaseException) -> str:
-    """An exception on one line."""
+    """Describe an exception on one line."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200]}"
 

@@ -1,4 +1,7 @@
-"""What a pruner tells its user: plain numbers and words that hold no tensor."""
+"""The records that a pruner gives its user: its groups, and one event for each prune.
+
+They hold plain numbers and strings and no tensor, so they are cheap to keep, log and save.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -86,7 +89,8 @@ class PruneEvent:
         """
         numbers = {name: getattr(self, name) for name in ("step", "macs", "params", "bytes", "seconds")}
         numbers["removed"] = sum(map(len, self.removed.values()))
-        numbers |= {} if self.latency_ms is None else {"latency_ms": self.latency_ms}
+        if self.latency_ms is not None:
+            numbers["latency_ms"] = self.latency_ms
         numbers |= {f"memory/{name}": size for name, size in self.memory.items()}
         numbers |= {f"width/{name}": width for name, width in self.widths.items()}
         return {prefix + name: value for name, value in numbers.items()}
@@ -98,10 +102,10 @@ class PruneEvent:
 
 
 class History(list[PruneEvent]):
-    """The events so far."""
+    """A pruner's events, from its first prune to its latest."""
 
     def to_frame(self) -> Any:
-        """A pandas frame with each event's `metrics` as a row."""
+        """Return a pandas frame with each event's `metrics` as a row."""
         pandas = require("pandas", "plots")
         index = pandas.RangeIndex(1, len(self) + 1, name="prune")
         return pandas.DataFrame([event.metrics("") for event in self], index)

@@ -1,4 +1,7 @@
-"""Swap blocks that cannot lose a head for equal ones that can."""
+"""`pk.adapt`, which the user calls before making a pruner, so that more kinds of attention can lose heads.
+
+A block of torch or torchvision gets an equivalent subclass. Any other is marked for `head_sizes` to rewrite.
+"""
 
 from typing import Any, TypeVar
 
@@ -26,10 +29,8 @@ def adapt(model: _M) -> _M:
     Examples:
         >>> encoder = pk.adapt(nn.TransformerEncoderLayer(8, 2, 16))
     """
-    changes = adaptations(model)
-    changes += [
-        (module, PERMIT, True) for module in model.modules() if not prunable_equal(module) and can_be_freed(module)
-    ]
+    custom = [module for module in model.modules() if not prunable_equal(module) and can_be_freed(module)]
+    changes = adaptations(model) + [(module, PERMIT, True) for module in custom]
     if not changes:
         warn("pk.adapt found no attention that takes its sizes from its input width, so it changed nothing.")
     for change in changes:
@@ -38,7 +39,7 @@ def adapt(model: _M) -> _M:
 
 
 def adaptations(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
-    """The attributes that `adapt` sets."""
+    """List what `adapt` sets on the blocks of torch and torchvision, as arguments for `setattr`."""
     changes: list[tuple[nn.Module, str, Any]] = []
     for module in model.modules():
         if equal := prunable_equal(module):
@@ -52,6 +53,7 @@ def adaptations(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
 
 
 def prunable_equal(block: nn.Module) -> type[nn.Module] | None:
+    """Return the subclass that computes the same as this block and can lose heads, if there is one."""
     if type(block) is nn.MultiheadAttention:
         return PrunableAttention
     if type(block).__module__.startswith("torchvision.") and "WindowAttention" in type(block).__name__:

@@ -1,4 +1,4 @@
-"""An equal of `nn.MultiheadAttention` whose head size does not depend on its input width."""
+"""The class that `pk.adapt` gives an `nn.MultiheadAttention`, so that it can lose heads and input width separately."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class PrunableAttention(nn.MultiheadAttention):
-    """The same parameters and results, with `num_heads * head_dim` free to differ from `embed_dim`."""
+    """It has the parameters and results of its base class, but `num_heads * head_dim` may differ from `embed_dim`."""
 
     def forward(
         self,
@@ -55,11 +55,12 @@ class PrunableAttention(nn.MultiheadAttention):
         return self.out_proj(mixed if self.batch_first else mixed.transpose(0, 1)), attention
 
     def _heads(self, x: Tensor) -> Tensor:
-        """[batch, heads, positions, head size], from any of the three input layouts."""
+        """Reshape an unbatched, batch-first or sequence-first tensor to [batch, heads, positions, head size]."""
         x = x[None] if x.dim() == 2 else x if self.batch_first else x.transpose(0, 1)
         return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     def _mask(self, pairs: Tensor | None, padding: Tensor | None, q: Tensor) -> Tensor | None:
+        """Combine the attention mask and the padding mask into one that is added to the logits."""
         masks = []
         if pairs is not None:
             masks.append(pairs.unflatten(0, (len(q), self.num_heads)) if pairs.dim() == 3 else pairs)

@@ -1,4 +1,8 @@
-"""Sizes that a module keeps inside another attribute: in a list, an einops layer, or a config that others share."""
+"""Reads and replaces a size that a module keeps inside another attribute: a list, an einops layer or a config.
+
+Several modules may share such an attribute and yet be pruned to different sizes. So surgery never changes it in place,
+and gives the module its own from `with_size`.
+"""
 
 import copy
 import dataclasses
@@ -12,7 +16,7 @@ AT = "__at__"  # `splits__at__0` names `splits[0]`, and `config__at__heads` name
 
 
 class OwnSizes:
-    """Stands for a shared config in one module. All but that module's own sizes is read from and written to it."""
+    """A proxy for a shared config. It holds one module's pruned sizes, and forwards every other attribute."""
 
     def __init__(self, shared: Any, sizes: dict[str, int]) -> None:
         vars(self).update(_shared=shared, _sizes=sizes)
@@ -50,7 +54,7 @@ def is_einops_layer(value: Any) -> bool:
 
 
 def find_size(model: nn.Module, path: str) -> Any:
-    """None if the model has no such attribute."""
+    """Return the attribute at a path that may contain `AT`, or None if there is none."""
     path, _, part = path.partition(AT)
     holder = find_attribute(model, path)
     if isinstance(holder, list | tuple) and part.isdigit():
@@ -61,7 +65,7 @@ def find_size(model: nn.Module, path: str) -> Any:
 
 
 def with_size(holder: Any, part: str, size: int) -> Any:
-    """A new list, layer or config. The old one may be shared, and is left as it is."""
+    """Return a copy of a list, einops layer or config in which one size is replaced."""
     if isinstance(holder, list | tuple):
         return type(holder)(size if index == int(part) else item for index, item in enumerate(holder))
     if is_einops_layer(holder):

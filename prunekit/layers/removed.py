@@ -1,7 +1,8 @@
-"""What is left of a residual branch once it is removed.
+"""What stays in a model once surgery has removed a residual branch.
 
-The code around the branch is the user's, and still runs. So each of the branch's modules gives `Absent` instead of a
-tensor, which passes through every function at no cost, and drops out of the residual sum.
+The user's code around the branch still runs. So each of the branch's modules gets `Skip` as its `forward`, and returns
+`Absent` in place of a tensor. That passes through every function at no cost, and drops out of the residual sum. An
+empty buffer, the marker, records the removal in the state dict.
 """
 
 import inspect
@@ -13,14 +14,12 @@ from torch import Tensor, nn
 
 from ..errors import PruneError
 
-PREFIX, VERSION = "_removed_v", 1
+PREFIX, VERSION = "_removed_v", 1  # a marker's name starts with these, and goes on with the words below
 BRANCH, NONE, TUPLE, CACHE, NO_COPY = "branch", "None", "tuple", "cache", "nocopy"
-_SUMS = ("add", "__add__", "__radd__")
-_SUMS_IN_PLACE = ("add_", "__iadd__")
 
 
 class _Source(NamedTuple):
-    """Of the tensor that entered the branch."""
+    """Describes the tensor that entered the branch."""
 
     shape: Any
     dtype: Any
@@ -36,9 +35,9 @@ class Absent:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _SUMS_IN_PLACE and isinstance(args[0], Tensor):
+        if name in ("add_", "__iadd__") and isinstance(args[0], Tensor):
             return args[0]
-        if name in _SUMS and len(args) == 2:
+        if name in ("add", "__add__", "__radd__") and len(args) == 2:
             return _sum(*args) if isinstance(args[0], Absent) else _sum(args[1], args[0])
         return _absent_among([*args, *(kwargs or {}).values()])
 
@@ -85,11 +84,12 @@ def _absent_among(values: Sequence[Any]) -> Absent:
 
 
 def marker(results: Sequence[str], as_tuple: bool, cache: bool, no_copy: bool) -> str:
-    """The name of the empty buffer that marks a removed module, and tells a fresh model what that module returns.
+    """Name the marker of a removed module. The name tells `Skip` what the module returns, also after loading.
 
     Each result is BRANCH, NONE or the name of an argument that is handed back.
     """
-    return "__".join([f"{PREFIX}{VERSION}", *[CACHE] * cache, *[TUPLE] * as_tuple, *[NO_COPY] * no_copy, *results])
+    flags = [word for word, is_set in ((CACHE, cache), (TUPLE, as_tuple), (NO_COPY, no_copy)) if is_set]
+    return "__".join([f"{PREFIX}{VERSION}", *flags, *results])
 
 
 def marker_of(module: nn.Module) -> str | None:
@@ -119,17 +119,17 @@ class Skip:
         return tuple(results) if self.as_tuple else results[0]
 
     def _argument(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        position = self.positions.get(name, len(args))
+        position = self.positions.get(name, len(args))  # NONE names no argument, and so gives None
         return args[position] if position < len(args) else kwargs.get(name)
 
 
 def cache_index(module: nn.Module) -> int | None:
-    """A Hugging Face attention's place in the key-value cache."""
+    """Return the place in the key-value cache of the Hugging Face attention in this module, if there is one."""
     return next((index for m in module.modules() if isinstance(index := getattr(m, "layer_idx", None), int)), None)
 
 
 def _advance(cache: Any, index: int, source: _Source) -> None:
-    """The model reads its position from one layer's cache, so a removed layer still stores a number a token."""
+    """Cache one zero for each token, since the model may read its position from the removed layer's cache."""
     entry = torch.zeros(source.shape[0], 1, source.shape[1], 1, dtype=source.dtype, device=source.device)
     getattr(cache, "self_attention_cache", cache).update(entry, entry, index)
 
@@ -140,6 +140,6 @@ def described() -> str:
 
 
 def running_modules(model: nn.Module) -> dict[nn.Module, str]:
-    """With their paths: all but the removed modules and those inside them."""
+    """Map each module to its path, leaving out the removed modules and those inside them."""
     removed = tuple(f"{path}." for path, module in model.named_modules() if marker_of(module))
     return {module: path for path, module in model.named_modules() if not f"{path}.".startswith(removed)}

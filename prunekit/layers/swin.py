@@ -1,6 +1,6 @@
-"""torchvision's shifted-window attention, with a head size that does not depend on its input width.
+"""The classes that `pk.adapt` gives torchvision's Swin attention, so that its head size ignores its input width.
 
-Imported only for a model that already uses torchvision.
+This file imports torchvision, so it is itself imported only for a model that uses that.
 """
 
 import math
@@ -36,7 +36,7 @@ EQUALS = {x.__base__: x for x in (PrunableWindowAttention, PrunableWindowAttenti
 
 
 def _attend(block: ShiftedWindowAttention, x: Tensor, window: list[int], shift: list[int], bias: Tensor) -> Tensor:
-    """Attention within windows over [batch, *space, channels], for any number of spatial dimensions."""
+    """Attend within the windows of a [batch, *space, channels] tensor, with any number of spatial dimensions."""
     batch, space = len(x), x.shape[1:-1]
     dims = list(range(1, x.dim() - 1))
     padding = [-size % side for size, side in zip(space, window, strict=True)]
@@ -70,7 +70,7 @@ def _attend(block: ShiftedWindowAttention, x: Tensor, window: list[int], shift: 
 
 
 def _partition(x: Tensor, window: Sequence[int]) -> Tensor:
-    """[batch, *space, channels] as [batch, windows, positions, channels]."""
+    """Rearrange [batch, *space, channels] as [batch, windows, positions, channels]."""
     split = [part for size, side in zip(x.shape[1:-1], window, strict=True) for part in (size // side, side)]
     x = x.reshape(len(x), *split, -1)
     x = x.permute(0, *range(1, len(split), 2), *range(2, len(split) + 1, 2), -1)
@@ -78,7 +78,7 @@ def _partition(x: Tensor, window: Sequence[int]) -> Tensor:
 
 
 def _seam_mask(x: Tensor, window: Sequence[int], shift: Sequence[int]) -> Tensor:
-    """[windows, 1, positions, positions]: -100 between positions that only the roll made neighbours."""
+    """Return a [windows, 1, positions, positions] mask: -100 between positions that only the roll made neighbours."""
     region = torch.zeros((), dtype=torch.long, device=x.device)
     for size, step in zip(x.shape[1:-1], shift, strict=True):
         region = 2 * region[..., None] + (torch.arange(size, device=x.device) >= size - step)

@@ -1,4 +1,7 @@
-"""The dense model against the pruned one: the table, and what a reader must know to judge it."""
+"""Compares the dense and the pruned model of a report, for the command line's output and for the HTML page.
+
+Beside the table come sentences on how its figures were obtained, and advice where they look wrong.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,10 +10,11 @@ from typing import Any
 from ..planning.targets.latency import slow_speedup_warning
 
 Report = Mapping[str, Any]
-NOTABLE_LOSS = 0.01  # of accuracy
+NOTABLE_LOSS = 0.01  # a smaller drop in accuracy draws no advice, and changes none of the command line's choices
 
 
 def comparison(report: Report) -> list[list[str]]:
+    """Return the rows of the table, heading first."""
     dense, pruned = report["dense"], report["pruned"]
     rows = [["", "dense", "pruned", "change"]]
     if "accuracy" in dense:
@@ -27,7 +31,7 @@ def comparison(report: Report) -> list[list[str]]:
 
 
 def conditions(report: Report) -> list[str]:
-    """Sentences on the test set, and on the training that only the pruned model had."""
+    """Return sentences on the test set, and on the training that only the pruned model had."""
     return [_test_set(report), *_training(report)]
 
 
@@ -74,6 +78,7 @@ def speed_advice(report: Report) -> str | None:
 
 
 def guessing_advice(report: Report) -> str | None:
+    """Say so if the dense model's accuracy lies within two standard errors of chance."""
     chance, accuracy = 1 / len(report["data"]["classes"]), report["dense"]["accuracy"]
     if accuracy > min(chance + 2 * math.sqrt(chance * (1 - chance) / report["data"]["held_out"]), 0.99):
         return None
@@ -84,6 +89,7 @@ def guessing_advice(report: Report) -> str | None:
 
 
 def tuning_advice(report: Report) -> str | None:
+    """Say so if fine-tuning cost a notable share of the accuracy, and more than two images."""
     before, after = report["training"]["reconstruction"].get("accuracy", 0), report["pruned"]["accuracy"]
     if before - after <= max(NOTABLE_LOSS, 2 / report["data"]["held_out"]):
         return None

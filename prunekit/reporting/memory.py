@@ -1,4 +1,4 @@
-"""Measure memory: a census of the live tensors, and the peak of a piece of code."""
+"""The tools of `pk.memory`. `census` finds the live tensors and names what holds each, and `peak` measures a block."""
 
 import gc
 import inspect
@@ -121,12 +121,11 @@ def census() -> Census:
         >>> table = str(pk.memory.census())
     """
     objects = gc.get_objects()  # no closure may use this: the list would hold its own cell, and so the whole heap
-    tensors, modules, optimizers = _of(objects, Tensor), _of(objects, nn.Module), _of(objects, Optimizer)
-    modules = [module for module in modules if "_modules" in vars(module)]
+    tensors, optimizers = _instances(objects, Tensor), _instances(objects, Optimizer)
+    modules = [module for module in _instances(objects, nn.Module) if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in module._modules.values()}
     roots = [module for module in modules if id(module) not in children]
     names = {id(p): f"{type(root).__name__}.{key}" for root in roots for key, p in root.named_parameters()}
-    parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
     nodes = _graph_nodes(tensors)
     unpack = _must_unpack(objects)
     holders = _holders(objects, tensors, sys._getframe(1))
@@ -135,7 +134,7 @@ def census() -> Census:
         return names.get(id(parameter), "a parameter that no module holds")
 
     found = [
-        *((p, "parameters", named(p)) for p in parameters),
+        *((x, "parameters", named(x)) for x in tensors if isinstance(x, nn.Parameter)),
         *((x.grad, "gradients", named(x)) for x in tensors if x.is_leaf and x.grad is not None),
         *(
             (x, "optimizer state", f"{type(optimizer).__name__} {key} of {named(p)}")
@@ -156,13 +155,13 @@ def census() -> Census:
     return Census(_merged(holdings.values()), len(nodes))
 
 
-def _of(objects: list[Any], kind: type) -> list[Any]:
+def _instances(objects: list[Any], kind: type) -> list[Any]:
     return [x for x in objects if issubclass(type(x), kind)]  # isinstance would ask every proxy for its class
 
 
 def _merged(holdings: Iterable[Holding]) -> tuple[Holding, ...]:
-    sizes: Counter[tuple[str, str, str]] = Counter()
-    counts: Counter[tuple[str, str, str]] = Counter()
+    """Add up the holdings that have the same device, kind and name."""
+    sizes, counts = Counter[tuple[str, str, str]](), Counter[tuple[str, str, str]]()
     for device, kind, name, size, storages in holdings:
         sizes[device, kind, name] += size
         counts[device, kind, name] += storages
@@ -198,17 +197,17 @@ def _graph_nodes(tensors: list[Tensor]) -> set[Any]:
 
 
 def _must_unpack(objects: list[Any]) -> bool:
-    """torch 2.9 shows a saved tensor only by unpacking it."""
+    """Whether to read saved tensors by unpacking them, which is the only way in torch 2.9."""
     if hasattr(torch._C._autograd.SavedTensor, "data"):
         return False
-    checkpointed = bool(_of(objects, checkpoint._Holder))
+    checkpointed = bool(_instances(objects, checkpoint._Holder))
     if checkpointed:
         warn("On this torch a census cannot look into graphs while a checkpointed one is alive. Upgrade torch.")
     return not checkpointed
 
 
 def _saved(node: Any, unpack: bool) -> Iterator[Tensor]:
-    """Without unpacking if possible, which would rerun a checkpoint or fetch an offloaded tensor."""
+    """Yield the tensors that an autograd node saved. Unpacking one may rerun a checkpoint, or undo an offload."""
     for name in dir(type(node)):
         if name.startswith("_raw_saved_"):
             try:
@@ -221,7 +220,7 @@ def _saved(node: Any, unpack: bool) -> Iterator[Tensor]:
 
 
 def _holders(objects: list[Any], tensors: list[Tensor], frame: FrameType | None) -> dict[int, str]:
-    """The variable, attribute or key under which each tensor, or the container that it is in, can be found."""
+    """Name each tensor, by its id, after the variable, attribute or key that holds it or its container."""
     wanted = set(map(id, tensors))
     scopes = [x for x in objects if type(x) is dict]
     while frame:
@@ -267,10 +266,11 @@ def peak(device: str | torch.device = "cpu") -> Iterator[Peak]:
     """
     result, device = Peak(), torch.device(device)
     if device.type != "cpu":
-        torch.get_device_module(device).reset_peak_memory_stats(device)
-        before = torch.get_device_module(device).memory_allocated(device)
+        backend = torch.get_device_module(device)
+        backend.reset_peak_memory_stats(device)
+        before = backend.memory_allocated(device)
         yield result
-        result.bytes = torch.get_device_module(device).max_memory_allocated(device) - before
+        result.bytes = backend.max_memory_allocated(device) - before
         return
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would print its every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs no other file."""
+"""Renders a report as one HTML page with its figures embedded, for `pk.write_report` and the command line."""
 
 import io
 from base64 import b64encode
@@ -18,7 +18,7 @@ h1, td { overflow-wrap: anywhere } h2 { margin: 2.2rem 0 0.2rem }
 img { max-width: 100% } p { color: #555; margin-top: 0 } table + p { margin-top: 1rem }
 table { border-collapse: collapse } td, th { padding: 0.2rem 0.8rem; border-bottom: 1px solid #ddd }
 """
-# By plot: its heading and its caption.
+# The heading and caption of each section, under the name of the function that draws its plot.
 SECTIONS = {
     "history": ("The run", "This shows the model's size, and any curves from training, since pruning began."),
     "widths": ("Widths", "Each bar is a group of channels that must shrink together."),
@@ -58,12 +58,13 @@ def write_page(path: Path, html: str) -> None:
 def _figures(report: Mapping[str, Any], sections: Mapping[str, tuple[str, str]]) -> Iterator[str]:
     from .plots import checks, rankings, runs, style  # only now is matplotlib needed
 
+    plots = vars(checks) | vars(rankings) | vars(runs)
     for name, (heading, caption) in sections.items():
         try:
             with style.off_screen():
-                plot = (vars(checks) | vars(rankings) | vars(runs))[name](report)
-            plot.figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+                ax = plots[name](report)
+            ax.figure.savefig(png := io.BytesIO(), format="png", dpi=110)
             figure = f'<img alt="{escape(caption)}" src="data:image/png;base64,{b64encode(png.getvalue()).decode()}">'
-        except PruneError as error:  # such as kernels, of a model that has no conv
+        except PruneError as error:  # as for the kernels of a model that has no conv
             figure = f"<p>Not drawn. {escape(str(error))}</p>"
         yield f"<h2>{heading}</h2><p>{caption}</p>{figure}"

@@ -1,4 +1,4 @@
-"""The HTML report of a pruner in the user's own loop."""
+"""`pk.write_report`, which builds a report from a live pruner and the user's own results, and hands it to `page`."""
 
 import os
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from ..pruner import Pruner
 from ..pruner.inspection import REPORT_VERSION, Inspection
 from .page import SECTIONS, page, write_page
 
-TILES = 16
+MAX_KERNELS = 16  # two rows of tiles
 _CAPTIONS = {
     "ranking": "These are the scores that the last prune used, with the units that it removed.",
     "kernels": "These are filters that the first conv has kept, from the best to the worst.",
@@ -90,11 +90,11 @@ def write_report(
 
 
 def _pictures(inspection: Inspection) -> dict[str, Any]:
-    """A removal by hand leaves no ranking, and a sharded model has no whole filters."""
+    """Return the ranking and the kernels where they exist. Removing by hand ranks nothing, and shards are not drawn."""
     found = {}
     with suppress(PruneError):
         found["ranking"] = inspection.ranking("last")
-        found["kernels"] = inspection.kernels(list(inspection.convs())[:1], TILES)
+        found["kernels"] = inspection.kernels(list(inspection.convs())[:1], MAX_KERNELS)
     return {name: part for name, part in found.items() if part}
 
 

@@ -1,6 +1,7 @@
-"""What prunekit needs from its surroundings: wrappers, ranks, devices, interrupts and the private parts of torch.
+"""What prunekit needs from torch and from the operating system. Nothing here knows about pruning.
 
-Nothing here knows of pruning. The small helpers for modules and tensors are gathered below.
+Read `modules` and `tensors` first: every part uses their helpers, which are re-exported below. `wrappers` comes next.
+It unwraps a compiled or distributed model, with `compiling`, `distributed` and `ranks`. Each other file stands alone.
 """
 
 from .extras import import_submodules, progress, require
@@ -21,5 +22,5 @@ from .modules import (
     slots,
     stored_tensors,
 )
-from .tables import Rows, html_table, table
+from .tables import html_table, table
 from .tensors import as_scalar, floats_in, map_floats, map_leaves, map_tensors, take, tensors_in, widened

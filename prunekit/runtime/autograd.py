@@ -1,10 +1,10 @@
-"""What autograd is doing now, which torch tells only through private calls."""
+"""Tells the scoring hooks what autograd is doing at this moment, which torch reveals only through private calls."""
 
 import torch
 
 
 def backward_pass_id() -> int:
-    """Of the backward pass that is running; negative outside one."""
+    """Return the id of the running backward pass, or a negative number outside one."""
     return torch._C._current_graph_task_id()
 
 
@@ -14,4 +14,5 @@ def accumulates_gradients() -> bool:
 
 
 def is_transforming() -> bool:
+    """Whether the code runs under `torch.jit.trace` or a `torch.func` transform, such as `vmap`."""
     return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()

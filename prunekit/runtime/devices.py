@@ -1,4 +1,8 @@
-"""What differs between devices: copies, solvers, missing kernels and running out of memory."""
+"""Hides what differs between CPU, CUDA and MPS: copies, missing kernels, and the errors for running out of memory.
+
+The analysis takes most errors as a sign that a group cannot shrink, and locks that group. Running out of memory says
+nothing about the model, so the handlers here always raise it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +14,11 @@ from torch import Tensor
 
 from ..errors import PruneError, brief
 
-_SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+_OUT_OF_MEMORY_WORDS = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
 
 class OutOfMemory(PruneError, torch.OutOfMemoryError):
-    """It says nothing about the model, so it must never become a lock."""
+    """Some work ran out of memory, on any device."""
 
 
 def raise_if_out_of_memory(
@@ -22,10 +26,10 @@ def raise_if_out_of_memory(
     work: str = "The analysis",
     remedy: str = "Pass a smaller example, free some memory, or make the pruner while the model is on the CPU",
 ) -> None:
-    """For a handler that would take any other failure for a property of the model."""
+    """Raise `OutOfMemory` if that is what the error means. Call this first in a handler that swallows errors."""
     if isinstance(error, OutOfMemory):
         raise error
-    says_so = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _SIGNS)
+    says_so = isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY_WORDS)
     if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
         raise OutOfMemory(f"{work} ran out of memory ({brief(error)}). {remedy}.") from error
 
@@ -44,7 +48,7 @@ def explaining(work: str, remedy: str) -> Iterator[None]:
 
 @contextmanager
 def unless_it_fails() -> Iterator[None]:
-    """Pass over any error but a lack of memory."""
+    """Suppress every error except running out of memory."""
     try:
         yield
     except Exception as error:
@@ -52,18 +56,21 @@ def unless_it_fails() -> Iterator[None]:
 
 
 def from_host(values: np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting, where that is safe. MPS would read the array later, when it may have been freed."""
+    """Copy an array to a device. Only CUDA does so without blocking: MPS might read the array after its deletion."""
     return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
 
 
 def solve_with_factor(factor: Tensor, right: Tensor) -> Tensor:
-    """`torch.cholesky_solve`, which MPS lacks."""
+    """Compute `torch.cholesky_solve`, which MPS lacks, from a lower triangular factor."""
     halfway = torch.linalg.solve_triangular(factor, right, upper=False)
     return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
 
 
 def as_on_other_devices(mode: Any, func: Any, args: tuple, kwargs: Any) -> Any:
-    """MPS has a kernel for a whole `linear`, so a dispatch mode would not see its product. None for other operators."""
+    """Run `aten.linear` as `mm` or `addmm` under a dispatch mode, and return None for any other operator.
+
+    Other devices decompose it before the mode sees it, but MPS has a kernel for the whole operator.
+    """
     if func is not torch.ops.aten.linear.default:
         return None
     x, weight, bias = (*args, kwargs.get("bias"))[:3]

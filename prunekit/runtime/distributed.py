@@ -1,6 +1,6 @@
-"""Every use of the private parts of DistributedDataParallel and FSDP2.
+"""Makes DistributedDataParallel and FSDP2 follow parameters that change shape, which needs their private parts.
 
-Each is checked for when a pruner is made, so that a torch without it is refused before anything is cut.
+`Wrappers` checks that those parts exist when a pruner is made, so a torch without them is refused before any cut.
 """
 
 import inspect
@@ -13,28 +13,23 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import PruneError
 
-_DDP_PARTS = (
-    *("_remove_autograd_hooks", "_build_params_for_reducer", "_build_debug_param_to_name_mapping", "_ddp_init_helper"),
-    *("_comm_hooks", "_register_builtin_comm_hook", "_get_ddp_logging_data", "_set_static_graph"),
-    "_has_rebuilt_buckets",
-)
+_DDP_PARTS = """_remove_autograd_hooks _build_params_for_reducer _build_debug_param_to_name_mapping _ddp_init_helper
+    _comm_hooks _register_builtin_comm_hook _get_ddp_logging_data _set_static_graph _has_rebuilt_buckets"""
 _DDP_HELPER_ARGUMENTS = ["parameters", "expect_sparse_gradient", "param_to_name_mapping", "static_graph"]
 _DDP_UNSUPPORTED = {
     "mixed_precision": "mixed_precision (use torch.autocast)",
     "_delay_all_reduce_params": "delay_all_reduce_named_params",
     "_use_python_reducer": "the Python reducer of compiled autograd",
 }
-_SHARD_PARTS = (
-    *("_init_sharded_param", "_setattr_on_modules", "_init_sharded_post_forward_param_metadata", "sharded_param"),
-    *("all_gather_outputs", "mesh_info", "post_forward_mesh_info", "fsdp_placement", "is_dtensor", "offload_to_cpu"),
-)
+_SHARD_PARTS = """_init_sharded_param _setattr_on_modules _init_sharded_post_forward_param_metadata sharded_param
+    all_gather_outputs mesh_info post_forward_mesh_info fsdp_placement is_dtensor offload_to_cpu"""
 
 
-def _require(holder: Any, names: tuple[str, ...], fits: bool = True) -> None:
-    missing = [name for name in names if not hasattr(holder, name)]
-    if missing or not fits:
+def _require(holder: Any, names: str, signature_fits: bool = True) -> None:
+    missing = [name for name in names.split() if not hasattr(holder, name)]
+    if missing or not signature_fits:
         raise PruneError(
-            f"In torch {torch.__version__}, {type(holder).__name__} has changed {', '.join(missing or names)}, "
+            f"In torch {torch.__version__}, {type(holder).__name__} has changed {', '.join(missing) or names}, "
             "so it would stop synchronising after a prune. Use an earlier torch, or prune in one process."
         )
 
@@ -42,14 +37,14 @@ def _require(holder: Any, names: tuple[str, ...], fits: bool = True) -> None:
 def check_ddp(wrapper: DistributedDataParallel) -> None:
     _require(wrapper, _DDP_PARTS)
     arguments = list(inspect.signature(wrapper._ddp_init_helper).parameters)
-    _require(wrapper, ("_ddp_init_helper",), fits=arguments == _DDP_HELPER_ARGUMENTS)
+    _require(wrapper, "_ddp_init_helper", signature_fits=arguments == _DDP_HELPER_ARGUMENTS)
     for name, option in _DDP_UNSUPPORTED.items():
         if getattr(wrapper, name, None):
             raise PruneError(f"DistributedDataParallel cannot be pruned with {option}. Wrap the model without it.")
 
 
 def rebuild_reducer(wrapper: Any) -> None:
-    """After parameters change shape, the old reducer silently stops averaging their gradients."""
+    """Give DDP a new reducer. The old one silently stops averaging the gradients of parameters that changed shape."""
     hooks, static = list(wrapper._comm_hooks), wrapper.static_graph
     builtin = wrapper._get_ddp_logging_data().get("comm_hook", "").partition("BuiltinCommHookType.")[2]
     wrapper._remove_autograd_hooks()
@@ -61,7 +56,7 @@ def rebuild_reducer(wrapper: Any) -> None:
         wrapper._set_static_graph()
     wrapper._comm_hooks.clear()
     for hook, state in hooks:
-        if hasattr(state, "start_powerSGD_iter"):  # its memory is by bucket, and buckets settle after two steps
+        if hasattr(state, "start_powerSGD_iter"):  # PowerSGD keeps state by bucket, and buckets settle in two steps
             for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
                 memory.clear()
             state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + 2)
@@ -71,11 +66,11 @@ def rebuild_reducer(wrapper: Any) -> None:
 
 
 def shard_records(module: Any) -> list[Any]:
-    """FSDP2's record of each parameter that a fully_shard call took over."""
-    _require(module, ("_get_fsdp_state",))
+    """Return FSDP2's `FSDPParam` for each parameter that a `fully_shard` call on this module took over."""
+    _require(module, "_get_fsdp_state")
     state = module._get_fsdp_state()
     if not hasattr(state, "_fsdp_param_groups"):
-        _require(state, ("_fsdp_param_group",))
+        _require(state, "_fsdp_param_group")
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     records = [record for group in groups if group for record in group.fsdp_params]
     for record in records:
@@ -104,7 +99,7 @@ def reshard(record: Any, whole: Tensor) -> None:
 
 
 def replace_sharded(old: Any, new: Any) -> None:
-    """`set_` for a DTensor. Unlike swap_tensors, this works while something else refers to it."""
+    """Give a DTensor another's contents. Unlike `swap_tensors`, this works while something else refers to it."""
     old.data = new.data
     old._local_tensor, old._spec = new._local_tensor.detach(), new._spec
 
@@ -114,5 +109,5 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def gathered(tensor: Any) -> Tensor:
-    """The whole tensor, detached. For a sharded one, every rank must call this."""
+    """Return the whole tensor, detached. If it is sharded, every rank must call this."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()

@@ -1,4 +1,4 @@
-"""torch's ONNX exporter, without its chatter."""
+"""Runs torch's ONNX exporter with its logs silenced, for the ONNX integration and for timing in ONNX Runtime."""
 
 import logging
 import warnings
@@ -10,11 +10,10 @@ from torch import nn
 
 
 def onnx_program(model: nn.Module, arguments: tuple, **options: Any) -> Any:
-    """Of the model in eval mode."""
-    with ExitStack() as stack:
+    """Put the model in eval mode, and export it."""
+    with ExitStack() as stack, warnings.catch_warnings():
         for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
-        stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", FutureWarning)
         return torch.onnx.export(model.eval(), arguments, dynamo=True, verbose=False, **options)

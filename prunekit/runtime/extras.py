@@ -1,4 +1,4 @@
-"""Optional dependencies, the files of a registry, and the progress bar."""
+"""Imports optional dependencies and the files of a registry, and makes the progress bar."""
 
 import importlib
 import pkgutil
@@ -12,6 +12,7 @@ from ..errors import PruneError
 
 
 def require(module: str, extra: str = "recipes") -> Any:
+    """Import an optional dependency, or tell the user which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -28,5 +29,5 @@ def import_submodules(package: str) -> None:
 
 
 def progress(items: Iterable[Any], label: str) -> Any:
-    """A bar that shows once the work has taken a few seconds."""
+    """Wrap the items in a progress bar that appears once the work has taken a few seconds."""
     return tqdm(items, label, leave=False, delay=3, mininterval=1)

@@ -1,4 +1,4 @@
-"""Write a file whole, or not at all."""
+"""Writes one file, such as a checkpoint or a report, whole or not at all. `replacing` does so for several files."""
 
 import os
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from ..errors import PruneError, brief
 
 
 def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
-    """A reader finds the old file or the new one, whenever the process dies."""
+    """Let `write` fill a temporary file, and rename that. Whenever the process dies, the old or the new file stands."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.touch()

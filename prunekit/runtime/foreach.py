@@ -1,4 +1,4 @@
-"""In-place arithmetic on many tensors in few operators, which torch offers only through private calls."""
+"""In-place arithmetic on many tensors in few kernel launches. Scoring uses it to update its sums at every step."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ def add_all(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
 
 
 def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    """The factor is a scalar."""
-    alike = defaultdict(list)
+    """Multiply each tensor by a scalar tensor, without reading that on the host."""
+    by_type = defaultdict(list)
     for tensor in tensors:
-        alike[tensor.device, tensor.dtype].append(tensor)
-    for part in alike.values():
+        by_type[tensor.device, tensor.dtype].append(tensor)
+    for part in by_type.values():
         torch._foreach_mul_(part, factor.to(part[0]))

@@ -1,4 +1,4 @@
-"""Cheap memory figures, and a warning when they keep rising."""
+"""Reads the process's memory after each prune, for the `PruneEvent`, and warns if it keeps rising."""
 
 import ctypes
 import math
@@ -11,9 +11,10 @@ from torch import nn
 from ..errors import warn
 
 MIB = 1 << 20
-# What a figure must gain to be taken for a leak. Resident memory wanders, while an allocator's count is exact.
-_MIN_GAIN = {"resident": 32 * MIB, "allocated": MIB}
-_RISES, _SLACK = 5, 2 * MIB
+# A leak is this many rises in a row, to this far above the lowest reading (docs/memory.md).
+_MIN_RISES = 5
+_MIN_GAIN = {"resident": 32 * MIB, "allocated": MIB}  # resident memory wanders, while an allocator's count is exact
+_TRIM_ABOVE = 2 * MIB  # holds resident memory about this near its lowest over a long run (docs/benchmarks.md)
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _CAUSES = (
     "Likely causes are `total += loss` without .item(), a list of outputs, a hook that keeps activations, or an old "
@@ -26,7 +27,7 @@ _CACHES = (
 
 
 class LeakDetector:
-    """Warns, once, when a figure has risen at each of the last few prunes and stands well above its lowest."""
+    """Warns once if memory has risen at each of the last few prunes and stands well above its lowest."""
 
     def __init__(self) -> None:
         self._lowest: dict[str, int] = {}
@@ -36,14 +37,14 @@ class LeakDetector:
 
     def read(self, model: nn.Module) -> dict[str, int]:
         # Ever smaller tensors leave gaps in glibc's heap, which stay resident until it is asked to give them back.
-        if _MALLOC_TRIM and _resident() > self._lowest.get("resident", math.inf) + _SLACK:
+        if _MALLOC_TRIM and _resident() > self._lowest.get("resident", math.inf) + _TRIM_ABOVE:
             _MALLOC_TRIM(0)
         figures = _figures(model)
         for name, value in figures.items():
             self._lowest[name] = min(value, self._lowest.get(name, value))
             self._rises[name] = self._rises.get(name, 0) + 1 if value > self._last.get(name, value) else 0
             gain = value - self._lowest[name]
-            if self._rises[name] >= _RISES and gain > _MIN_GAIN[name] and not self._warned:
+            if self._rises[name] >= _MIN_RISES and gain > _MIN_GAIN[name] and not self._warned:
                 self._warned = True
                 causes = _CAUSES + _CACHES if name == "resident" else _CAUSES
                 warn(f"The model shrinks, but {name} memory keeps rising: by {gain / MIB:.0f} MiB so far. {causes}")
@@ -56,7 +57,7 @@ def _resident() -> int:
 
 
 def _figures(model: nn.Module) -> dict[str, int]:
-    """The process's resident bytes, and those allocated on the model's accelerators."""
+    """Return the process's resident bytes, and the bytes allocated on the model's accelerators."""
     found = {"resident": _resident()}
     if devices := {p.device for p in model.parameters() if p.device.type in ("cuda", "xpu")}:
         found["allocated"] = sum(torch.get_device_module(device).memory_allocated(device) for device in devices)

@@ -1,4 +1,8 @@
-"""Ctrl-C: make it wait, or put back the global state that it left half changed."""
+"""Keeps Ctrl-C from leaving the model or torch half changed.
+
+A cut or an undo defers the interrupt until it has finished. The analysis lets it through, and then restores torch's
+global state, since an interrupt inside a context manager's own entry or exit skips that manager's clean-up.
+"""
 
 import random
 import signal
@@ -9,16 +13,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import _get_current_function_mode_stack
-from torch.overrides import _pop_mode as pop_function_mode
+from torch import overrides
 from torch.utils import _python_dispatch as dispatch
 from torch.utils.checkpoint import CheckpointFunction
 
 
+def _sigint_handler() -> Callable | None:
+    """Return Python's handler for Ctrl-C, or None if there is none that this thread may replace."""
+    handler = signal.getsignal(signal.SIGINT)
+    return handler if callable(handler) and threading.current_thread() is threading.main_thread() else None
+
+
 @contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    if not (handler := _sigint_handler()):
         yield
         return
     received: list[Any] = []
@@ -32,7 +40,7 @@ def interrupts_deferred() -> Iterator[None]:
 
 
 def global_state() -> Callable[[], None]:
-    """A function that puts back all that the analysis changes in torch for a while."""
+    """Note the global settings and random states that the analysis changes. Returns a function that restores them."""
     undo, backends, dynamo = ExitStack(), torch.backends, torch._dynamo.eval_frame
     undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -45,18 +53,18 @@ def global_state() -> Callable[[], None]:
     undo.callback(torch.set_rng_state, torch.get_rng_state())
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
-    if threading.current_thread() is threading.main_thread() and callable(handler := signal.getsignal(signal.SIGINT)):
+    if handler := _sigint_handler():
         undo.callback(signal.signal, signal.SIGINT, handler)
     flags = {name: value for name, value in vars(dispatch).items() if name.startswith("_is_in_")}
     undo.callback(vars(dispatch).update, flags)
-    modes = len(dispatch._get_current_dispatch_mode_stack()), len(_get_current_function_mode_stack())
+    dispatch_modes, function_modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
     has_own_apply = "apply" in vars(CheckpointFunction)
 
     def restore() -> None:
-        while len(dispatch._get_current_dispatch_mode_stack()) > modes[0]:
+        while torch._C._len_torch_dispatch_stack() > dispatch_modes:
             dispatch._pop_mode()
-        while len(_get_current_function_mode_stack()) > modes[1]:
-            pop_function_mode()
+        while torch._C._len_torch_function_stack() > function_modes:
+            overrides._pop_mode()
         if "apply" in vars(CheckpointFunction) and not has_own_apply:
             del CheckpointFunction.apply
         undo.close()

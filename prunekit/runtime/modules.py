@@ -1,4 +1,7 @@
-"""Paths into a module, and the tensors that it stores."""
+"""Helpers for an `nn.Module`: dotted paths into it, the tensors that it stores, and whose code it runs.
+
+A path is a name as in `named_modules()`, where the model's own is empty. A key is the path of a tensor.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +18,7 @@ def get_attribute(module: nn.Module, path: str) -> Any:
 
 
 def find_attribute(module: nn.Module, path: str) -> Any:
-    """None if any step is missing."""
+    """Like `get_attribute`, but return None if any step of the path is missing."""
     with suppress(AttributeError):
         return get_attribute(module, path)
 
@@ -25,18 +28,18 @@ def join(*paths: str) -> str:
 
 
 def enclosing_paths(path: str) -> list[str]:
-    """From the model's own, which is empty, down to this one."""
+    """For "a.b", return "", "a" and "a.b"."""
     steps = path.split(".") if path else []
     return [".".join(steps[:end]) for end in range(len(steps) + 1)]
 
 
 def plain_name(path: str) -> str:
-    """A module's or tensor's path without the steps that compile and checkpoint wrappers add."""
+    """Strip from a path the steps that compile and checkpoint wrappers add."""
     return ".".join(step for step in path.split(".") if step not in ("_orig_mod", "_checkpoint_wrapped_module"))
 
 
 def slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each parameter and buffer as (key, the table that holds it, its name there)."""
+    """Yield each parameter and buffer as (key, the dict that holds it, its name there), so it can be replaced."""
     for path, module in model.named_modules():
         for table in (module._parameters, module._buffers):
             for name, tensor in table.items():
@@ -45,27 +48,25 @@ def slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 
 def plain_slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """The same for the tensors that are ordinary attributes."""
+    """Like `slots`, for the tensors that are ordinary attributes."""
     for path, module in model.named_modules():
         yield from ((join(path, name), vars(module), name) for name, x in vars(module).items() if isinstance(x, Tensor))
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers by key. A tied tensor is listed under each of its keys."""
+    """Return the parameters and buffers by key. A tied tensor is listed under each of its keys."""
     return {key: table[name] for key, table, name in slots(model)}
 
 
 def frozen_parameters(model: nn.Module) -> set[str]:
-    """Their keys."""
     return {key for key, parameter in model.named_parameters(remove_duplicate=False) if not parameter.requires_grad}
 
 
 @torch.inference_mode(False)
 def leave_inference_mode(model: nn.Module) -> None:
-    """A tensor that was made under inference_mode cannot be resized or trained. Each keeps its identity and values."""
-    for tensor in {
-        table[name] for _, table, name in (*slots(model), *plain_slots(model)) if table[name].is_inference()
-    }:
+    """Make the model's inference tensors ordinary ones, in place, so that they can be resized and trained."""
+    tensors = {table[name] for _, table, name in (*slots(model), *plain_slots(model))}
+    for tensor in filter(torch.is_inference, tensors):
         copy = tensor.detach().clone()
         copy = nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
         vars(copy).update(vars(tensor))
@@ -82,7 +83,7 @@ def full_precision(model: nn.Module) -> Iterator[None]:
 
 
 def is_a(value: Any, class_name: str) -> bool:
-    """By name, so that the class need not be imported."""
+    """Like `isinstance`, but by the class's name, so that it need not be imported."""
     return any(base.__name__ == class_name for base in type(value).__mro__)
 
 
@@ -91,16 +92,14 @@ def is_torchs(module: nn.Module) -> bool:
 
 
 def own_methods(kind: type) -> dict[str, FunctionType]:
-    """Those that a module's class does not inherit from torch."""
-    found = {name: (base, x) for base in reversed(kind.__mro__) for name, x in vars(base).items()}
-    return {
-        name: x
-        for name, (base, x) in found.items()
-        if isinstance(x, FunctionType) and not base.__module__.startswith("torch.")
-    }
+    """Return the methods of a module's class, except those that it inherits from torch."""
+    members: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        members |= dict.fromkeys(vars(base)) if base.__module__.startswith("torch.") else vars(base)
+    return {name: member for name, member in members.items() if isinstance(member, FunctionType)}
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether it computes with torch's own code, as a subclass with only a new constructor does."""
+    """Whether the module's forward pass is torch's own, as it is in a subclass with only a new constructor."""
     methods = (getattr(type(module), name, nn.Module.forward) for name in ("forward", "_conv_forward"))
     return all(method.__module__.startswith("torch.nn.modules.") for method in methods)

@@ -1,4 +1,4 @@
-"""The processes that train one model together."""
+"""Collectives for the processes that train one model together. Through them, every rank makes the same cut."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Ranks:
-    """Over the product of some process groups. With none, a single process."""
+    """All the ranks of some process groups, one for each dimension of a device mesh. No groups means one process."""
 
     def __init__(self, groups: Sequence[Any] = (), device: torch.device | None = None) -> None:
         self._groups, self._device = list(groups), device
@@ -27,14 +27,14 @@ class Ranks:
         return tensor
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Give these the first rank's values."""
+        """Overwrite the tensors with the first rank's values."""
         for tensor, group in itertools.product(tensors, self._groups):
             values = tensor.detach().contiguous()
             dist.broadcast(values, group_src=0, group=group)
             tensor.detach().copy_(values)
 
     def first(self, value: Any) -> Any:
-        """The first rank's value, which must fit JSON."""
+        """Return the first rank's value. It travels as JSON."""
         for group in self._groups:
             text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self._device)
             length = torch.tensor(len(text), device=self._device)
@@ -45,7 +45,7 @@ class Ranks:
         return value
 
     def agree(self, value: Any) -> bool:
-        """Whether every rank holds the same value. All get the same answer."""
+        """Whether every rank passed the same value. All ranks get the same answer."""
         if not self._groups:
             return True
         differs = self.first(value) != json.loads(json.dumps(value))

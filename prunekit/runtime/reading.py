@@ -1,4 +1,7 @@
-"""Which names a module's own code uses, found from its bytecode without running it."""
+"""Finds from bytecode, without running it, which attributes and globals a module's own code uses.
+
+Surgery and loading use this to tell whether an integer attribute can affect the forward pass.
+"""
 
 import inspect
 from collections import ChainMap
@@ -10,24 +13,33 @@ from typing import Any
 
 from torch import nn
 
+from .modules import enclosing_paths
+
 
 def names_used(module: nn.Module, method: str = "forward") -> set[str]:
-    """The attributes and globals in a method, and in the methods, properties and functions that it names in turn."""
+    """Return the names in a method, and in the methods, properties and functions that it refers to in turn."""
     names, visited, waiting = set[str](), set[FunctionType](), list(_functions(module, method, {}))
     while waiting:
-        if (function := waiting.pop()) not in visited and not (function.__module__ or "").startswith("torch."):
+        function = waiting.pop()
+        if function not in visited and not (function.__module__ or "").startswith("torch."):
             visited.add(function)
-            names |= (own := _names_in(function.__code__))
-            captured = _captured(function)
+            own, captured = _names_in(function.__code__), _captured(function)
+            names |= own
             scope = ChainMap(captured, function.__globals__)
             waiting += [found for name in (*own, *captured) for found in _functions(module, name, scope)]
     return names
 
 
 def names_around(model: nn.Module, path: str) -> set[str]:
-    """Those of a module's forward pass and of the ones around it, which may read its attributes too."""
-    steps = path.split(".")
-    return set().union(*(names_used(model.get_submodule(".".join(steps[:n]))) for n in range(len(steps) + 1)))
+    """Return the names in a module's forward pass and in those of its ancestors, which may read its attributes too."""
+    return {name for outer in enclosing_paths(path) for name in names_used(model.get_submodule(outer))}
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code of each function, class and comprehension that is defined in this code, at any depth."""
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from (constant, *nested_code(constant))
 
 
 def _captured(function: FunctionType) -> dict[str, Any]:
@@ -39,16 +51,16 @@ def _captured(function: FunctionType) -> dict[str, Any]:
 
 
 def _functions(module: nn.Module, name: str, scope: Mapping[str, Any]) -> Iterator[FunctionType]:
-    """All that the name could stand for. Those of base classes count, since `super()` reaches them."""
+    """Yield each function that a name could stand for. Base classes count, since `super()` reaches them."""
     for holder in (vars(module), scope, *map(vars, type(module).__mro__)):
         value = holder.get(name)
         value = value.func if isinstance(value, partial) else value
-        value = value.fget if isinstance(value, property) else value.__func__ if inspect.ismethod(value) else value
+        value = value.fget if isinstance(value, property) else value
+        value = value.__func__ if inspect.ismethod(value) else value
         if isinstance(value, FunctionType | staticmethod) and isinstance(value := inspect.unwrap(value), FunctionType):
             yield value
 
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant))
-    return frozenset({*code.co_names, *inner})
+    return frozenset(name for part in (code, *nested_code(code)) for name in part.co_names)

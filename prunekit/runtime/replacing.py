@@ -1,4 +1,4 @@
-"""Replace several files of a folder in one step, and leave its other files alone.
+"""Replaces several files of a folder in one step, so that a killed `save_pretrained` never leaves a mix of two models.
 
 A rename is atomic for one file only. So each file first becomes a symbolic link through one shared link, `current`,
 which points at the old files. One rename points it at the new files, and those then take the places of their links.
@@ -20,7 +20,7 @@ _CURRENT = Path(STAGING, "current")
 
 @contextmanager
 def replacing_files(folder: Path, is_obsolete: Callable[[str], bool]) -> Iterator[Path]:
-    """Gives an empty folder to write to. Its files then replace their namesakes, and the obsolete ones go.
+    """Yield an empty folder to write to. Its files then replace those in `folder`, and obsolete files are deleted.
 
     Whenever the process dies, a reader finds all the old files or all the new ones. Where the file system has no links,
     it may find some of either missing, but never a mix. The next call clears what was left.
@@ -53,7 +53,7 @@ def _switch(folder: Path, names: set[str]) -> None:
 
 
 def _link_old_files(folder: Path, names: set[str]) -> bool:
-    """False if the file system has no links, as exFAT and many mounted buckets have none."""
+    """Point `current` at the old files. Returns False without links, as on exFAT and many mounted buckets."""
     (old := folder / STAGING / "old").mkdir()
     try:
         for file in filter(Path.exists, map(folder.joinpath, names)):
@@ -65,7 +65,7 @@ def _link_old_files(folder: Path, names: set[str]) -> bool:
 
 
 def _point(folder: Path, link: Path, target: Path) -> None:
-    """Only a rename can put a link in the place of an existing file."""
+    """Make a symbolic link by a rename, which alone can replace an existing file in one step."""
     (temporary := folder / STAGING / "link").symlink_to(target)
     temporary.replace(folder / link)
 

@@ -1,4 +1,7 @@
-"""Tensors, alone or inside what models take and return: pytrees, and the containers that those leave closed."""
+"""Finds and maps the tensors in a model's arguments and results, and has a few helpers for single tensors.
+
+It builds on torch's pytrees, but also opens what those treat as leaves: dataclasses, and subclasses of containers.
+"""
 
 import copy
 import dataclasses
@@ -13,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import SUPPORTED_NODES, _get_node_type, tree_leaves
 
-_INSIDES = ("hidden_states", "attentions", "_last_hidden_state", "_model_output")
+_INTERMEDIATE_FIELDS = ("hidden_states", "attentions", "_last_hidden_state", "_model_output")
 
 
 def tensors_in(value: Any, seen: set[int] | None = None, insides: bool = False) -> Iterator[Tensor]:
-    """Every tensor in a value, in a fixed order, looking inside plain objects too.
+    """Yield every tensor in a value, in a fixed order, looking inside plain objects too.
 
     `insides` includes the hidden states and attention weights that a Hugging Face model returns beside its results.
     """
@@ -26,7 +29,7 @@ def tensors_in(value: Any, seen: set[int] | None = None, insides: bool = False) 
         if isinstance(leaf, Tensor):
             yield leaf
         elif _is_model_output(leaf):
-            results = [part for key, part in leaf.items() if insides or not key.endswith(_INSIDES)]
+            results = [part for key, part in leaf.items() if insides or not key.endswith(_INTERMEDIATE_FIELDS)]
             yield from tensors_in(results or [*leaf.values()], seen, insides)
         elif id(leaf) not in seen and not _is_opaque(leaf):
             seen.add(id(leaf))
@@ -35,16 +38,16 @@ def tensors_in(value: Any, seen: set[int] | None = None, insides: bool = False) 
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of the containers in a value, with `function` applied to each tensor."""
-    if isinstance(value, Tensor):  # hooks come here at every call
+    """Copy the containers in a value, with `function` applied to each tensor."""
+    if isinstance(value, Tensor):  # a shortcut for the hooks, which come here at every call
         return function(value)
-    if type(value) is tuple and all(type(item) is int for item in value):  # each conv holds several
+    if type(value) is tuple and all(type(item) is int for item in value):  # a shortcut for strides and paddings
         return value
     return map_leaves(partial(_map_leaf, function), value)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """As torch's `tree_map`, which leaves behind a reference cycle that holds the leaves."""
+    """Like torch's `tree_map`, but without its reference cycle, which would keep the leaves alive."""
     if not (node := SUPPORTED_NODES.get(_get_node_type(value))) or _is_opaque(value):
         return function(value)
     parts, context = node.flatten_fn(value)
@@ -57,27 +60,25 @@ def map_floats(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def floats_in(value: Any) -> list[Tensor]:
-    """The tensors that `map_floats` visits, in its order."""
+    """Return the tensors that `map_floats` visits, in its order."""
     found: list[Tensor] = []
     map_floats(lambda tensor: (found.append(tensor), tensor)[1], value)  # type: ignore[func-returns-value]
     return found
 
 
 def _is_opaque(value: Any) -> bool:
-    # A key-value cache is the model's own scratch space, and may shrink with the heads.
+    """Whether not to look inside a value. A key-value cache is the model's own state, and may shrink with its heads."""
     cache = any(base.__module__ == "transformers.cache_utils" for base in type(value).__mro__)
     return cache or isinstance(value, nn.Module | type | ModuleType | torch.Size)
 
 
 def _is_model_output(value: Any) -> bool:
-    return any(
-        (base.__module__, base.__name__) == ("transformers.utils.generic", "ModelOutput")
-        for base in type(value).__mro__
-    )
+    bases = ((base.__module__, base.__name__) for base in type(value).__mro__)
+    return ("transformers.utils.generic", "ModelOutput") in bases
 
 
 def _parts(leaf: Any) -> Any:
-    """The contents of a mapping, sequence or dataclass that is no registered pytree node."""
+    """Return the contents of a mapping, sequence or dataclass as a plain dict or list, and None for anything else."""
     if isinstance(leaf, Mapping | list | tuple):
         return dict(leaf) if isinstance(leaf, Mapping) else list(leaf)
     return {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)} if dataclasses.is_dataclass(leaf) else None
@@ -101,12 +102,12 @@ def _map_leaf(function: Callable[[Tensor], Any], leaf: Any) -> Any:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In float32 or better."""
+    """Convert a tensor to float32, unless it is more precise already."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def as_scalar(value: Tensor | float) -> Tensor:
-    """An empty sum is a plain zero. Unlike `torch.as_tensor`, this does not move a tensor to the default device."""
+    """Wrap a plain number, such as an empty sum. `torch.as_tensor` would also move a tensor to the default device."""
     return value if isinstance(value, Tensor) else torch.tensor(float(value), device="cpu")
 
 

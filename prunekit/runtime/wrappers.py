@@ -1,4 +1,7 @@
-"""The wrappers around a user's model."""
+"""Finds the plain model inside `torch.compile`, DDP and FSDP2, and keeps those wrappers working as it shrinks.
+
+Pruning and loading begin here, so this is also where unsupported wrappers and tensor types are refused.
+"""
 
 from collections.abc import Callable, Container
 from contextlib import ExitStack
@@ -26,7 +29,7 @@ _QUANTISED = ("torch.ao.nn.quantized.", "torch.ao.nn.qat.", "torch.ao.quantizati
 
 
 class Wrappers:
-    """`model` is the one inside its compile and DistributedDataParallel wrappers."""
+    """The wrappers of one model. `model` is the unwrapped module, and `ranks` are the processes that train it."""
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -44,10 +47,12 @@ class Wrappers:
         self._records = {r.sharded_param: r for module in self._sharded for r in distributed.shard_records(module)}
         _refuse_unsupported(model, self._records)
 
-        groups = [wrapper.process_group for wrapper in self._replicated[:1]]
-        groups = groups or [group for shard in list(self._records)[:1] for group in shard.device_mesh.get_all_groups()]
+        if self._replicated:
+            groups = [self._replicated[0].process_group]
+        else:
+            groups = next(iter(self._records)).device_mesh.get_all_groups() if self._records else []
         self.ranks = Ranks(groups, next(model.parameters()).device if groups else None)
-        self._relaxed: ExitStack | None = None
+        self._relaxed: ExitStack | None = None  # closing it restores the compiler's settings
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_relaxed": None, "_replicated": []}
@@ -57,12 +62,12 @@ class Wrappers:
         return bool(self._sharded)
 
     def reshard(self) -> None:
-        """FSDP2 leaves parameters gathered after a forward pass with no backward."""
+        """Shard the parameters again. FSDP2 leaves them gathered after a forward pass with no backward."""
         for module in self._sharded:
             module.reshard()
 
     def expect_changes(self, dims: Callable[[], Changing] | None) -> None:
-        """Say which tensors will shrink and gain hooks from now on; None once that is over."""
+        """Tell the compiler which tensors will shrink from now on. Pass None once no more prunes will come."""
         if dims is None and self._relaxed:
             self._relaxed.close()
             self._relaxed = None
@@ -70,13 +75,14 @@ class Wrappers:
             self._relaxed = allow_changing_shapes(dims())
 
     def rebuild(self) -> None:
-        """Fit the wrappers to the present shapes."""
+        """Bring the wrappers up to date after a cut."""
         for wrapper in self._replicated:
             distributed.rebuild_reducer(wrapper)
         if self.compiled and not self._relaxed:
             torch.compiler.reset()
 
     def store_sharded(self, tensor: Any, whole: Tensor) -> None:
+        """Give a DTensor this rank's shard of new values, which may have another shape."""
         from torch.distributed.tensor import DTensor, Replicate
 
         if tensor in self._records:
@@ -89,7 +95,7 @@ class Wrappers:
 
 
 def is_redirected(module: nn.Module) -> bool:
-    """Under DDP, Lightning runs `training_step` by calling the module with another `forward`."""
+    """Whether Lightning has replaced the module's `forward`, as it does under DDP to run `training_step`."""
     return getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
 
 

@@ -1,4 +1,4 @@
-"""`nn.MultiheadAttention`, and the equal that pk.adapt gives it."""
+"""Rules for `nn.MultiheadAttention`, which stays locked until `pk.adapt` turns it into a `PrunableAttention`."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from .rule import At, Axis, register
 
 
 def needs_adapting(block: nn.Module, axes: list[Axis]) -> list[Axis]:
-    """The axes, locked. pk.adapt leaves subclasses alone, since it cannot know what they changed."""
+    """Lock the axes, and name the remedy. pk.adapt leaves subclasses alone, since it cannot know what they changed."""
     stock = type(block).__module__.startswith(("torch.", "torchvision."))
     remedy = "call pk.adapt(model) first" if stock else "use its base class and pk.adapt, or a rule from pk.register"
     reason = f"{type(block).__name__} derives its head size from its input width; {remedy}"

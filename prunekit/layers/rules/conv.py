@@ -1,4 +1,4 @@
-"""Convolutions of any dimension: plain, transposed, grouped and depthwise."""
+"""The rule for convolutions of any dimension: plain, transposed, grouped and depthwise."""
 
 from torch import nn
 
@@ -6,7 +6,7 @@ from .rule import At, Axis, register
 from .storage import shape_of
 
 # A grouped conv cut to one channel a group looks depthwise, and a depthwise one cut to one group looks plain.
-# Such a layer keeps its kind under this name, so that it goes on shrinking in the way a fresh model expects.
+# Such a layer notes in this attribute whether it is depthwise, so that it goes on shrinking as a fresh model expects.
 KIND = "_prunekit_depthwise"
 
 
@@ -28,15 +28,8 @@ def conv(layer: nn.Conv2d) -> list[Axis]:
         inputs, outputs = outputs, inputs
 
     if is_depthwise(layer):
-        return [
-            Axis(
-                groups,
-                inputs=[At(0, port_dim)],
-                outputs=[At(0, port_dim)],
-                tensors=[At("weight", 0), At("bias", 0)],
-                attributes=["in_channels", "out_channels", "groups"],
-            )
-        ]
+        ports, sizes = [At(0, port_dim)], ["in_channels", "out_channels", "groups"]
+        return [Axis(groups, inputs=ports, outputs=ports, tensors=[At("weight", 0), At("bias", 0)], attributes=sizes)]
 
     # Every group loses the same offset, so an index of either axis is one channel of each group.
     port, rows, shared = At(0, port_dim, groups), At("weight", 0, groups), At("weight", 1)

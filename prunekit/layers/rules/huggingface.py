@@ -18,22 +18,21 @@ def transposed_linear(layer: Any) -> list[Axis]:
 
 @register("transformers.models.*Attention")
 def attention(block: Any) -> list[Axis]:
-    """Models copy one of a few layouts under their own names, so the children tell which it is."""
-    if _has_adapters(block):
-        return []
-    if present(block, "output.dense") and len(present(block, "self.query.weight", "self.all_head_size")) == 2:
+    """Recognise the layout by the block's children, since many models copy one of a few under their own class names."""
+    if _has(block, "output.dense", "self.query.weight", "self.all_head_size"):
         return [_bert_heads(block)]
-    if len(present(block, "c_attn", "c_proj.nf", "split_size", "num_heads")) == 4:
+    if _has(block, "c_attn", "c_proj.nf", "split_size", "num_heads"):
         width = Axis(block.c_proj.nf, tensors=[At("c_proj.weight", 1)], attributes=present(block, "embed_dim"))
         return [_gpt2_heads(block), width]
-    if len(present(block, "q_proj", "k_proj.out_features", "v_proj", "o_proj", "head_dim")) == 5:
+    if _has(block, "q_proj", "k_proj.out_features", "v_proj", "o_proj", "head_dim"):
         return [_llama_heads(block)]
     return []
 
 
-def _has_adapters(block: Any) -> bool:
-    """Its weights are then not where these rules look, so its operators are traced."""
-    return any(is_a(module, "BaseTunerLayer") for module in block.modules())
+def _has(block: Any, *paths: str) -> bool:
+    """Whether the block has this layout. PEFT's adapters move its weights, so a block with those is traced instead."""
+    has_adapters = any(is_a(module, "BaseTunerLayer") for module in block.modules())
+    return not has_adapters and present(block, *paths) == list(paths)
 
 
 def _bert_heads(block: Any) -> Axis:
@@ -47,7 +46,7 @@ def _bert_heads(block: Any) -> Axis:
 
 
 def _gpt2_heads(block: Any) -> Axis:
-    queries = [At("q_attn.weight", 1) for _ in present(block, "q_attn")]
+    queries = [At("q_attn.weight", 1)] if present(block, "q_attn") else []  # cross-attention has them apart
     return Axis(
         block.num_heads,
         filters=[At("c_attn.weight", 1, repeat=3 - len(queries)), *queries],
@@ -75,7 +74,7 @@ def gpt2(model: Any) -> list[Axis]:
 
 @register("transformers.models.*MLP")
 def gated_mlp(block: Any) -> list[Axis]:
-    if len(present(block, "up_proj.weight", "intermediate_size", "hidden_size")) < 3 or _has_adapters(block):
+    if not _has(block, "up_proj.weight", "intermediate_size", "hidden_size"):
         return []
     shape, sizes = block.up_proj.weight.shape, [("intermediate_size", 0), ("hidden_size", 1)]
     return [Axis(shape[dim], tensors=[At("up_proj.weight", dim)], attributes=[name]) for name, dim in sizes]

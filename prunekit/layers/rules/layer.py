@@ -1,30 +1,32 @@
-"""A rule applied to one module: its axes, resolved to the model's tensors."""
+"""Applies the rules to a model. `layers_of` gives a `Layer` for each module that has a rule.
+
+A rule's `Axis` names tensors by their paths from the layer. A `LayerAxis` is the same axis, checked against the
+tensors that the model really stores and resolved to their keys. The analysis goes on to join such axes into groups.
+"""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from ...errors import Misfit, PruneError, brief
 from ...runtime import find_attribute, get_attribute, is_stock, join, map_floats, stored_tensors
 from ..own_sizes import AT, find_size
 from ..removed import marker_of, running_modules
 from .rule import At, Axis, is_built_in, rule_for
-from .storage import storage_of
+from .storage import Storage, storage_of
 
-Role = Literal["filter", "column", "other"]
-
-SIZE_PREFIX = "_size_v1_"  # of the buffer that records a stated size
+Role = Literal["filter", "column", "other"]  # whether a tensor is among an `Axis`'s filters, columns or tensors
+SIZE_PREFIX = "_size_v1_"  # starts the name of the empty buffer that records a size attribute in a state dict
 
 
 @dataclass(frozen=True)
 class Span:
-    """One dimension of a stored tensor: `repeat` copies of an axis, `inner` entries an index."""
+    """A dimension of a stored tensor. It holds `repeat` copies of an axis, with `inner` entries for each index."""
 
     key: str
     dim: int
@@ -35,13 +37,13 @@ class Span:
 
 
 def spread(values: np.ndarray, repeat: int, inner: int) -> np.ndarray:
-    """One value an index of an axis, laid out as one value an entry of a dimension."""
+    """Expand one value for each index of an axis to one for each entry of a `Span`."""
     return values if repeat == inner == 1 else np.tile(np.repeat(values, inner), repeat)
 
 
 @dataclass(frozen=True, eq=False)
 class LayerAxis:
-    """An axis of one layer of one model."""
+    """An axis of one layer. `spec` is what the rule declared, and `attributes` holds the size attributes by path."""
 
     layer: str
     spec: Axis
@@ -55,26 +57,26 @@ class LayerAxis:
     @classmethod
     def of_tensor(cls, key: str, dim: int, size: int, role: Role = "other") -> "LayerAxis":
         place = [At(key, dim)]
-        spec = Axis(size, filters=place * (role == "filter"), columns=place * (role == "column"))
+        spec = Axis(size, filters=place if role == "filter" else [], columns=place if role == "column" else [])
         return cls(key, spec, (Span(key, dim, role=role, owner=key.rpartition(".")[0]),), {})
 
     @property
     def is_size_attribute(self) -> bool:
-        """Whether it is an attribute that tracing found, and no rule. It is then named after that attribute."""
+        """Whether `of_size` made this axis, for a size attribute that tracing found and no rule names."""
         return self.layer in self.attributes
 
     @property
     def is_tensor(self) -> bool:
-        """Whether it is a dimension of a tensor that tracing found, and no rule. It is then named after that tensor."""
+        """Whether `of_tensor` made this axis, for a tensor's dimension that tracing found and no rule names."""
         return any(span.key == self.layer for span in self.spans)
 
     @property
     def recorded(self) -> list[str]:
-        """The attributes that no weight tells, and that a state dict must therefore record."""
+        """The attributes that cannot be inferred from a weight's shape, and that a state dict must therefore record."""
         return [path for path in self.attributes if path == self.layer or AT in path]
 
     def attributes_at(self, size: int) -> dict[str, Any]:
-        """The size attributes, by path from the model, once the axis has this length."""
+        """Return the values that the size attributes take once the axis has this length."""
         return {path: _scaled(value, size, self.spec.size) for path, value in self.attributes.items()}
 
     def spans_of(self, role: Role) -> list[Span]:
@@ -82,6 +84,7 @@ class LayerAxis:
 
 
 def _scaled(value: Any, new: int, old: int) -> Any:
+    """Scale an integer, or the last entry of a shape such as `normalized_shape`."""
     return value * new // old if isinstance(value, int) else type(value)([*value[:-1], value[-1] * new // old])
 
 
@@ -92,7 +95,7 @@ Visit = Callable[[Tensor, LayerAxis | None, At | None], Any]
 class Layer:
     name: str
     axes: tuple[LayerAxis, ...]
-    arguments: tuple[str, ...]
+    arguments: tuple[str, ...]  # the parameter names of its `forward`
 
     @property
     def opaque(self) -> bool:
@@ -100,7 +103,7 @@ class Layer:
         return any(axis.spec.outputs for axis in self.axes)
 
     def map_inputs(self, visit: Visit, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        """Visit each floating-point argument with the axis that it carries, if any."""
+        """Replace each floating-point argument with `visit(tensor, axis, at)`. Both are None if it carries no axis."""
         ports = {port.where: (axis, port) for axis in self.axes for port in axis.spec.inputs}
         positions = {name: position for position, name in enumerate(self.arguments)}
         return (
@@ -110,7 +113,7 @@ class Layer:
 
     def map_outputs(self, visit: Visit, result: Any) -> Any:
         ports = {port.where: (axis, port) for axis in self.axes for port in axis.spec.outputs}
-        if type(result) not in (tuple, list) or isinstance(result, PackedSequence):
+        if type(result) not in (tuple, list):  # a named tuple, such as a PackedSequence, is one result
             return _map_port(visit, result, ports.get(0))
         return type(result)(_map_port(visit, value, ports.get(position)) for position, value in enumerate(result))
 
@@ -120,7 +123,7 @@ def _map_port(visit: Visit, value: Any, port: tuple[LayerAxis, At] | None) -> An
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
-    """Every module that has a rule and is not part of a removed block, by name."""
+    """Return a `Layer`, by name, for each module that has a rule and is not part of a removed block."""
     layers = {}
     for module, name in running_modules(model).items():
         kind: Any = type(module)
@@ -142,12 +145,12 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
 
 
 def is_custom_mixer(module: nn.Module) -> bool:
-    """Whether it is a subclass of a conv or a Linear with a `forward` of its own."""
+    """Whether the module is a subclass of a conv or a Linear with a `forward` of its own."""
     return isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and not is_stock(module)
 
 
 def has_further_tensors(module: nn.Module, layer: Layer) -> bool:
-    """Whether it is such a subclass and holds more than its rule knows, such as a norm of its own."""
+    """Whether the module is a custom conv or Linear with tensors that its rule does not know, such as a norm's."""
     if not is_custom_mixer(module) or not layer.opaque:
         return False
     known = {span.key for axis in layer.axes for span in axis.spans}
@@ -160,53 +163,46 @@ def _argument_names(layer_type: type[nn.Module]) -> tuple[str, ...]:
 
 
 def _bind(name: str, module: nn.Module, axis: Axis) -> LayerAxis:
+    """Resolve a declared axis to the module's stored tensors and attributes. Raises `Misfit` if they do not match."""
     if not axis.size:
         raise Misfit("it has an axis of size zero")
     spans: list[Span] = []
-    roles: list[tuple[Role, Any]] = [("filter", axis.filters), ("column", axis.columns), ("other", axis.tensors)]
-    for role, places in roles:
+    roles: dict[Role, Sequence[At]] = {"filter": axis.filters, "column": axis.columns, "other": axis.tensors}
+    for role, places in roles.items():
         for place in places:
-            owner_path, _, tensor_name = place.where.rpartition(".")
+            owner_path, _, tensor_name = cast(str, place.where).rpartition(".")
             owner = find_attribute(module, owner_path)
-            storage = storage_of(owner, tensor_name) if isinstance(owner, nn.Module) else None
-            label = join(name, place.where)
-            if storage is None:
-                if not hasattr(owner, tensor_name):
-                    raise Misfit(f"it has no tensor `{place.where}`")
-                if getattr(owner, tensor_name) is not None:
-                    remedy = "store it as a plain parameter, as torch.nn.utils.parametrize.remove_parametrizations does"
-                    axis = replace(axis, locked=f"`{label}` is computed from other tensors; {remedy}")
-                continue
-            main = get_attribute(owner, storage.main)
-            if main is not None and not main.numel() and role == "filter":
-                raise Misfit(f"`{place.where}` went with a removed block")
-            if main is None or not main.numel():
-                continue
-            if not -main.dim() <= place.dim < main.dim():
-                raise Misfit(f"`{place.where}` has no dimension {place.dim}")
-            dim = place.dim % main.dim()
-            parts = [(storage.main, dim, role), *((path, dim, "other") for path in storage.alike)]
-            if (
-                storage.gain
-                and get_attribute(owner, storage.gain).dim()
-                and get_attribute(owner, storage.gain).shape[dim] > 1
-            ):
-                parts.append((storage.gain, dim, "other"))
-            if storage.singular:
-                parts.append((storage.singular[dim != storage.dim], 0, "other"))
-            if storage.renormalised:
-                axis = replace(axis, exact=False)
-            for path, part_dim, part_role in parts:
-                length = get_attribute(owner, path).shape[part_dim]
-                inner, rest = divmod(length, place.repeat * axis.size)
-                if rest:
-                    raise Misfit(
-                        f"`{place.where}` has {length} entries, not a multiple of {place.repeat} x {axis.size}"
-                    )
-                prefix = join(name, owner_path)
-                spans.append(Span(join(prefix, path), part_dim, place.repeat, inner, part_role, prefix))
+            if isinstance(owner, nn.Module) and (storage := storage_of(owner, tensor_name)):
+                found = list(_spans(join(name, owner_path), owner, storage, place, axis.size, role))
+                spans += found
+                if found and storage.renormalised:
+                    axis = replace(axis, exact=False)
+            elif not hasattr(owner, tensor_name):
+                raise Misfit(f"it has no tensor `{place.where}`")
+            elif getattr(owner, tensor_name) is not None:
+                label = join(name, owner_path, tensor_name)
+                remedy = "store it as a plain parameter, as torch.nn.utils.parametrize.remove_parametrizations does"
+                axis = replace(axis, locked=f"`{label}` is computed from other tensors; {remedy}")
     attributes = {join(name, path): find_size(module, path) for path in axis.attributes}
     for path, value in attributes.items():
         if not isinstance(value, int | tuple | list):
             raise Misfit(f"`{path}` is {value!r}, not a size")
     return LayerAxis(name, axis, tuple(spans), attributes)
+
+
+def _spans(owner_path: str, owner: nn.Module, storage: Storage, place: At, size: int, role: Role) -> Iterator[Span]:
+    """Yield a span for each stored tensor behind one declared weight: none if that is None or empty."""
+    main = get_attribute(owner, storage.main)
+    if main is not None and not main.numel() and role == "filter":
+        raise Misfit(f"`{place.where}` went with a removed block")
+    if main is None or not main.numel():
+        return
+    if not -main.dim() <= place.dim < main.dim():
+        raise Misfit(f"`{place.where}` has no dimension {place.dim}")
+    for path, dim in storage.cut_together(owner, place.dim % main.dim()):
+        length = get_attribute(owner, path).shape[dim]
+        inner, rest = divmod(length, place.repeat * size)
+        if rest:
+            raise Misfit(f"`{place.where}` has {length} entries, not a multiple of {place.repeat} x {size}")
+        part_role = role if path == storage.main else "other"
+        yield Span(join(owner_path, path), dim, place.repeat, inner, part_role, owner_path)

@@ -1,4 +1,4 @@
-"""Linear layers and embeddings."""
+"""Rules for linear layers and embeddings."""
 
 from torch import nn
 
@@ -8,7 +8,8 @@ from .storage import shape_of
 
 @register(nn.Linear)
 def linear(layer: nn.Linear) -> list[Axis]:
-    (outputs, inputs), port, bias = shape_of(layer, "weight", 2), [At(0, -1)], [At("bias", 0)]
+    outputs, inputs = shape_of(layer, "weight", 2)
+    port, bias = [At(0, -1)], [At("bias", 0)]  # the channels lie in the last dimension of argument or result 0
     return [
         Axis(inputs, inputs=port, columns=[At("weight", 1)], attributes=["in_features"]),
         Axis(outputs, outputs=port, filters=[At("weight", 0)], tensors=bias, attributes=["out_features"]),

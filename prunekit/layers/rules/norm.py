@@ -1,4 +1,4 @@
-"""Layers that pass channels on with a few numbers each: norms and PReLU."""
+"""Rules for norms and PReLU, whose output channels are their input channels, each with a few parameters of its own."""
 
 from collections.abc import Sequence
 
@@ -8,32 +8,26 @@ from ..own_sizes import AT
 from .rule import At, Axis, register
 
 
-def passes_on(
-    size: int,
-    dim: int | None,
-    tensors: Sequence[str],
-    attributes: Sequence[str] = (),
-    *,
-    repeat: int = 1,
-    exact: bool = True,
-    tensor_dim: int = -1,
+def per_channel(
+    size: int, dim: int | None, tensors: Sequence[str], attributes: Sequence[str], repeat: int = 1, exact: bool = True
 ) -> list[Axis]:
+    """Declare one axis that lies along `dim` of both input and output, and along the last dimension of the tensors."""
     port = [At(0, dim, repeat)]
-    places = [At(name, tensor_dim, repeat) for name in tensors]
+    places = [At(name, -1, repeat) for name in tensors]
     return [Axis(size, inputs=port, outputs=port, tensors=places, attributes=attributes, exact=exact)]
 
 
 @register(nn.modules.batchnorm._NormBase)
 def batch_or_instance_norm(layer: nn.BatchNorm2d) -> list[Axis]:
-    unbatched = getattr(layer, "_get_no_batch_dim", None)
+    unbatched = getattr(layer, "_get_no_batch_dim", None)  # an instance norm also takes an input with no batch
     dim = -unbatched() if unbatched else 1
-    return passes_on(layer.num_features, dim, ["weight", "bias", "running_mean", "running_var"], ["num_features"])
+    return per_channel(layer.num_features, dim, ["weight", "bias", "running_mean", "running_var"], ["num_features"])
 
 
 @register(nn.GroupNorm)
 def group_norm(layer: nn.GroupNorm) -> list[Axis]:
     size, tensors = layer.num_channels // layer.num_groups, ["weight", "bias"]
-    return passes_on(size, 1, tensors, ["num_channels"], repeat=layer.num_groups, exact=False)
+    return per_channel(size, 1, tensors, ["num_channels"], repeat=layer.num_groups, exact=False)
 
 
 @register(nn.LayerNorm, nn.RMSNorm)
@@ -42,11 +36,11 @@ def layer_norm(layer: nn.LayerNorm) -> list[Axis]:
     # Subclasses for feature maps normalise another dimension than the last.
     dim = -1 if type(layer).__module__.startswith("torch.nn.") else None
     tensors = ["weight", "bias"] if hasattr(layer, "bias") else ["weight"]
-    return passes_on(layer.normalized_shape[-1], dim, tensors, [size], exact=False)
+    return per_channel(layer.normalized_shape[-1], dim, tensors, [size], exact=False)
 
 
 @register(nn.PReLU)
 def prelu(layer: nn.PReLU) -> list[Axis]:
     if layer.num_parameters == 1:
         return []
-    return passes_on(layer.num_parameters, 1, ["weight"], ["num_parameters"])
+    return per_channel(layer.num_parameters, 1, ["weight"], ["num_parameters"])

@@ -1,4 +1,4 @@
-"""GRU, LSTM and RNN. All layers and directions share `hidden_size`, so they lose the same units."""
+"""Rules for GRU, LSTM, RNN and their cells. All layers and directions share `hidden_size`, so lose the same units."""
 
 from torch import nn
 
@@ -14,13 +14,9 @@ def recurrent(layer: nn.RNNBase) -> list[Axis]:
     first = [f"l0{direction}" for direction in directions]
     deeper = [f"l{depth}{direction}" for depth in range(1, layer.num_layers) for direction in directions]
     cells = first + deeper
-    features = Axis(
-        layer.input_size,
-        inputs=[At(0, -1)],
-        columns=[At(f"weight_ih_{cell}", 1) for cell in first],
-        attributes=["input_size"],
-    )
-    outputs = [At(0, -1, len(directions)), At(1, -1)]
+    columns = [At(f"weight_ih_{cell}", 1) for cell in first]
+    features = Axis(layer.input_size, inputs=[At(0, -1)], columns=columns, attributes=["input_size"])
+    outputs = [At(0, -1, len(directions)), At(1, -1)]  # the sequence and the last state
     if layer.proj_size:
         reason = "an LSTM with proj_size has two hidden widths; use proj_size=0 and a Linear after it"
         filters = [At(f"weight_hr_{cell}", 0) for cell in cells]
@@ -41,15 +37,13 @@ def recurrent(layer: nn.RNNBase) -> list[Axis]:
 @register(nn.RNNCellBase)
 def cell(layer: nn.RNNCellBase) -> list[Axis]:
     gates = layer.weight_hh.shape[0] // layer.hidden_size
-    return [
-        Axis(layer.input_size, inputs=[At(0, -1)], columns=[At("weight_ih", 1)], attributes=["input_size"]),
-        Axis(
-            layer.hidden_size,
-            inputs=[At(1, -1)],
-            outputs=[At(0, -1), At(1, -1)],
-            filters=[At("weight_ih", 0, gates), At("weight_hh", 0, gates)],
-            columns=[At("weight_hh", 1)],
-            tensors=[At("bias_ih", 0, gates), At("bias_hh", 0, gates)],
-            attributes=["hidden_size"],
-        ),
-    ]
+    hidden = Axis(
+        layer.hidden_size,
+        inputs=[At(1, -1)],
+        outputs=[At(0, -1), At(1, -1)],
+        filters=[At("weight_ih", 0, gates), At("weight_hh", 0, gates)],
+        columns=[At("weight_hh", 1)],
+        tensors=[At("bias_ih", 0, gates), At("bias_hh", 0, gates)],
+        attributes=["hidden_size"],
+    )
+    return [Axis(layer.input_size, inputs=[At(0, -1)], columns=[At("weight_ih", 1)], attributes=["input_size"]), hidden]

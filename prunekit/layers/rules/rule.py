@@ -1,4 +1,4 @@
-"""How a layer declares its channel axes, and the registry of those declarations."""
+"""The records with which a rule declares a layer's channel axes, and the registry behind `pk.register`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -103,7 +103,7 @@ def register(*layers: type[nn.Module] | str) -> Callable[[_R], _R]:
 
 @cache
 def rule_for(layer_type: type) -> Rule | None:
-    """The latest rule for the nearest class that has one."""
+    """Return the rule that was last registered for this class, or else for its nearest base class that has one."""
     for base in layer_type.__mro__:
         name = f"{base.__module__}.{base.__name__}"
         for layer, rule in reversed(_rules):
@@ -117,5 +117,5 @@ def is_built_in(rule: Rule | None) -> bool:
 
 
 def present(layer: nn.Module, *names: str) -> list[str]:
-    """The attributes that this version of a third-party layer has."""
+    """Keep the attribute paths that this version of a third-party layer has."""
     return [name for name in names if find_attribute(layer, name) is not None]

@@ -1,4 +1,8 @@
-"""The tensors behind a weight: itself, or those of weight_norm, spectral_norm or a pruning mask."""
+"""Finds the tensors that are stored behind a layer's weight.
+
+That is usually the weight itself. Under `weight_norm`, `spectral_norm` or `torch.nn.utils.prune`, the weight is
+computed from several tensors, and a prune must cut those instead.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,10 +19,10 @@ from ...runtime import find_attribute, get_attribute
 
 
 class Storage(NamedTuple):
-    """Paths from the owning layer. `main` has the weight's shape."""
+    """The tensors behind one weight, as paths from the layer that owns it."""
 
-    main: str
-    alike: tuple[str, ...] = ()
+    main: str  # the one that has the weight's shape
+    mask: str | None = None  # that of torch.nn.utils.prune
     gain: str | None = None  # weight_norm's g
     singular: tuple[str, str] | None = None  # spectral_norm's u and v
     dim: int = 0  # the dimension that spectral_norm's u runs along
@@ -27,9 +31,19 @@ class Storage(NamedTuple):
     def renormalised(self) -> bool:
         return bool(self.gain or self.singular)
 
+    def cut_together(self, owner: nn.Module, dim: int) -> Iterator[tuple[str, int]]:
+        """Yield the path and dimension of each tensor that shrinks with this dimension of the weight."""
+        yield self.main, dim
+        if self.mask:
+            yield self.mask, dim
+        if self.gain and (gain := get_attribute(owner, self.gain)).dim() and gain.shape[dim] > 1:
+            yield self.gain, dim
+        if self.singular:
+            yield self.singular[0 if dim == self.dim else 1], 0
+
 
 def storage_of(owner: nn.Module, name: str) -> Storage | None:
-    """None if the tensor is computed in a way that is not known here."""
+    """Return what is stored behind a layer's tensor, or None if that is computed in some unknown way."""
     if name in owner._parameters or name in owner._buffers:
         return Storage(name)
     if parametrize.is_parametrized(owner, name):
@@ -45,18 +59,18 @@ def storage_of(owner: nn.Module, name: str) -> Storage | None:
         if isinstance(hook, SpectralNorm) and hook.name == name:
             return Storage(f"{name}_orig", singular=(f"{name}_u", f"{name}_v"), dim=hook.dim)
         if isinstance(hook, BasePruningMethod) and hook._tensor_name == name:
-            return Storage(f"{name}_orig", alike=(f"{name}_mask",))
+            return Storage(f"{name}_orig", mask=f"{name}_mask")
     return None
 
 
 def owner_path(key: str) -> str:
-    """The layer that a stored tensor belongs to, even under a parametrization."""
+    """Return the path of the layer that a stored tensor belongs to, even under a parametrization."""
     steps = key.split(".")
     return ".".join(steps[: steps.index("parametrizations") if "parametrizations" in steps else -1])
 
 
 def shape_of(owner: nn.Module, name: str, dims: int) -> torch.Size:
-    """A weight's shape, without running the power iteration that reading it may start."""
+    """Return a weight's shape without computing the weight, which under `spectral_norm` would change its state."""
     storage = storage_of(owner, name)
     weight = find_attribute(owner, storage.main if storage else name)
     if not isinstance(weight, Tensor) or weight.dim() != dims:

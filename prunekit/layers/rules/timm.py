@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from .norm import passes_on
+from .norm import per_channel
 from .rule import At, Axis, present, register
 
 
@@ -12,18 +12,12 @@ from .rule import At, Axis, present, register
 @register("timm.models.swin_transformer.WindowAttention")
 def attention(block: Any) -> list[Axis]:
     tensors = [At(name, 1) for name in present(block, "relative_position_bias_table")]
-    gate = [At("gate.weight", 0) for _ in present(block, "gate")]
-    normalised = not isinstance(getattr(block, "norm", nn.Identity()), nn.Identity)
-    return [
-        Axis(
-            block.num_heads,
-            filters=[At("qkv.weight", 0, repeat=3), *gate],
-            columns=[At("proj.weight", 1)],
-            tensors=[*tensors, At("norm.weight", 0)] if normalised else tensors,
-            attributes=["num_heads", *present(block, "attn_dim")],
-            sealed=True,
-        )
-    ]
+    if not isinstance(getattr(block, "norm", nn.Identity()), nn.Identity):
+        tensors.append(At("norm.weight", 0))
+    gate = [At("gate.weight", 0)] if present(block, "gate") else []
+    filters, columns = [At("qkv.weight", 0, repeat=3), *gate], [At("proj.weight", 1)]
+    sizes = ["num_heads", *present(block, "attn_dim")]
+    return [Axis(block.num_heads, filters=filters, columns=columns, tensors=tensors, attributes=sizes, sealed=True)]
 
 
 @register("timm.models.vision_transformer.VisionTransformer")
@@ -43,4 +37,4 @@ def res2net_block(block: Any) -> list[Axis]:
 def rms_norm(layer: Any) -> list[Axis]:
     if layer.weight is None:
         return []
-    return passes_on(len(layer.weight), None, ["weight"], ["normalized_shape"], exact=False)
+    return per_channel(len(layer.weight), None, ["weight"], ["normalized_shape"], exact=False)

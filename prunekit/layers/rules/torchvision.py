@@ -8,19 +8,13 @@ from .rule import At, Axis, register
 
 @register("prunekit.layers.swin.PrunableWindowAttention*")
 def prunable_window_attention(block: Any) -> list[Axis]:
-    if hasattr(block, "cpb_mlp"):
-        tensors = [At("logit_scale", 0), At("cpb_mlp.2.weight", 0)]
+    filters, columns, tensors = [At("qkv.weight", 0, repeat=3)], [At("proj.weight", 1)], [At("qkv.bias", 0, repeat=3)]
+    if hasattr(block, "cpb_mlp"):  # version 2
+        tensors += [At("logit_scale", 0), At("cpb_mlp.2.weight", 0)]
     else:
-        tensors = [At("relative_position_bias_table", 1)]
+        tensors += [At("relative_position_bias_table", 1)]
     return [
-        Axis(
-            block.num_heads,
-            filters=[At("qkv.weight", 0, repeat=3)],
-            columns=[At("proj.weight", 1)],
-            tensors=[At("qkv.bias", 0, repeat=3), *tensors],
-            attributes=["num_heads"],
-            sealed=True,
-        )
+        Axis(block.num_heads, filters=filters, columns=columns, tensors=tensors, attributes=["num_heads"], sealed=True)
     ]
 
 

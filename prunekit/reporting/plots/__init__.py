@@ -1,4 +1,7 @@
-"""The figures of `prunekit.plots`."""
+"""The figures of `prunekit.plots`.
+
+Each gets its data through `sources` and its look from `style`. The figures are in `runs`, `rankings` and `checks`.
+"""
 
 from ...runtime import require
 

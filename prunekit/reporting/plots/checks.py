@@ -1,4 +1,4 @@
-"""Scores against what removal really does."""
+"""Plots that check the scores against the measured effect of removing units."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -9,10 +9,10 @@ from matplotlib.colors import CenteredNorm
 
 from ...errors import PruneError, positive_integer
 from ...pruner.inspection import Measure
-from .sources import Source, live_only, one_group, read
-from .style import BLUE, axes, height_for, name_rows, scale_for
+from .sources import Source, live_only, read, require_groups
+from .style import BLUE, axes, font_size_for, height_for, name_rows, scale_for
 
-_LOSS = "lambda model: F.cross_entropy(model(x), y)"
+_EXAMPLE_LOSS = "lambda model: F.cross_entropy(model(x), y)"
 
 
 def score_check(source: Source, loss: Measure | None = None, *, units: int = 256, ax: Axes | None = None) -> Axes:
@@ -36,7 +36,7 @@ def score_check(source: Source, loss: Measure | None = None, *, units: int = 256
         >>> loss = lambda model: F.cross_entropy(model(x), y)
         >>> ax = pk.plots.score_check(pruner, loss, units=8)
     """
-    live_only(source, "loss", loss, _LOSS)
+    live_only(source, "loss", loss, _EXAMPLE_LOSS)
     most = positive_integer("units", units)
     found = read(source, "loss_changes", lambda live: loss and live.loss_changes(loss, most))
     scores, changes = (np.array([unit[key] for unit in found], dtype=float) for key in ("score", "change"))
@@ -80,20 +80,20 @@ def sensitivity(
         >>> loss = lambda model: F.cross_entropy(model(x), y)
         >>> ax = pk.plots.sensitivity(pruner, loss)
     """
-    live_only(source, "metric", metric, _LOSS)
+    live_only(source, "metric", metric, _EXAMPLE_LOSS)
     if not len(shares) or not all(isinstance(share, Real) and 0 < float(share) < 1 for share in shares):
         raise PruneError(f"shares must lie between 0 and 1, as in (0.25, 0.5), not {shares!r}.")
     found = read(source, "sensitivity", lambda live: metric and live.sensitivity(metric, sorted(shares)))
-    one_group(None, found["values"], "group that can shrink")
+    require_groups(found["values"], "group that can shrink")
     values, base = np.array(list(found["values"].values()), dtype=float), found["base"]
     ax = axes(ax, height_for(len(values)))
     norm = CenteredNorm(base, np.abs(values[np.isfinite(values)] - base).max(initial=0) or 1)
     ax.imshow(values, "RdBu_r", norm=norm, aspect="auto", interpolation="nearest")
     name_rows(ax, list(found["values"]))
+    size = font_size_for(len(values))
     for row in ax.get_yticks().astype(int):
         for column, value in enumerate(values[row]):
             colour = "white" if abs(norm(value) - 0.5) > 0.3 else "black"
-            size = 8 if len(values) <= 30 else 6
             ax.text(column, row, f"{value:.3g}", ha="center", va="center", color=colour, fontsize=size)
     ax.set_xticks(range(values.shape[1]), [f"{share:.0%}" for share in found["shares"]])
     ax.set_xlabel("units removed from that group alone")

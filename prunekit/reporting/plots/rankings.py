@@ -1,4 +1,4 @@
-"""The ranking, before a prune or after it."""
+"""Plots of how the units rank, before a prune or after it: by their scores, their kernels or their feature maps."""
 
 import base64
 import math
@@ -9,11 +9,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ...pruner.inspection import Inspection
-from .sources import Source, live_only, one_group, read
+from .sources import Source, live_only, one_group, read, require_groups
 from .style import BLUE, RED, axes, height_for, legend_above, name_rows, scale_for
 
-MAX_TILES, LARGEST_SIDE = 32, 64
-_CONV = "group with scores that a conv starts"
+MAX_TILES, MAX_TILE_PIXELS = 32, 64  # four rows of tiles, each at most this many pixels a side
+_CONV_GROUP = "group with scores that a conv starts"
 
 
 def ranking(source: Source, *, prune: str | None = None, ax: Axes | None = None) -> Axes:
@@ -39,7 +39,6 @@ def ranking(source: Source, *, prune: str | None = None, ax: Axes | None = None)
         >>> ax = pk.plots.ranking(pruner)
     """
     groups = _ranked(source, prune)
-    one_group(None, groups, "group with scores")
     ax = axes(ax, height_for(len(groups)))
     scores = np.concatenate([group["scores"] for group in groups.values()])
     rows = np.concatenate([np.full(len(group["scores"]), row) for row, group in enumerate(groups.values())])
@@ -105,8 +104,8 @@ def kernels(source: Source, group: str | None = None, *, ax: Axes | None = None)
         ...     F.cross_entropy(model(x), y).backward()
         >>> ax = pk.plots.kernels(pruner)
     """
-    pictures = read(source, "kernels", lambda live: live.kernels([one_group(group, live.convs(), _CONV)], MAX_TILES))
-    return _mosaic(pictures, group, "kernels", ax)
+    found = read(source, "kernels", lambda live: live.kernels([one_group(group, live.convs(), _CONV_GROUP)], MAX_TILES))
+    return _mosaic(found, group, "kernels", ax)
 
 
 def feature_maps(source: Source, group: str | None = None, *, example: Any = None, ax: Axes | None = None) -> Axes:
@@ -132,8 +131,8 @@ def feature_maps(source: Source, group: str | None = None, *, example: Any = Non
     live_only(source, "example", example, "a batch of inputs")
 
     def live(inspection: Inspection) -> Any:
-        name = one_group(group, inspection.convs(), _CONV)
-        return inspection.feature_maps([name], example, MAX_TILES, LARGEST_SIDE)
+        name = one_group(group, inspection.convs(), _CONV_GROUP)
+        return inspection.feature_maps([name], example, MAX_TILES, MAX_TILE_PIXELS)
 
     return _mosaic(read(source, "feature_maps", live), group, "feature maps", ax)
 
@@ -141,7 +140,9 @@ def feature_maps(source: Source, group: str | None = None, *, example: Any = Non
 def _ranked(source: Source, prune: str | None) -> Mapping[str, Any]:
     if prune is not None:
         live_only(source, "prune", prune, "'last'")
-    return read(source, "ranking", lambda live: live.ranking(prune))
+    groups = read(source, "ranking", lambda live: live.ranking(prune))
+    require_groups(groups, "group with scores")
+    return groups
 
 
 def _taken(group: Mapping[str, Any]) -> np.ndarray:
@@ -149,17 +150,16 @@ def _taken(group: Mapping[str, Any]) -> np.ndarray:
 
 
 def _mark(ax: Axes, x: np.ndarray, y: np.ndarray, taken: np.ndarray, groups: Mapping[str, Any], size: float) -> None:
-    number = next(iter(groups.values())).get("prune")
+    """Scatter the units, with a cross for each that the prune takes, and add the legend."""
+    number = next(iter(groups.values())).get("prune")  # only the ranking of a past prune has one
     stay = ax.scatter(x[~taken], y[~taken], size, BLUE, alpha=0.55, linewidths=0, rasterized=True)
     go = ax.scatter(x[taken], y[taken], 1.6 * size, RED, marker="x", linewidths=0.5 + size / 16)
-    labels = (
-        ("kept", f"removed in prune {number}") if number else ("would stay", "would go in a prune from these scores")
-    )
-    legend_above(ax, [(stay, labels[0]), (go, f"{labels[1]} ({taken.sum()})")])
+    fate = f"removed in prune {number}" if number else "would go in a prune from these scores"
+    legend_above(ax, [(stay, "kept" if number else "would stay"), (go, f"{fate} ({taken.sum()})")])
 
 
 def _mosaic(pictures: Mapping[str, Any], group: str | None, what: str, ax: Axes | None) -> Axes:
-    group = one_group(group, pictures, _CONV)
+    group = one_group(group, pictures, _CONV_GROUP)
     picture = pictures[group]
     tiles = np.frombuffer(base64.b64decode(picture["int8"]), np.int8).reshape(picture["shape"])
     columns = min(len(tiles), 8)

@@ -1,4 +1,4 @@
-"""What a run did."""
+"""Plots of what a run did: the widths that it left, when each unit went, and the model's size over the steps."""
 
 from collections.abc import Iterable, Mapping
 from itertools import cycle
@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from ...errors import PruneError, brief
 from ...pruner.inspection import Inspection
 from .sources import Source, read
-from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, height_for, legend_above, name_rows
+from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, axes, font_size_for, height_for, legend_above, name_rows
 
 Series = Mapping[float, Any] | Iterable[tuple[float, Any]]
 _MEMORY = {
@@ -54,7 +54,7 @@ def widths(source: Source, *, ax: Axes | None = None) -> Axes:
     name_rows(ax, [group["name"] for group in groups])
     for row in ax.get_yticks().astype(int):
         text = f" {before[row]}" if before[row] == after[row] else f" {after[row]} of {before[row]}"
-        ax.text(shown[row], row, text, va="center", fontsize=8 if len(groups) <= 30 else 6)
+        ax.text(shown[row], row, text, va="center", fontsize=font_size_for(len(groups)))
     ax.set(xlabel="units", xlim=(0, 1.17 * longest))
     legend_above(ax, [(Patch(color=BLUE), "kept"), (Patch(color=GREY), "removed"), (Patch(**lock), "locked")])
     return ax
@@ -132,7 +132,7 @@ def history(source: Source, metrics: Mapping[str, Series] | None = None, *, ax: 
         for (name, points), (colour, dashes) in zip(series.items(), looks, strict=False):
             marker = "." if len(points) < 30 else ""
             entries.append((right.plot(*points.T, dashes, color=colour, linewidth=1, marker=marker)[0], name))
-    # On an axis of its own, since a process's memory hardly follows the size of its model.
+    # Memory gets an axis of its own, since a process's memory hardly follows the size of its model.
     if kinds := [key for key in _MEMORY if all(event["memory"].get(key) for event in events)]:
         right = _right_axis(ax, "memory at each prune, MiB", 58 if series else 0)
         sizes = np.array([[event["memory"][key] / 2**20 for event in events] for key in kinds])
@@ -144,11 +144,9 @@ def history(source: Source, metrics: Mapping[str, Series] | None = None, *, ax: 
 
 
 def _lay_out_steps(ax: Axes, run: Mapping[str, Any], last_point: float) -> list[float]:
-    """Where the lines start, where each prune lies, and where they end. The prunes get a good part of the axis."""
-    steps, trained = (
-        [event["step"] for event in run["history"]],
-        run.get("training", {}).get("extra_steps", run.get("steps")),
-    )
+    """Give the prunes a good part of the x axis. Returns the x of the start, of each prune and of the end."""
+    steps = [event["step"] for event in run["history"]]
+    trained = run.get("training", {}).get("extra_steps", run.get("steps"))
     ax.locator_params(axis="x", integer=True)
     if not steps[-1] and trained and last_point:
         before = np.linspace(-last_point / 3, 0, len(steps) + 1)
@@ -181,6 +179,7 @@ def _events(run: Mapping[str, Any]) -> list[Any]:
 
 
 def read_series(metrics: Any) -> dict[str, np.ndarray]:
+    """Convert each of the user's curves to an array with a row of (step, value) for each point, in order."""
     series = {}
     try:
         for name, points in metrics.items():

@@ -1,4 +1,4 @@
-"""A plot's data, from a live pruner or from a report."""
+"""Gets a plot's data in one form, whether its source is a live pruner or a stored report."""
 
 import json
 import os
@@ -14,7 +14,7 @@ Source = Pruner | str | os.PathLike | Mapping[str, Any]
 
 
 def read(source: Source, part: str | None, live: Callable[[Inspection], Any]) -> Any:
-    """One part of a report's `inspection`, or with None the whole report; or the same from a pruner."""
+    """Return a part of a report's "inspection", or the whole report for None. For a pruner, `live` computes it."""
     if isinstance(source, Pruner):
         return live(Inspection(source))
     report = _report(source)
@@ -24,17 +24,21 @@ def read(source: Source, part: str | None, live: Callable[[Inspection], Any]) ->
 
 
 def live_only(source: Source, name: str, value: Any, example: str) -> None:
-    """An argument that a pruner needs, and that a report has no use for."""
+    """Check an argument that must be given with a pruner, and left out with a report."""
     if isinstance(source, Pruner) and value is None:
         raise PruneError(f"With a live pruner this plot needs `{name}`, such as {example}.")
     if not isinstance(source, Pruner) and value is not None:
         raise PruneError(f"A report holds what its run measured, and cannot use `{name}`. Leave it out.")
 
 
-def one_group(name: str | None, choices: Mapping[str, Any], kind: str) -> str:
-    """The group asked for, or the first."""
+def require_groups(choices: Mapping[str, Any], kind: str) -> None:
     if not choices:
         raise PruneError(f"The model has no {kind}. pruner.summary() lists the groups and their locks.")
+
+
+def one_group(name: str | None, choices: Mapping[str, Any], kind: str) -> str:
+    """Check the name of the group that was asked for. For None, return the first."""
+    require_groups(choices, kind)
     if name is not None and name not in choices:
         raise PruneError(f"{name!r} is not a {kind}. {closest(str(name), choices)}")
     return next(iter(choices)) if name is None else name

@@ -1,4 +1,4 @@
-"""What the plots share: colours that stay apart under colour blindness (Okabe and Ito), axes and labels."""
+"""The look that the plots share: axes, labels, and the colour-blind-safe palette of Okabe and Ito."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,18 +15,23 @@ from ...errors import PruneError
 
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PURPLE, SKY, GREY = "#CC79A7", "#56B4E9", "#BBBBBB"
-WIDTH, HEIGHT = 7.5, 3.8  # inches
+WIDTH, HEIGHT = 7.5, 3.8  # of a figure, in inches
+MAX_ROOMY_ROWS = 30  # a plot with more rows gets lower rows and smaller text
 
 _off_screen = ContextVar("off_screen", default=False)
 
 
 def height_for(rows: int) -> float:
-    return 1.4 + rows * (0.24 if rows <= 30 else 0.12)
+    return 1.4 + rows * (0.24 if rows <= MAX_ROOMY_ROWS else 0.12)
+
+
+def font_size_for(rows: int) -> int:
+    return 8 if rows <= MAX_ROOMY_ROWS else 6
 
 
 @contextmanager
 def off_screen() -> Iterator[None]:
-    """New figures bypass pyplot, so they open no window and need no closing."""
+    """Make new figures without pyplot inside this block, so that they open no window and need no closing."""
     token = _off_screen.set(True)
     try:
         yield
@@ -45,7 +50,7 @@ def axes(ax: Axes | None, height: float = HEIGHT) -> Axes:
 
 
 def name_rows(ax: Axes, names: Sequence[str]) -> None:
-    """The first at the top. Where the axes are too short for every name, some are left out."""
+    """Label the rows from the top down. Where the axes are too short for every name, some are left out."""
     points = ax.get_window_extent().height * 72 / ax.figure.dpi / max(len(names), 1)
     every = math.ceil(6.3 / points)
     labels = [name if len(name) <= 44 else f"…{name[-43:]}" for name in names[::every]]
@@ -64,7 +69,7 @@ def legend_above(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
 
 
 def scale_for(values: Any) -> dict[str, Any]:
-    """Logarithmic where the values span decades, with room for zeros."""
+    """Return the arguments of `set_xscale`: logarithmic where the values span decades, with room for zeros."""
     values = np.asarray(values, dtype=float)
     positive = values[values > 0]
     if not len(positive) or (values < 0).any() or positive.max() < 30 * positive.min():
