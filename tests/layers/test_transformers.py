@@ -1,6 +1,7 @@
 """MLP width, attention heads and the residual width."""
 
 import copy
+from functools import cache
 
 import pytest
 import timm
@@ -16,7 +17,7 @@ import prunekit as pk
 from prunekit.runtime import tensors_in
 
 TEXT = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}
-SWIN = {"embed_dim": 8, "depths": [2, 1], "num_heads": [2, 4], "num_classes": 3}
+SWIN = {"embed_dim": 8, "num_heads": [2, 4], "num_classes": 3}  # depths [2, 0] give a shifted block and a merge
 
 
 def encoder(**options):
@@ -27,7 +28,11 @@ def encoder(**options):
 
 def swin_v2():
     blocks = {"block": swin_transformer.SwinTransformerBlockV2, "downsample_layer": swin_transformer.PatchMergingV2}
-    return SwinTransformer([2, 2], window_size=[3, 3], **SWIN, **blocks)
+    return SwinTransformer([2, 2], window_size=[3, 3], depths=[2, 0], **SWIN, **blocks)
+
+
+def swin_3d():
+    return SwinTransformer3d([1, 2, 2], window_size=[2, 3, 3], depths=[2, 0], **SWIN)
 
 
 def tokens():
@@ -47,9 +52,9 @@ MODELS = {
         False,
     ),
     "torchvision_vit": (lambda: VisionTransformer(8, 4, 1, 4, 16, 24, num_classes=3), images(2, size=8), True),
-    "swin": (lambda: SwinTransformer([2, 2], window_size=[3, 3], **SWIN), images(2, size=14), True),
+    "swin": (lambda: SwinTransformer([2, 2], window_size=[3, 3], depths=[2, 1], **SWIN), images(2, size=14), True),
     "swin_v2": (swin_v2, images(2, size=14), True),
-    "swin_3d": (lambda: SwinTransformer3d([1, 2, 2], window_size=[2, 3, 3], **SWIN), torch.randn(2, 3, 3, 10, 6), True),
+    "swin_3d": (swin_3d, torch.randn(2, 3, 3, 10, 4), True),  # the last side is shorter than a window
     "encoder": (lambda: encoder(batch_first=True), tokens(), True),
     "time_major_encoder": (lambda: encoder(norm_first=True), tokens(), True),
     "bert": (
@@ -68,10 +73,17 @@ MODELS = {
 }
 
 
+@cache
+def halved(name):
+    """The dense model's groups, and the pruned model."""
+    torch.manual_seed(0)
+    build, x, needs_adapting = MODELS[name]
+    return prune_and_check(build, x, prepare=pk.adapt if needs_adapting else lambda model: model)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_mlp_heads_and_residual_width_shrink(name):
-    build, x, needs_adapting = MODELS[name]
-    groups, _ = prune_and_check(build, x, prepare=pk.adapt if needs_adapting else lambda model: model)
+    groups, _ = halved(name)
     assert [group.locked for group in groups.values() if group.locked and "output" not in group.locked] == []
     assert any(group.channels_per_unit >= 4 and group.exact and not group.locked for group in groups.values())
     assert any(not group.exact and not group.locked for group in groups.values())
@@ -120,17 +132,14 @@ def test_adapted_attention_equals_torchs(options, need_weights, kdim):
 
 
 def test_size_attributes_stay_true():
-    build, x, _ = MODELS["bert"]
-    attention = prune_and_check(build, x)[1].bert.encoder.layer[0].attention.self
+    attention = halved("bert")[1].bert.encoder.layer[0].attention.self
     assert (attention.num_attention_heads, attention.attention_head_size, attention.all_head_size) == (2, 4, 8)
-    build, x, _ = MODELS["timm_vit"]
-    model = prune_and_check(build, x)[1]
+    model = halved("timm_vit")[1]
     assert (model.embed_dim, model.num_features, model.blocks[0].attn.num_heads) == (8, 8, 2)
 
 
 def test_a_pruned_language_model_generates_with_its_cache():
-    build, x, _ = MODELS["llama"]
-    model = prune_and_check(build, x)[1]
+    model, x = halved("llama")[1], MODELS["llama"][1]
     options = {"attention_mask": torch.ones_like(x), "max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
     assert torch.equal(model.generate(x, use_cache=True, **options), model.generate(x, use_cache=False, **options))
 

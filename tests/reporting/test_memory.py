@@ -15,6 +15,14 @@ from prunekit.memory import census, peak
 from prunekit.runtime import gauges
 
 
+@pytest.fixture
+def small_heap():
+    """Hides all older objects from the census, which is then quick. The first test goes without it."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def growth(plant):
     gc.collect()
     before = census()
@@ -43,7 +51,7 @@ def test_each_storage_counts_once_under_its_kind():
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_running_total_holds_graphs(trains):
+def test_a_running_total_holds_graphs(trains, small_heap):
     model = nn.Sequential(nn.Linear(50, 50), nn.Tanh())
 
     def plant():
@@ -61,7 +69,7 @@ def test_a_running_total_holds_graphs(trains):
 
 
 @pytest.mark.parametrize("through_hook", [False, True])
-def test_kept_outputs_are_named_by_their_list(through_hook):
+def test_kept_outputs_are_named_by_their_list(through_hook, small_heap):
     model, outputs = nn.Linear(50, 50), []
     if through_hook:
         model.features = []
@@ -75,7 +83,7 @@ def test_kept_outputs_are_named_by_their_list(through_hook):
     assert growth(plant).largest(1) == [("cpu", "other", name, 40_000, 10)]
 
 
-def test_a_stale_optimizer_is_named():
+def test_a_stale_optimizer_is_named(small_heap):
     model = nn.Sequential(nn.Linear(50, 50, bias=False))
 
     def plant():
@@ -90,7 +98,7 @@ def test_a_stale_optimizer_is_named():
     assert "SGD momentum_buffer of a parameter that no module holds" in repr(grown)
 
 
-def test_a_census_reruns_no_checkpoint_and_holds_nothing():
+def test_a_census_reruns_no_checkpoint_and_holds_nothing(small_heap):
     calls = []
     result = checkpoint(
         lambda x: calls.append(1) or x.sin().sin(), torch.ones(9, requires_grad=True), use_reentrant=False

@@ -44,13 +44,25 @@ def scored(model, **options):
     return pruner
 
 
+@pytest.fixture(scope="module")
+def shared():
+    """A model and its scored pruner, for the tests that change neither."""
+    torch.manual_seed(0)
+    model = Residual()
+    return model, scored(model)
+
+
+@pytest.fixture(scope="module")
+def unscored():
+    return pk.Pruner(Residual(), None, images())
+
+
 LIVE_ARGUMENTS = {"feature_maps": {"example": images()}, "score_check": {"loss": loss}, "sensitivity": {"metric": loss}}
 
 
 @pytest.mark.parametrize("name", plots.__all__)
-def test_a_plot_draws_on_its_axes_and_changes_nothing(name):
-    model = Residual()
-    pruner = scored(model)
+def test_a_plot_draws_on_its_axes_and_changes_nothing(name, shared):
+    model, pruner = shared
     before = copy.deepcopy(model.state_dict()), pruner.state_dict(), repr(model)
     _, ax = pyplot.subplots()
     assert getattr(plots, name)(pruner, ax=ax, **LIVE_ARGUMENTS.get(name, {})) is ax and ax.has_data()
@@ -85,8 +97,8 @@ def test_right_after_a_prune_the_ranking_is_the_one_that_it_used(score):
     assert len(plots.kernels(pruner, "stem.0").images) == event.widths["stem.0"]
 
 
-def test_new_scores_replace_the_last_ranking_unless_it_is_asked_for():
-    pruner = scored(Residual())
+def test_new_scores_replace_the_last_ranking_unless_it_is_asked_for(shared):
+    _, pruner = shared
     labels = [plots.ranking(pruner, prune=x).get_legend().get_texts()[0].get_text() for x in (None, "next", "last")]
     assert labels == ["would stay", "would stay", "kept"]
 
@@ -99,7 +111,7 @@ def test_a_small_change_fills_the_history_plot():
     assert drop < 0.05 and drop > 0.6 * np.ptp(ax.get_ylim())
 
 
-def test_the_report_of_a_loop(tmp_path):
+def test_the_report_of_a_loop(tmp_path, request):
     model = chain(12)
     dense, optimizer = pk.count(model, images()), sgd(model)
     with pk.Pruner(model, optimizer, images(), keep=pk.Macs(0.5)) as pruner:
@@ -114,6 +126,7 @@ def test_the_report_of_a_loop(tmp_path):
     assert html.count("data:image/png") == 5 and "Not drawn" not in html and "<b>" not in html
     assert all(f">{x}<" in html for x in (f"{dense.macs:,}", f"{pk.count(model, images()).macs:,}", "-0.25"))
     assert "1,234 examples" in html and "trained for 11 more steps" in html and not pyplot.get_fignums()
+    request.getfixturevalue("quick_reports")
     assert "trained for 500 more" in pk.write_report(pruner, path, extra_steps=500).read_text("utf-8")
 
 
@@ -134,11 +147,9 @@ def test_the_report_of_prune_once_counts_its_refinement(tmp_path):
         ("a.html", {"metrics": [1]}, "Cannot read metrics"),
     ],
 )
-def test_a_bad_report_writes_nothing(name, options, words, tmp_path):
-    pruner = pk.Pruner(chain(4), None, images())
-    pruner.remove("0", [0])
+def test_a_bad_report_writes_nothing(name, options, words, tmp_path, shared, quick_reports):
     with pytest.raises(pk.PruneError, match=words):
-        pk.write_report(pruner, tmp_path / name, **options)
+        pk.write_report(shared[1], tmp_path / name, **options)
     assert not list(tmp_path.iterdir())
 
 
@@ -230,7 +241,7 @@ def test_names_stay_text():
         (lambda _: plots.widths(json.loads(REPORT.read_text()) | {"version": 2}), "version 2"),
     ],
 )
-def test_bad_input_is_named(draw, words):
+def test_bad_input_is_named(draw, words, unscored):
     with pytest.raises(pk.PruneError, match=words):
-        draw(pk.Pruner(Residual(), None, images()))
+        draw(unscored)
     assert not pyplot.get_fignums()

@@ -7,6 +7,7 @@ import time
 import traceback
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -62,10 +63,15 @@ def mine():
     return slice(dist.get_rank(), None, 2)
 
 
-def matches_one_process(model, **options):
-    pruner = train(model, mine(), **options)
-    reference = build()
-    expected = train(reference, slice(None), **options | {"optimizer": None})
+@cache
+def in_one_process(**options):
+    model = build()
+    return model, train(model, slice(None), **options)
+
+
+def matches_one_process(model, optimizer=None, **options):
+    pruner = train(model, mine(), optimizer=optimizer, **options)
+    reference, expected = in_one_process(**options)
     assert pruner.done and [event.removed for event in pruner.history] == [event.removed for event in expected.history]
     assert_same([event.scores for event in pruner.history], [event.scores for event in expected.history], 1e-9)
     assert_same([whole(value) for value in model.state_dict().values()], list(reference.state_dict().values()), 1e-9)
@@ -181,10 +187,7 @@ def blocks():
     model, options = build(), {"keep": pk.Macs(0.1), "min_channels": 3, "blocks": True}
     pruner = train(DistributedDataParallel(model), mine(), **options)
     assert pruner.done and not model.b.weight.numel() and pruner.history[-1].step < 11
-    for parameter in model.parameters():
-        theirs = parameter.detach().clone()
-        dist.broadcast(theirs, 0)
-        assert_same(parameter, theirs)
+    assert_in_step(model)
 
 
 def disagreement_is_refused():

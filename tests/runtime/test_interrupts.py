@@ -20,16 +20,25 @@ from prunekit.runtime.files import write_atomically
 
 PACKAGE = str(Path(pk.__file__).parent)
 # Every line of these is tried. The others change nothing of the user's, so a sample of them is.
-CHANGING = ("sandbox.py", "snapshots.py", "interrupts.py", "journal.py", "loading.py", "oneshot.py", "attachment.py")
+CHANGING = ("sandbox.py", "snapshots.py", "interrupts.py", "journal.py", "loading.py", "resizing.py", "oneshot.py")
+CHANGING += ("attachment.py", "reconstruction.py")
 X = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def traced(work, on_line):
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """The cycle collector then skips all that earlier tests left, and is quick."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def traced(work, on_line, files=PACKAGE):
     def trace(frame, event, _):
         if event == "line":
             on_line((frame.f_code.co_filename, frame.f_lineno))
-        return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
+        return trace if frame.f_code.co_filename.startswith(files) else None
 
     sys.settrace(trace)
     try:
@@ -46,7 +55,7 @@ def interrupted_at(line, work):
             raise KeyboardInterrupt
 
     try:
-        traced(work, interrupt)
+        traced(work, interrupt, files=line[0])
     except KeyboardInterrupt as error:
         return error
 
@@ -83,11 +92,11 @@ WORK = {
 def test_ctrl_c_leaves_the_model_as_it_was_or_finished(name):
     state, lines, finished, before = small_state(), {}, build(), torch_state()
     earlier = set()
-    if name == "reconstruction":
+    if name != "construction":  # whose own case tries the lines of the analysis
         traced(lambda: WORK["construction"](build(), state), earlier.add)
     traced(lambda: WORK[name](finished, state), lines.setdefault)
-    lines = [line for line in lines if line not in earlier]
-    others = [line for line in lines if not line[0].endswith((*CHANGING, "reconstruction.py"))]
+    lines = [line for line in lines if name == "loading" or line not in earlier]
+    others = [line for line in lines if line in earlier or not line[0].endswith(CHANGING)]
     for line in [*(line for line in lines if line not in others), *random.Random(0).sample(others, 25)]:
         model = build()
         dense, expected = copy.deepcopy(model.state_dict()), outline(model)

@@ -78,14 +78,15 @@ def test_lightning_in_true_half_precision():
     assert callback.pruner.done and {p.dtype for p in model.parameters()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory")])
-def test_running_out_of_memory_is_never_a_lock(error):
+def test_running_out_of_memory_is_never_a_lock():
+    """Each forward pass of the analysis fails in turn, as on CUDA or as on MPS."""
+    errors = [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory")]
     calls, first = [], [np.inf]
 
     def relu(x):
         calls.append(None)
         if len(calls) > first[0]:
-            raise error
+            raise errors[first[0] % 2]
         return x.relu()
 
     def forward(m, x):
@@ -128,14 +129,6 @@ def three_models():
     return [copy.deepcopy(model) for _ in range(3)]
 
 
-@pytest.mark.filterwarnings("ignore:The batches")
-def test_the_default_device_changes_nothing():
-    run, models = everything(images(16, size=16), batch(0, 16)[1]), three_models()
-    with torch.device("meta"):
-        found = run(models)
-    assert_same(found, run(three_models()))
-
-
 class LikeMps(TorchFunctionMode):
     """It fails the test on what that device lacks or does unsafely."""
 
@@ -146,10 +139,14 @@ class LikeMps(TorchFunctionMode):
 
 
 @pytest.mark.filterwarnings("ignore:The batches")
-def test_nothing_calls_what_mps_lacks():
-    run = everything(images(16, size=16), batch(0, 16)[1])
+def test_nothing_calls_what_mps_lacks_and_the_default_device_changes_nothing():
+    run, models = everything(images(16, size=16), batch(0, 16)[1]), three_models()
+    with torch.device("meta"):
+        found = run(models)
     with LikeMps():
-        assert run(three_models())[1]["5.weight"].isfinite().all()
+        expected = run(three_models())
+    assert expected[1]["5.weight"].isfinite().all()
+    assert_same(found, expected)
 
 
 class NoDoubles(TorchDispatchMode):
