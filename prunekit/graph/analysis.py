@@ -1,4 +1,7 @@
-"""Trace a model, group its channels and count their work."""
+"""`trace_model`, which takes a model through the stages that the package's docstring lists.
+
+The helpers below it add what scoring and planning need to the groups: the layers that consume them, and their MACs.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -16,7 +19,7 @@ from ..runtime.devices import raise_if_out_of_memory, unless_it_fails
 from .branches import find_branches
 from .channels.flow import Flow
 from .channels.grouping import find_groups, with_blocks
-from .channels.standardised import with_standardised
+from .channels.standardised import mark_standardised
 from .example import Example
 from .graph import Consumer, ConsumerInput, Graph, Term, factors
 from .labels import FREE, is_channel
@@ -36,48 +39,45 @@ def trace_model(
     blocks: bool = False,
     unruled: Collection[str] = (),
 ) -> tuple[Graph, Example, Usage]:
-    """The graph, not yet proven; a small batch to prove it with; and how the layers were called.
+    """Return the unproven graph, a small batch to prove it with, and what the traced passes used.
 
-    `watched` names the modules whose results should be told apart by group, and `unruled` those to trace without
-    their rules.
+    `Graph.watched` will list the groups in the results of the `watched` modules. The `unruled` layers are traced as if
+    they had no rule.
     """
     layers = {name: layer for name, layer in layers_of(model).items() if name not in unruled}
     profiled = [profile_example(model, layers, call) for call in example.calls]
     batches = [_two_batch_sizes(model, layers, call, found) for found, call in profiled]
-    (given, example), small = profiled[0], Example.of([batch.small for batch in batches])
+    small = Example.of([batch.small for batch in batches])
+    layers = mark_standardised(model, layers, small)
 
-    layers = with_standardised(model, layers, small)
     flow = Flow(layers, stored_tensors(model))
     steps, usage = _record(model, layers, watched, flow.owned, small)
     small = Example.of([replace(call, trains=trains) for call, trains in zip(small.calls, usage.trains, strict=True)])
     flow.follow(steps)
     del steps
-    graph, unit_of = find_groups(model, layers, flow, usage)
+    graph, unit_of = find_groups(model, flow, usage)
+
+    counted, example = profiled[0]  # only the first call's MACs count
     if blocks:
         graph = with_blocks(graph, find_branches(model, small))
-        given = profile(
-            model, layers, example, inside={path for b in graph.blocks.values() for path in (*b.skips, *b.hosts)}
-        )
-    consumers = (*_consumers(graph, usage, batches), *_weight_consumers(graph, flow, usage))
+        inside = {path for block in graph.blocks.values() for path in (*block.skips, *block.hosts)}
+        counted = profile(model, layers, example, inside=inside)
     products = [
         Product(amount / size, tuple(unit_of[np.where(is_channel(x), x, FREE)] for x in labels), path)
         for found, size in ((flow.products, small.size), (flow.weight_uses.products, example.size))
         for amount, labels, path in found
     ]
-    macs, own_macs = _macs(graph, {source: macs / example.size for source, macs in given.macs.items()}, products)
-    for path, amount in given.unowned.items():
-        macs += [Term(amount / example.size, graph.present_with(path)), Term(-amount / example.size, ())]
-    weight_macs = {key: amount / example.size for key, amount in given.macs.items() if isinstance(key, str)}
-    graph = replace(graph, macs=macs, own_macs=own_macs, weight_macs=weight_macs)
-    norm_after = _norms_after([found for found, _ in profiled])
-    return replace(graph, consumers=consumers, norm_after=norm_after, uncounted=sorted(given.uncounted)), small, usage
+    graph = _with_macs(graph, counted, example.size, products)
+    consumers = (*_layer_consumers(graph, usage, batches), *_functional_consumers(graph, flow, usage))
+    return replace(graph, consumers=consumers, norm_after=_norms_after([found for found, _ in profiled])), small, usage
 
 
 def _norms_after(profiles: list[Profile]) -> dict[str, str]:
-    """The BatchNorm that takes each layer's result. One that serves other layers too has no mean of this one's."""
+    """Return the BatchNorm that takes each layer's result in every call, and takes nothing else."""
     takers: dict[str, list[str | None]] = defaultdict(list)
-    for name, norms in (item for found in profiles for item in found.norms.items()):
-        takers[name] += norms
+    for found in profiles:
+        for name, norms in found.norms.items():
+            takers[name] += norms
     return {
         name: norms[0]
         for name, norms in takers.items()
@@ -88,6 +88,7 @@ def _norms_after(profiles: list[Profile]) -> dict[str, str]:
 def _record(
     model: nn.Module, layers: dict[str, Layer], watched: Collection[str], owned: set[str], example: Example
 ) -> tuple[list[Step], Usage]:
+    """Record the model's steps and its uses of sizes. If watching the sizes breaks it, record only the steps."""
     constants = plain_constants(model)
     try:
         with sandbox(model):
@@ -96,7 +97,7 @@ def _record(
             with SizeWatcher(recorder, layers.values(), example.size) as sizes:
                 steps = recorder.record(example)
             recorder.usage.barred = sizes.barred()
-        return steps, replace(recorder.usage, reads_sizes=sizes.reads.widths, used_sizes=sizes.reads.paths)
+        return steps, replace(recorder.usage, reads_sizes=sizes.log.read_a_width, used_sizes=sizes.log.paths)
     except PruneError:
         raise
     except Exception as error:
@@ -113,7 +114,7 @@ def _record(
 
 
 class _Batches(NamedTuple):
-    """A small batch to analyse, and a profile at another size, which shows where each layer keeps the examples."""
+    """A small batch to trace, and a profile at another batch size. Comparing the two shows each batch dimension."""
 
     small: Example
     other: Profile
@@ -125,12 +126,14 @@ def _two_batch_sizes(model: nn.Module, layers: dict[str, Layer], example: Exampl
     with unless_it_fails():  # the model may insist on its batch size
         found = profile(model, layers, resized)
         if found.macs.total() * example.size != given.macs.total() * resized.size and found.shapes == given.shapes:
-            return as_given
+            return as_given  # nothing grew with the batch, so the guess resized the wrong dimension
         return as_given._replace(small=resized) if example.size > 2 else _Batches(example, found, resized.size)
     return as_given
 
 
-def _consumers(graph: Graph, usage: Usage, batches: list[_Batches]) -> tuple[Consumer, ...]:
+def _layer_consumers(graph: Graph, usage: Usage, batches: list[_Batches]) -> Iterator[Consumer]:
+    """Yield each layer with a rule that ran and that mixes the channels of some group."""
+
     def reading(axis: LayerAxis, port: At) -> ConsumerInput:
         shape = usage.shapes[axis.layer, port]
         channels = (graph.port_dims.get(axis, -1) if port.dim is None else port.dim) % len(shape)
@@ -140,7 +143,6 @@ def _consumers(graph: Graph, usage: Usage, batches: list[_Batches]) -> tuple[Con
             dims = [dim for dim in dims if second[dim : dim + 1] == (other_size,)]
         return ConsumerInput(axis, replace(port, dim=channels - len(shape)), next(iter(dims), None), len(shape))
 
-    consumers = []
     for name, calls in usage.calls.items():
         layer = graph.layers[name]
         readings, weights = [], []
@@ -154,36 +156,41 @@ def _consumers(graph: Graph, usage: Usage, batches: list[_Batches]) -> tuple[Con
             else:
                 weights += [(axis, span) for span in own]
         if readings or weights:
-            consumers.append(Consumer(layer, tuple(readings), tuple(weights), name not in usage.unhooked, calls > 1))
-    return tuple(consumers)
+            yield Consumer(layer, tuple(readings), tuple(weights), name not in usage.unhooked, calls > 1)
 
 
-def _weight_consumers(graph: Graph, flow: Flow, usage: Usage) -> Iterator[Consumer]:
-    """A weight that the model's own code multiplies by is scored from the innermost running module that holds it."""
+def _functional_consumers(graph: Graph, flow: Flow, usage: Usage) -> Iterator[Consumer]:
+    """Yield a consumer for each module that multiplies by its weights in its own code, as with `F.linear`."""
     weights = defaultdict(list)
-    for axis, span in ((x, span) for x in graph.units if x.is_tensor for span in x.spans_of("column")):
-        running = flow.weight_uses.roles[span.key, span.dim, "column"]
-        weights[next((name for name in reversed(running) if span.key.startswith(f"{name}.")), "")].append((axis, span))
+    for axis in filter(lambda axis: axis.is_tensor, graph.units):
+        for span in axis.spans_of("column"):
+            running = flow.weight_uses.roles[span.key, span.dim, "column"]
+            innermost_holder = next((name for name in reversed(running) if span.key.startswith(f"{name}.")), "")
+            weights[innermost_holder].append((axis, span))
     for name, own in weights.items():
         yield Consumer(Layer(name, (), ()), (), tuple(own), name not in usage.unhooked, True)
 
 
-def _macs(
-    graph: Graph, macs: dict[str | LayerAxis | None, float], products: list[Product]
-) -> tuple[list[Term], list[list[Term]]]:
-    """Those of the model, and those of each group's producers."""
-    terms, by_weight, widths = [], defaultdict(list), graph.traced_widths
-    for source, amount in macs.items():
+def _with_macs(graph: Graph, counted: Profile, batch_size: int, products: list[Product]) -> Graph:
+    """Express the profiled MACs of one example as a function of the widths. `products` hold units, not labels."""
+    terms, by_weight, weight_macs, widths = [], defaultdict(list), {}, graph.traced_widths
+    for source, total in counted.macs.items():
+        amount = total / batch_size
         if isinstance(source, str):
+            weight_macs[source] = amount
             terms.append(graph.tensor_term(amount, source))
             by_weight[graph.canonical[source]].append(terms[-1])
         else:
             heads = (graph.extent(graph.units[source]),) if source and source in graph.units else ()
             keys = [span.key for span in source.spans_of("filter")] if source else []
             terms.append(Term.scaled_to(amount, heads + factors(graph.blocks_of(keys[0]) if keys else ()), widths))
-    for amount, units, path in products:  # the profile counted these as constant
+    # The rest was counted as constant above, so each term that shrinks comes with one that takes the constant back.
+    for amount, units, path in products:
         present = graph.present_with(path)
         terms += [Term.scaled_to(amount, (*map(graph.extent, units), *present), widths), Term(-amount, present)]
         by_weight[path].append(terms[-2])
+    for path, total in counted.unowned.items():
+        terms += [Term(total / batch_size, graph.present_with(path)), Term(-total / batch_size, ())]
     filters = ([graph.canonical[s.key] for axis in g.axes for s in axis.spans_of("filter")] for g in graph.groups)
-    return terms, [[term for key in dict.fromkeys(keys) for term in by_weight[key]] for keys in filters]
+    own_macs = [[term for key in dict.fromkeys(keys) for term in by_weight[key]] for keys in filters]
+    return replace(graph, macs=terms, own_macs=own_macs, weight_macs=weight_macs, uncounted=sorted(counted.uncounted))

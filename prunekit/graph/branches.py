@@ -1,4 +1,9 @@
-"""Find residual branches: the operations that only one side of a sum depends on, and the modules that hold them."""
+"""Find the residual branches that `blocks=True` may remove.
+
+One pass is recorded on a `Tape`. At each sum of two tensors, a side is the set of operations that only that operand
+depends on, and is held as their positions on the tape. If one side is a shortcut, the other is a branch.
+`channels.grouping.with_blocks` then makes each branch a group of one unit.
+"""
 
 import heapq
 import inspect
@@ -26,14 +31,14 @@ class _Call(NamedTuple):
     """One call of a module, with slots for its tensors."""
 
     module: str
-    operations: range
+    operations: range  # its positions on the tape
     arguments: dict[str, Any]
     results: list[Any]
     as_tuple: bool
 
 
 def find_branches(model: nn.Module, example: Example) -> list[tuple[Block, str | None]]:
-    """In the order of their sums, each with the reason why it cannot go, if there is one."""
+    """Return the blocks in the order of their sums, each with the reason why it cannot be removed, or None."""
     with sandbox(model):
         recording = _Recording(model, example)
         found = list(recording.branches())
@@ -61,11 +66,11 @@ class _Recording:
         self.tape.keep(result)
         operations = self.tape.operations
         self.maker = {slot: position for position, operation in enumerate(operations) for slot in operation.writes}
-        self.live = {len(operations)}  # those that the outputs depend on
+        self.live = {len(operations)}  # the operations that the outputs depend on; the last position is the return
         for position in reversed(range(len(operations))):
             if any(self._readers(slot) for slot in operations[position].writes):
                 self.live.add(position)
-        self.learned: set[Slot] = set()  # those that depend on a stored tensor
+        self.learned: set[Slot] = set()  # the slots that depend on a parameter or buffer
         for position, operation in enumerate(operations):
             if self._tensors({position}) or not self.learned.isdisjoint(operation.reads):
                 self.learned.update(operation.writes)
@@ -82,9 +87,9 @@ class _Recording:
         return result
 
     def branches(self) -> Iterator[tuple[set[int], Slot, bool]]:
-        """The operations of each, its result, and whether the sum without it must be a copy of the other side.
+        """Yield each branch's operations and result, and whether the shortcut must be copied once the branch is gone.
 
-        That side has at most a projection.
+        A shortcut has at most one weight, which is a projection, and fewer than the branch.
         """
         for position, operation in enumerate(self.tape.operations):
             if operation.name not in SUMS or position not in self.live or len(set(operation.reads)) != 2:
@@ -98,6 +103,7 @@ class _Recording:
                 yield branch, result, written or max(self.tape.readers[kept]) > position
 
     def describe(self, branch: set[int], result: Slot, needs_copy: bool) -> tuple[Block, str | None]:
+        """Return a branch as a `Block`, with the reason why it cannot be removed, or None."""
         calls = self._outermost_calls(branch)
         inside = tuple(f"{call.module}." for call in calls)
         read, others = self._tensors(branch), self._tensors(self.live - branch - {len(self.tape.operations)})
@@ -120,6 +126,8 @@ class _Recording:
         return block, None
 
     def _hosts(self, branch: set[int], calls: list[_Call]) -> list[str]:
+        """Find the module whose own code multiplies the branch's activations, as in `q @ k`, and no others."""
+
         def products(positions: Iterable[int]) -> set[int]:
             return {at for at in positions if self.tape.operations[at].name in _PRODUCTS and not self._tensors({at})}
 
@@ -128,6 +136,7 @@ class _Recording:
         return [call.module for call in around[:1] if products(call.operations) <= branch]
 
     def _ends(self, calls: list[_Call], branch: set[int], result: Slot) -> list[BlockEnd]:
+        """Walk back from the branch's result to the nearest results of its modules."""
         givers = {x: (call.module, n) for call in calls for n, x in enumerate(call.results) if isinstance(x, Slot)}
         ends, waiting = [], [result]
         for slot in waiting:
@@ -144,7 +153,7 @@ class _Recording:
         return self.live.intersection(self.tape.readers[slot])
 
     def _exclusive(self, operand: Slot, position: int) -> set[int]:
-        """The operations that nothing would need if the sum at `position` left out this operand."""
+        """Return the operations that nothing would need if the sum at `position` left out this operand."""
         found, waiting = set[int](), [-self.maker[operand]]
         while waiting:
             at = -heapq.heappop(waiting)  # the latest first, so that all of its readers are decided
@@ -167,19 +176,20 @@ class _Recording:
         return sum(map(_is_weight, self._tensors(positions)))
 
     def _outermost_calls(self, branch: set[int]) -> list[_Call]:
-        """Of the modules that do nothing else, in any of their calls."""
+        """Return the calls of the outermost modules that work only for this branch, in all their calls."""
         made = {slot for at in branch for slot in self.tape.operations[at].writes}
         first, last, mine, counts = min(branch), max(branch), [], Counter(call.module for call in self.calls)
         for call in self.calls:
             if call.operations.start <= last + 1 and call.operations.stop >= first:
                 gives = any(x in made for x in call.results if isinstance(x, Slot))
-                mine += [call] if gives and self.live.intersection(call.operations) <= branch else []
+                if gives and self.live.intersection(call.operations) <= branch:
+                    mine.append(call)
         names = {name for name, count in Counter(call.module for call in mine).items() if count == counts[name]}
         inside = tuple(f"{name}." for name in names)
         return [call for call in mine if call.module in names and not call.module.startswith(inside)]
 
     def _results(self, call: _Call, branch: set[int]) -> list[str]:
-        """What the module returns once it is removed; "" for what it cannot."""
+        """Say what replaces each result of a removed module: BRANCH, NONE, an argument's name, or "" if nothing can."""
         words = []
         for x in call.results:
             if isinstance(x, Slot) and self.maker[x] in branch:
@@ -194,14 +204,14 @@ class _Recording:
         return words
 
     def _caches(self, call: _Call) -> bool:
-        """Whether it is a self-attention with a place in a key-value cache. A cross-attention reads two sequences."""
+        """Return whether the module is a self-attention with a key-value cache. Cross-attention reads two sequences."""
         given = {x for x in call.arguments.values() if isinstance(x, Slot) and x in self.learned}
         attends = any(self.tape.operations[at].name in _ATTENTION for at in call.operations)
         sequences = sum(len(self.tape.shapes[x.number]) == 3 for x in given)
         return attends and sequences == 1 and cache_index(self.model.get_submodule(call.module)) is not None
 
     def _name(self, inside: tuple[str, ...], read: set[Tensor]) -> str:
-        """The innermost module that holds all of its weights."""
+        """Return the innermost module that holds all the weights that the branch reads."""
         owners = [self.keys[x].rpartition(".")[0] for x in read if _is_weight(x)]
         owners = [next((path[:-1] for path in inside if f"{owner}.".startswith(path)), owner) for owner in owners]
         steps = zip(*(owner.split(".") for owner in owners), strict=False)

@@ -1,4 +1,7 @@
-"""The user's example input, and how the model is run on it."""
+"""The user's example input, and how to call the model on it.
+
+Tracing, the proof and the timers all run the model through an `Example`, which wraps whatever the user passed.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -40,19 +43,19 @@ class Calls:
         self.inputs, self.methods = inputs, methods
 
     def listed(self) -> list[tuple[str, Any]]:
-        """Each call's method, which is empty for the model itself, and its batch."""
+        """Return each call's method and batch. The method is "" for the model itself."""
         return [*(("", value) for value in self.inputs), *self.methods.items()]
 
 
 @dataclass(frozen=True)
 class Example:
-    """One call of the model. The first call of a `Calls` carries the others along, as `further`."""
+    """One call of the model. If the user gave several as a `Calls`, this is the first and `further` has the rest."""
 
     value: Any
     forward: Forward | None = None
-    size: int = 1  # how many examples the value holds
+    size: int = 1  # the batch size
     batch_dim: int = 0
-    method: str = ""  # what is called in place of the model
+    method: str = ""  # the method or submodule to call in place of the model
     trains: bool = True  # whether the call works in train mode too
     further: tuple["Example", ...] = ()
 
@@ -70,19 +73,19 @@ class Example:
         return replace(calls[0], further=tuple(calls[1:]))
 
     def as_given(self) -> Any:
-        """In the form that a user passes as `example`."""
+        """Return the calls in the form that a user passes as `example`."""
         if not self.further and not self.method:
             return self.value
         inputs = (call.value for call in self.calls if not call.method)
         return Calls(*inputs, **{call.method: call.value for call in self.calls if call.method})
 
     def run(self, model: nn.Module, training: bool, prepare: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
-        """Make the first call. Do this inside a sandbox: it sets modes."""
+        """Make the first call, with `prepare` applied to each input. It changes modules' modes, so use a sandbox."""
         model.train(training and self.trains)
         # Batch statistics may need two examples, and synchronised ones need every rank.
-        resting = nn.modules.batchnorm._BatchNorm if self.size == 1 else nn.SyncBatchNorm
+        kept_in_eval = nn.modules.batchnorm._BatchNorm if self.size == 1 else nn.SyncBatchNorm
         for module in model.modules():
-            if isinstance(module, resting):
+            if isinstance(module, kept_in_eval):
                 module.training = False
         # Code may branch on whether gradients are on. The stand-in weights need none, so this records nothing.
         with torch.set_grad_enabled(training or torch.is_grad_enabled()):
@@ -92,15 +95,15 @@ class Example:
         return [call.run(model, training, prepare) for call in self.calls]
 
     def copied(self) -> Any:
-        """The model may write to its input."""
+        """Return a copy of the batch, since the model may write to its input."""
         return map_tensors(lambda tensor: tensor.detach().clone(), self.value)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Example":
-        """With the function applied to each tensor of each call."""
+        """Return a copy with the function applied to each tensor of each call."""
         return self.of([replace(call, value=map_tensors(function, call.value)) for call in self.calls])
 
     def beside(self, model: nn.Module) -> "Example":
-        """For a model that may have moved to another device."""
+        """Return a copy on the model's device."""
         device = next(model.parameters()).device
         return self.mapped(lambda tensor: tensor.to(device))
 
@@ -114,7 +117,7 @@ class Example:
         return function(*value) if type(value) is tuple else function(value)
 
     def resized(self, size: int) -> "Example":
-        """A guess at the same input with another batch size. The model may refuse it."""
+        """Guess the same input at another batch size. The model may refuse it."""
 
         def resize(tensor: Tensor) -> Tensor:
             dim = min(self.batch_dim, tensor.dim() - 1)

@@ -1,12 +1,10 @@
-"""What the analysis found, as frozen data.
+"""The frozen `Graph` that the analysis returns, and that the rest of prunekit reads.
 
-Units are numbered across the whole model, group after group. A model's state is a mask over them,
-with one more entry that is always true: index -1 marks what belongs to no group.
-
-A residual block is a group of one unit. Each cost inside the block has that group's width as a factor.
+Units are numbered across the whole model, group after group. A *mask* has one entry for each unit, true while that
+unit is present, and a last entry that is always true, so that unit -1 can stand for what belongs to no group.
+A residual block is a group of one unit. Costs such as MACs are sums of `Term`s, which are functions of the widths.
 """
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,10 +15,11 @@ import numpy as np
 
 from ..errors import PruneError, closest
 from ..layers.rules import At, Layer, LayerAxis, Span, spread
+from ..runtime import enclosing_paths
 
 
 class Extent(NamedTuple):
-    """The length of a tensor's dimension: a constant, plus so many entries a unit of each group."""
+    """The length of a tensor's dimension: `constant`, plus `slope * width` for each `(group, slope)` in `slopes`."""
 
     constant: int
     slopes: tuple[tuple[int, float], ...]
@@ -30,6 +29,8 @@ class Extent(NamedTuple):
 
 
 class Term(NamedTuple):
+    """One part of a cost: `scale` times the product of some lengths."""
+
     scale: float
     extents: tuple[Extent, ...]
 
@@ -38,15 +39,16 @@ class Term(NamedTuple):
 
     @classmethod
     def scaled_to(cls, amount: float, extents: tuple[Extent, ...], widths: Sequence[int]) -> "Term":
-        """The term that comes to `amount` at these widths."""
+        """Return the term that equals `amount` at these widths."""
         return cls(amount / math.prod(extent.at(widths) for extent in extents), extents)
 
 
 def terms_from_lists(terms: Iterable[Any]) -> list[Term]:
-    """After a trip through JSON."""
+    """Rebuild terms from the nested lists that JSON made of them."""
     return [Term(scale, tuple(Extent(size, tuple(map(tuple, by))) for size, by in extents)) for scale, extents in terms]
 
 
+# The two reasons for which a group is locked as an output. Other parts compare `ChannelGroup.locked` with them.
 RETURNED = "it is an output of the model"
 UNREAD = "no layer reads it, so it is taken for an output of the model"
 
@@ -55,19 +57,19 @@ class BlockEnd(NamedTuple):
     """A module whose result reaches the residual sum."""
 
     module: str
-    position: int  # of that result, if the module returns a tuple
-    example_dim: int | None
+    position: int  # the index of that result, if the module returns a tuple
+    example_dim: int | None  # its batch dimension, if that is known
     dims: int
 
 
 class Block(NamedTuple):
-    """A residual branch."""
+    """A residual branch: the `f` of `x + f(x)`."""
 
-    module: str  # the innermost one that holds its weights
-    skips: Mapping[str, str]  # its outermost modules, each with the marker that it gets
-    tensors: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # by key: its traced shape and memory order
-    ends: Sequence[BlockEnd]  # several, if it is the sum of parallel parts
-    hosts: Sequence[str] = ()  # a module that stays, all of whose own matrix products are part of the branch
+    module: str  # the innermost module that holds all its weights
+    skips: Mapping[str, str]  # the modules that removal switches off, each with its marker from layers/removed.py
+    tensors: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # by key: the traced shape and memory order
+    ends: Sequence[BlockEnd]  # there are several if the branch is a sum of parallel parts
+    hosts: Sequence[str] = ()  # a module that stays, though the matrix products in its own code go with the branch
 
 
 @dataclass(frozen=True)
@@ -75,23 +77,23 @@ class ChannelGroup:
     """A group, at the width that it had when it was traced."""
 
     name: str
-    start: int
+    start: int  # the number of its first unit
     width: int
     channels_per_unit: int
     exact: bool
-    locked: str | None
+    locked: str | None  # why it cannot shrink, if so
     axes: Sequence[LayerAxis]
-    suspects: Sequence[str]  # the lines that rearrange its channels
+    suspects: Sequence[str]  # the source lines that rearrange its channels, to name if the proof fails
     least: int = 1  # the narrowest width that is known to work
     least_because: str = "it could not be proven with a single unit"
     block: Block | None = None
     fixed_by: str | None = None  # the line that is most likely to fail at another width, with advice
-    multiple: int = 1  # of channels, without which a kernel fails
+    multiple: int = 1  # a kernel fails unless the number of channels is a multiple of this
     is_colour: bool = False  # its channels go through a fixed colour transform
 
     @property
     def is_block(self) -> bool:
-        """Also true of one that was gone before the model was traced, and is known only by its name."""
+        """A block that was removed before tracing has no `block`, so this goes by the name."""
         return self.name.rsplit("#", 1)[0].endswith("(block)")
 
     @property
@@ -105,19 +107,19 @@ class ConsumerInput:
 
     axis: LayerAxis
     port: At
-    example_dim: int | None  # None where the examples cannot be told apart
+    example_dim: int | None  # the batch dimension, if that is known
     dims: int
 
 
 @dataclass(frozen=True)
 class Consumer:
-    """Where scoring hooks a layer: at its arguments if it can, otherwise at its weights."""
+    """A layer that mixes channels, and so is where they are scored: at its arguments, or else at its weights."""
 
     layer: Layer
     readings: tuple[ConsumerInput, ...]
     weights: tuple[tuple[LayerAxis, Span], ...]
-    hooked: bool
-    repeated: bool
+    hooked: bool  # false if the model calls its `.forward()` directly, so that no hook fires
+    repeated: bool  # whether it may run more than once in a pass
 
     @property
     def axes(self) -> list[LayerAxis]:
@@ -126,38 +128,42 @@ class Consumer:
 
 @dataclass(frozen=True)
 class Graph:
+    """A model's layers and groups, and what its forward pass costs. A *key* is a tensor's name in the state dict."""
+
     layers: Mapping[str, Layer]
     groups: Sequence[ChannelGroup]
     units: Mapping[LayerAxis, np.ndarray]  # the unit of each index, for the axes that have any
-    canonical: Mapping[str, str]  # the first key of each tensor, which differs for a tied one
-    port_dims: Mapping[LayerAxis, int]
+    canonical: Mapping[str, str]  # for each key, the first key of the same tensor; they differ for tied weights
+    port_dims: Mapping[LayerAxis, int]  # the traced channel dimension, where a rule leaves that open
     watched: Mapping[str, set[int]]  # the groups in each watched module's result
     consumers: Sequence[Consumer] = ()
-    macs: Sequence[Term] = ()  # of one example
-    own_macs: Sequence[Sequence[Term]] = ()  # by group: those of its producers
-    weight_macs: Mapping[str, float] = field(default_factory=dict)  # by the key of the weight that does them
-    norm_after: Mapping[str, str] = field(default_factory=dict)  # the BatchNorm that takes a layer's output as it is
+    macs: Sequence[Term] = ()  # for one example
+    own_macs: Sequence[Sequence[Term]] = ()  # by group: the MACs of the layers that produce it
+    weight_macs: Mapping[str, float] = field(default_factory=dict)  # the MACs of each weight, by key
+    norm_after: Mapping[str, str] = field(default_factory=dict)  # by layer: the BatchNorm that directly follows it
     emptied: frozenset[str] = frozenset()  # the tensors of absent blocks, which a rule around them may still name
     input_paths: Sequence[int] = ()  # blocks of which one must stay, or an output would be constant
-    statistics: frozenset[tuple] = frozenset()  # where the model's own code takes one across channels
+    statistics: frozenset[tuple] = frozenset()  # where the model's own code takes a mean or the like across channels
     within_heads: frozenset[str] = frozenset()  # the layers that are applied to each head by itself
     routed: frozenset[str] = frozenset()  # the experts that each get some of the rows
     exposed: frozenset[str] = frozenset()  # the tensors of known layers that other code uses too
-    unreached: Sequence[LayerAxis] = ()  # those that follow a group though the example did not use them
+    unreached: Sequence[LayerAxis] = ()  # the axes that follow a group though the example did not use them
     uncounted: Sequence[str] = ()  # the operators whose MACs are unknown
 
     @cached_property
     def group_of(self) -> np.ndarray:
+        """The group of each unit."""
         return np.repeat([*range(len(self.groups)), -1], [*(group.width for group in self.groups), 1])
 
     @cached_property
     def layouts(self) -> dict[str, dict[int, np.ndarray]]:
-        """Tensor -> dimension -> the unit of each entry."""
+        """The unit of each entry, by a tensor's key and then by its dimension."""
         layouts: dict[str, dict[int, np.ndarray]] = {}
         for axis, units in self.units.items():
-            for span in (span for span in axis.spans if span.key not in self.emptied):
-                key = self.canonical.get(span.key, span.key)
-                layouts.setdefault(key, {})[span.dim] = spread(units, span.repeat, span.inner)
+            for span in axis.spans:
+                if span.key not in self.emptied:
+                    key = self.canonical.get(span.key, span.key)
+                    layouts.setdefault(key, {})[span.dim] = spread(units, span.repeat, span.inner)
         return layouts
 
     @cached_property
@@ -182,13 +188,13 @@ class Graph:
 
     @cached_property
     def around(self) -> dict[int, list[int]]:
-        """For each group or block that exists only inside blocks, those blocks."""
+        """The blocks around each group or block that lies wholly inside some."""
         found = {}
-        for number, group in enumerate(self.groups if self.blocks else ()):
-            paths = group.block.tensors if group.block else [span.key for axis in group.axes for span in axis.spans]
-            holders = [set(self.blocks_of(path)) for path in paths]
-            if outer := sorted(set.intersection(*holders) - {number} if holders else ()):
-                found[number] = outer
+        for number, group in enumerate(self.groups):
+            keys = group.block.tensors if group.block else [span.key for axis in group.axes for span in axis.spans]
+            holders = [set(self.blocks_of(key)) for key in keys]
+            if holders and (outer := set.intersection(*holders) - {number}):
+                found[number] = sorted(outer)
         return found
 
     @cached_property
@@ -205,19 +211,20 @@ class Graph:
         return found
 
     def blocks_of(self, path: str) -> list[int]:
-        """Those that a module or a tensor goes with."""
-        prefixes = itertools.accumulate(path.split("."), "{}.{}".format) if self.blocks else ()
-        return sorted({number for prefix in prefixes for number in self._blocks_by_path.get(prefix, ())})
+        """Return the blocks whose removal takes this module or tensor with it."""
+        if not self.blocks:
+            return []
+        return sorted({number for prefix in enclosing_paths(path) for number in self._blocks_by_path.get(prefix, ())})
 
     def is_routed(self, path: str) -> bool:
         return any(f"{path}.".startswith(f"{expert}.") for expert in self.routed)
 
     def present_with(self, path: str) -> tuple[Extent, ...]:
-        """Factors that become 0 once the work of a weight, or of a module's own code, has gone with a block."""
+        """Return the factors that zero the cost of a weight, or of a module's own code, once its block is gone."""
         return factors({*self.blocks_of(path), *(n for n, block in self.blocks.items() if path in block.hosts)})
 
     def closed(self, mask: np.ndarray) -> np.ndarray:
-        """The mask, less the units inside its absent blocks."""
+        """Return the mask without the units that lie inside its absent blocks."""
         inside = [number for block in self.absent_blocks(mask) for number in self.inner[block]]
         return mask & ~np.isin(self.group_of, inside) if inside else mask
 
@@ -225,7 +232,7 @@ class Graph:
         return [number for number in self.blocks if not mask[self.groups[number].start]]
 
     def at(self, mask: np.ndarray) -> "Graph":
-        """Without the layers of absent blocks. Groups and units keep their numbers."""
+        """Return the graph without the layers of absent blocks. Groups and units keep their numbers."""
         absent = set(self.absent_blocks(mask))
         if not absent:
             return self
@@ -243,6 +250,7 @@ class Graph:
         return replace(self, layers=layers, units=units, groups=groups, consumers=consumers, emptied=emptied)
 
     def number(self, name: str, option: str) -> int:
+        """Look up a group that the user named in the argument called `option`."""
         if not isinstance(name, str) or name not in self.numbers:
             needs_blocks = str(name).endswith("(block)") and not self.blocks
             hint = "Blocks are groups only with blocks=True." if needs_blocks else closest(str(name), self.numbers)
@@ -250,33 +258,34 @@ class Graph:
         return self.numbers[name]
 
     def with_groups(self, changes: Mapping[int, Mapping[str, Any]]) -> "Graph":
-        """A copy in which some groups have other fields."""
+        """Return a copy with some fields of some groups replaced. `changes` is keyed by group number."""
         return replace(self, groups=tuple(replace(group, **changes.get(n, {})) for n, group in enumerate(self.groups)))
 
     def whole(self) -> np.ndarray:
+        """Return the mask in which every unit is present."""
         return np.ones(len(self.group_of), dtype=bool)
 
     def widths(self, mask: np.ndarray) -> np.ndarray:
         return np.bincount(self.group_of[:-1][mask[:-1]], minlength=len(self.groups))
 
     def present(self, axis: LayerAxis, mask: np.ndarray) -> np.ndarray:
-        """The unit of each index that an axis has now."""
+        """Return the unit of each index that an axis still has."""
         return self.units[axis][mask[self.units[axis]]]
 
     def extent(self, units: np.ndarray) -> Extent:
-        """The length of a dimension, as a function of the groups' widths."""
+        """Return the length of a dimension that holds these units, as a function of the widths."""
         groups, counts = np.unique(self.group_of[units], return_counts=True)
         pairs = list(zip(groups.tolist(), counts.tolist(), strict=True))
         slopes = tuple((group, count / self.groups[group].width) for group, count in pairs if group >= 0)
         return Extent(dict(pairs).get(-1, 0), slopes)
 
     def tensor_term(self, amount: float, key: str) -> Term:
-        """An amount that is proportional to the size of a stored tensor."""
+        """Return a term that is `amount` at the traced widths, and shrinks in proportion to a stored tensor."""
         extents = tuple(map(self.extent, self.layouts.get(self.canonical[key], {}).values()))
         blocks = (number for number in self.blocks_of(key) if key in self.blocks[number].tensors)
         return Term.scaled_to(amount, extents + factors(blocks), self.traced_widths)
 
 
 def factors(groups: Iterable[int]) -> tuple[Extent, ...]:
-    """Each group's width. A block's is 1, and 0 once it is removed."""
+    """Return each group's width as an `Extent`. A block's width is 1, and 0 once it is removed."""
     return tuple(Extent(0, ((number, 1),)) for number in groups)

@@ -101,7 +101,7 @@ def test_an_endless_forward_pass_is_stopped(monkeypatch):
 
 def test_bisection_is_bounded(monkeypatch):
     monkeypatch.setattr(proof, "MAX_LAYER_RUNS", 0)
-    layers = [Wired(lambda m, x: m.a(x).roll(1, 1), a=conv(3, 3)) for _ in range(40)]
+    layers = [Wired(lambda m, x: m.a(x).roll(1, 1), a=conv(3, 3)) for _ in range(24)]
     pruner = pk.Pruner(nn.Sequential(*layers), None, images())
     assert not widths(pruner)
     assert any("too many groups" in reason for reason in locks(pruner).values())

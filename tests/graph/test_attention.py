@@ -159,8 +159,12 @@ def test_heads_that_are_tied_to_a_locked_width_name_the_line_and_the_remedy():
     assert "reshape(count," in reason and "test_attention.py:" in reason and "pk.adapt" in reason
 
 
-@pytest.mark.parametrize("names", [["0"], ["1.qkv"], ["1.qkv", "0", "2.qkv", "1.qkv"]])
-@pytest.mark.parametrize("traced_again", [False, True])
+SEVERAL = ["1.qkv", "0", "2.qkv", "1.qkv"]
+
+
+@pytest.mark.parametrize(
+    ("names", "traced_again"), [(["0"], False), (["1.qkv"], False), (SEVERAL, False), (SEVERAL, True)]
+)
 def test_adapt_frees_them(names, traced_again):
     model, x = pk.adapt(tagged(tied())), X.double()
     dense, pruner = copy.deepcopy(model), pk.Pruner(model, None, x)

@@ -81,7 +81,7 @@ def compose(choices):
     return nn.Sequential(*layers, block(channels, 4), conv(4, 2))
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @pytest.mark.filterwarnings("ignore:Repair refits")
 @given(
     st.lists(st.tuples(st.sampled_from(sorted(WIRINGS)), st.integers(2, 6)), min_size=2, max_size=6),

@@ -321,7 +321,7 @@ def test_a_literal_width_is_named_with_its_line_and_the_replacement():
 
     reason = locks(pk.Pruner(Wired(wiring, a=conv(3, 8), out=nn.Linear(288, 2)), None, images()))["a"]
     line = wiring.__code__.co_firstlineno + 2
-    assert f"view(-1, 288))` (test_stated_sizes.py:{line})" in reason and "x.flatten(1)" in reason
+    assert f"view(-1, 288))` (test_size_attributes.py:{line})" in reason and "x.flatten(1)" in reason
 
 
 def test_code_that_insists_on_plain_integers_is_still_traced():

@@ -408,7 +408,7 @@ def test_wrapped_weights(name, layer):
 
 def test_groups_agree_with_torch_prunings_own_enumeration():
     torchvision = pytest.importorskip("torchvision")
-    model, x = torchvision.models.resnet18(), images(2, size=32)
+    model, x = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [2, 1, 1, 1], 10), images(2, size=32)
     pruner = pk.Pruner(model, None, x)
     graph = tp.DependencyGraph().build_dependency(model, (x,))
     names = {module: name for name, module in model.named_modules()}

@@ -1,4 +1,7 @@
-"""Experts in a list, of which the example's tokens reach only some."""
+"""Find the experts in a `ModuleList` or `ModuleDict` that got none of the example's tokens.
+
+They must shrink like the experts that ran, so `partition` couples their input and output axes to those.
+"""
 
 from collections.abc import Container, Iterator, Mapping
 
@@ -16,19 +19,16 @@ def idle_experts(
     routers: Container[str],
     roots: Mapping[LayerAxis, np.ndarray],
 ) -> Iterator[tuple[LayerAxis, LayerAxis]]:
-    """The outer axes of experts that no token was routed to, each with its twin in an expert that ran."""
+    """Yield each axis by which an idle expert meets the model, with the same axis of an expert that ran."""
     for path, experts in model.named_modules():
         if not isinstance(experts, nn.ModuleList | nn.ModuleDict) or path.rpartition(".")[0] not in routers:
             continue
-        members = {
-            name: [layer for key, layer in layers.items() if f"{key}.".startswith(f"{join(path, name)}.")]
-            for name in experts._modules
-        }
-        busy = [own for own in members.values() if any(layer.name in ran for layer in own)]
-        for own in (own for own in members.values() if own not in busy):
-            ours = [axis for layer in own for axis in layer.axes]
-            twins = ([axis for layer in other for axis in layer.axes] for other in busy)
-            if theirs := next((axes for axes in twins if len(axes) == len(ours)), None):
+        busy, idle = list[list[LayerAxis]](), list[list[LayerAxis]]()  # the axes of each expert
+        for name in experts._modules:
+            axes = [x for key in layers if f"{key}.".startswith(f"{join(path, name)}.") for x in layers[key].axes]
+            (busy if any(axis.layer in ran for axis in axes) else idle).append(axes)
+        for ours in idle:
+            if theirs := next((axes for axes in busy if len(axes) == len(ours)), None):
                 outside = np.concatenate([x for axis, x in roots.items() if axis not in theirs] or [np.zeros(0)])
                 pairs = zip(ours, theirs, strict=True)
                 yield from ((a, b) for a, b in pairs if a.spec.size == b.spec.size and np.isin(roots[b], outside).any())

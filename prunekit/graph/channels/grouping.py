@@ -1,91 +1,98 @@
-"""From the groups' units to their names, members and locks."""
+"""Build the `Graph` from a `Partition`: give each group its name, its axes, and the reason why it is locked."""
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from torch import nn
 
 from ...errors import some
-from ...layers.rules import Axis, Layer, LayerAxis
+from ...layers.rules import LayerAxis
 from ...runtime import plain_name
 from ..graph import UNREAD, Block, ChannelGroup, Graph
 from ..labels import is_channel
-from ..sizes.size_attributes import NOTHING, Members
+from ..sizes.size_attributes import NO_ROOTS
 from ..tracing.recording import Usage
 from .flow import Flow
 from .other_methods import held_by_other_methods
-from .partition import settle
-from .unreached import find_idle
-from .unread_sizes import unreached_sizes
+from .partition import Partition
+from .unreached import find_unreached
+from .unread_sizes import unread_sizes
 
-GROUPED_MULTIPLE = 8  # of channels: a grouped product needs rows of a multiple of 16 bytes
+GROUPED_MULTIPLE = 8  # a grouped matrix product needs rows of a multiple of 16 bytes, which is 8 channels in bf16
 
 
-def find_groups(model: nn.Module, layers: dict[str, Layer], flow: Flow, usage: Usage) -> tuple[Graph, np.ndarray]:
-    """The structure, and the unit of each label."""
-    (groups, unit_of, classes, members), producers, stated, experts = settle(model, layers, flow, usage)
-    idle = find_idle(model, layers, flow, usage, classes, members, experts)
-    further = unreached_sizes(model, flow, usage.used_sizes, classes, members) | idle.followers
-
-    units = {axis: unit_of[x] for axis, x in (members | further).items() if (unit_of[x] >= 0).any()}
-    graph = Graph(layers, groups, units, flow.canonical, flow.port_dims, {})
-    unit_of = unit_of[classes.roots]
-    groups_of = {axis: set(graph.group_of[x].tolist()) - {-1} for axis, x in units.items()}
-    sizes = {path for axis in units for path in axis.attributes}
-    holders = held_by_other_methods(model, groups_of, usage, sizes) | idle.holders
+def find_groups(model: nn.Module, flow: Flow, usage: Usage) -> tuple[Graph, np.ndarray]:
+    """Return a graph with the groups but no consumers or costs yet, and the unit of each label."""
+    partition = Partition(model, flow, usage)
+    unreached = find_unreached(model, flow, usage, partition)
+    followers = unread_sizes(model, flow, usage, partition) | unreached.followers
+    axis_roots, root_map = partition.axis_roots | followers, partition.root_map
+    units = {axis: partition.unit_of[x] for axis, x in axis_roots.items() if root_map.groups(x)}
+    groups_of = {axis: root_map.groups(axis_roots[axis]) for axis in units}
+    holders = held_by_other_methods(model, groups_of, usage) | unreached.holders
 
     def groups_in(labels: np.ndarray) -> set[int]:
-        return set(np.unique(graph.group_of[unit_of[labels[is_channel(labels)]]]).tolist()) - {-1}
+        return root_map.groups(root_map.roots[labels[is_channel(labels)]])
 
     axes: dict[int, list[LayerAxis]] = defaultdict(list)
-    suspects: dict[int, dict[str, None]] = defaultdict(dict)
-    for axis in dict.fromkeys([*producers, *units]):
-        # A freed length is set as soon as the width that it used to come from changes.
-        for number in {*np.unique(graph.group_of[units[axis]]), *groups_in(stated.replaces.get(axis.layer, NOTHING))}:
+    for axis in dict.fromkeys([*partition.producers, *units]):
+        # An attribute that replaces a length must be set as soon as the group that gave that length shrinks.
+        for number in groups_of[axis] | groups_in(partition.size_attributes.replaces.get(axis.layer, NO_ROOTS)):
             axes[number].append(axis)
-    for own, place in flow.couplings.rewirings:
-        for number in groups_in(own):
+    suspects: dict[int, dict[str, None]] = defaultdict(dict)
+    for labels, place in flow.couplings.rearrangements:
+        for number in groups_in(labels):
             suspects[number][place] = None
-    fixed = {number: how for roots, how in reversed(stated.fixed) for number in groups_in(roots)}
-    inexact = set().union(*(groups_in(own) for own, _ in flow.couplings.statistics))
+    fixed = {number: how for roots, how in reversed(partition.size_attributes.fixed) for number in groups_in(roots)}
+    inexact = set().union(*(groups_in(labels) for labels, _ in flow.couplings.statistics))
     aligned = set().union(*map(groups_in, flow.weight_uses.aligned))
-    names = unique_names([group_name(group.name, layers) or type(model).__name__ for group in groups])
-    for n, group in enumerate(groups):
+    names = unique_names([group_name(group.name, flow.layers) or type(model).__name__ for group in partition.groups])
+
+    groups = []
+    for n, group in enumerate(partition.groups):
         group = replace(group, name=names[n], axes=tuple(axes[n]), suspects=tuple(suspects[n]), fixed_by=fixed.get(n))
-        group = replace(group, exact=n not in inexact, multiple=GROUPED_MULTIPLE if n in aligned else 1)
-        groups[n] = _described(group, units, usage.calls, flow.touched)
-        if n in holders and not groups[n].locked:
-            groups[n] = replace(groups[n], locked=_held_by(holders[n], usage))
-    return replace(
-        graph,
-        groups=tuple(groups),
+        group = replace(
+            group,
+            channels_per_unit=_channels_per_unit(group, units),
+            exact=n not in inexact and all(axis.spec.exact for axis in group.axes),
+            locked=group.locked or _lock_reason(group, usage, flow.touched, holders.get(n)),
+            multiple=GROUPED_MULTIPLE if n in aligned else 1,
+        )
+        groups.append(group)
+    graph = Graph(
+        flow.layers,
+        tuple(groups),
+        units,
+        flow.canonical,
+        flow.port_dims,
         watched={name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()},
         statistics=frozenset(site for _, site in flow.couplings.statistics),
         within_heads=frozenset(flow.within_heads),
         routed=frozenset(usage.routed),
         exposed=frozenset(flow.touched & flow.owned),
-        unreached=tuple(axis for axis in (*experts, *further) if axis in units),
-    ), unit_of
+        unreached=tuple(axis for axis in (*partition.idle_experts, *followers) if axis in units),
+    )
+    return graph, partition.unit_of[root_map.roots]
 
 
 def group_name(path: str, layers: Container[str]) -> str:
     return plain_name(path if path in layers else path.removesuffix(".weight"))
 
 
-def _described(group: ChannelGroup, units: Members, ran: Container[str], touched: set[str]) -> ChannelGroup:
+def _channels_per_unit(group: ChannelGroup, units: Mapping[LayerAxis, np.ndarray]) -> int:
+    """Count the channels of one unit, at an axis of attention heads if there is one, or else at the first producer."""
     heads = [axis for axis in group.axes if axis.spec.filters and not axis.spec.outputs and axis.spans_of("column")]
     lead = (heads or group.axes)[0]
-    an_index = lead.spans_of("column")[0].inner if heads else next((port.repeat for port in lead.spec.outputs), 1)
-    channels = int((units[lead] == group.start).sum()) * an_index
-    exact = group.exact and all(axis.spec.exact for axis in group.axes)
-    used = [axis.spec for axis in group.axes if axis.layer in ran or any(span.key in touched for span in axis.spans)]
-    return replace(group, channels_per_unit=channels, exact=exact, locked=group.locked or _lock(group, used))
+    per_index = lead.spans_of("column")[0].inner if heads else next((port.repeat for port in lead.spec.outputs), 1)
+    return int((units[lead] == group.start).sum()) * per_index
 
 
-def _lock(group: ChannelGroup, used: list[Axis]) -> str | None:
+def _lock_reason(group: ChannelGroup, usage: Usage, touched: set[str], holder: str | None) -> str | None:
+    """Say why a group that the trace left open still cannot shrink. `holder` is an unreached part that may need it."""
+    used = [x.spec for x in group.axes if x.layer in usage.calls or any(span.key in touched for span in x.spans)]
     if not any(spec.filters for spec in used):
         return "its layer did not run on the example; add a call that runs it with pk.Calls"
     if not any(spec.columns for spec in used):
@@ -93,13 +100,13 @@ def _lock(group: ChannelGroup, used: list[Axis]) -> str | None:
     if group.width == 1 and group.suspects:
         remedy = "if it has heads, describe its block with pk.register"
         return f"its channels can only go all at once, because of {some(group.suspects, 2)}; {remedy}"
-    return "it has a single unit" if group.width == 1 else None
-
-
-def _held_by(path: str, usage: Usage) -> str:
+    if group.width == 1:
+        return "it has a single unit"
+    if holder is None:
+        return None
     mode = f" (train mode fails with {usage.training_error})" if usage.training_error else ""
     return (
-        f"`{plain_name(path)}` could share its channels, but the example does not reach that{mode}; add a call that "
+        f"`{plain_name(holder)}` could share its channels, but the example does not reach that{mode}; add a call that "
         "does, as in example=pk.Calls(x, (x, mask), encode=x), or delete it if nothing uses it"
     )
 
@@ -109,12 +116,13 @@ def block_name(block: Block) -> str:
 
 
 def unique_names(names: list[str]) -> list[str]:
+    """Append `#0`, `#1` and so on to the names that occur more than once."""
     totals, seen = Counter(names), defaultdict[str, Iterator[int]](itertools.count)
     return [name + (f"#{next(seen[name])}" if totals[name] > 1 else "") for name in names]
 
 
 def with_blocks(graph: Graph, branches: Sequence[tuple[Block, str | None]]) -> Graph:
-    """Each block becomes a group of one unit, after the groups of channels."""
+    """Add each block to the graph as a group of one unit, after the groups of channels."""
     names, first = unique_names([block_name(block) for block, _ in branches]), len(graph.group_of) - 1
     added = (
         ChannelGroup(name, start, 1, 1, True, lock, (), (), block=block)

@@ -1,7 +1,7 @@
-"""Methods that call a model's layers, but that the example does not run, such as `sample` or `early_exit`.
+"""Protect the methods that call a model's layers but that the example does not run, such as `sample` or `early_exit`.
 
 Such a method may wire the layers in another way, or make their input from a stored size. It has no trace, so the names
-in its code are the only evidence. The groups that it could depend on are held at their widths.
+in its code are the only evidence. `grouping` locks the groups that it could depend on.
 """
 
 import dis
@@ -18,13 +18,9 @@ from ...runtime.reading import names_around, names_used
 from ..tracing.recording import Usage
 
 
-def held_by_other_methods(
-    model: nn.Module, groups_of: Mapping[LayerAxis, set[int]], usage: Usage, known_sizes: Collection[str]
-) -> dict[int, str]:
-    """For each group to hold, the path of a method that could depend on it.
-
-    `groups_of` gives the groups along each axis, and `known_sizes` are the attributes that follow a cut.
-    """
+def held_by_other_methods(model: nn.Module, groups_of: Mapping[LayerAxis, set[int]], usage: Usage) -> dict[int, str]:
+    """Return, for each group to lock, a method that could depend on it. `groups_of` has the groups along each axis."""
+    known_sizes = {path for axis in groups_of for path in axis.attributes}  # these follow a cut
     held: dict[int, str] = {}
     order = {layer: position for position, layer in enumerate(usage.calls)}
     for path, module, name in _other_methods(model, usage.methods):
@@ -54,7 +50,7 @@ def _other_methods(model: nn.Module, traced: Collection[str]) -> Iterator[tuple[
 
 
 def _called_children(module: nn.Module, method: str) -> set[str]:
-    """The submodules that a method calls, itself or through the module's other methods."""
+    """Return the submodules that a method calls, itself or through the module's other methods."""
     methods, called, waiting = own_methods(type(module)), set[str](), {method}
     while waiting:
         names = _called_names(inspect.unwrap(methods[waiting.pop()]))
@@ -64,7 +60,7 @@ def _called_children(module: nn.Module, method: str) -> set[str]:
 
 
 def _called_names(function: FunctionType) -> set[str]:
-    """The `name` of each `x.name(...)` in its code. From Python 3.12, a flag on LOAD_ATTR marks a call."""
+    """Return the `name` of each `x.name(...)` in a function. From Python 3.12, a flag on LOAD_ATTR marks a call."""
     steps = dis.get_instructions(function) if isinstance(function, FunctionType) else ()
     flag = int(sys.version_info >= (3, 12))
     return {x.argval for x in steps if x.opname == "LOAD_METHOD" or (x.opname == "LOAD_ATTR" and (x.arg or 0) & flag)}

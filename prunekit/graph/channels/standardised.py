@@ -1,4 +1,8 @@
-"""Convs and Linear layers that take a statistic of their own weight, which changes when some of it goes."""
+"""Find the convs and Linear layers that normalise their own weight, as in weight standardisation.
+
+The statistic that they take changes when part of the weight is cut. `analysis` therefore marks the axes that it runs
+across as inexact, before the model is traced.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,19 +16,20 @@ from ...layers.rules import Layer, LayerAxis, is_custom_mixer
 from ...runtime import floats_in
 from ...runtime.torch_private import TorchDispatchMode
 from ..example import Example
-from ..operators import STATISTICS, UNMOVED_BY_ZEROS
+from ..operators import STATISTICS, SUM_LIKE
 from ..tracing.sandbox import Deterministic, intercept, sandbox
 from ..tracing.trace import operator_name
 
 
-def with_standardised(model: nn.Module, layers: dict[str, Layer], example: Example) -> dict[str, Layer]:
-    """The layers, with each axis inexact that such a statistic runs across."""
+def mark_standardised(model: nn.Module, layers: dict[str, Layer], example: Example) -> dict[str, Layer]:
+    """Return the layers, with `exact=False` on each axis that such a statistic runs across."""
     counts: dict[str, int] = {}  # by layer: the fewest values that a statistic of its weight has
 
     def around(name: str, module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         with _Statistics(module._parameters["weight"]) as found:
             result = forward(*args, **kwargs)
-        counts.update({name: min(found.counts)} if found.counts else {})
+        if found.counts:
+            counts[name] = min(found.counts)
         return result
 
     modules = {name: model.get_submodule(name) for name in layers}
@@ -38,6 +43,8 @@ def with_standardised(model: nn.Module, layers: dict[str, Layer], example: Examp
 
 
 def _loosened(layer: Layer, count: int, module: Any) -> Layer:
+    """A statistic with one value runs across every axis, and one with a value for each filter across the inputs."""
+
     def is_across(axis: LayerAxis) -> bool:
         return count == 1 or (bool(axis.spec.columns) and count <= len(module.weight))
 
@@ -46,6 +53,8 @@ def _loosened(layer: Layer, count: int, module: Any) -> Layer:
 
 
 class _Statistics(TorchDispatchMode):
+    """Notes how many values each statistic has that is taken of a weight, or of a tensor computed from it."""
+
     def __init__(self, weight: Any) -> None:
         super().__init__()
         self.counts: list[int] = []
@@ -54,7 +63,7 @@ class _Statistics(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), operator_name(func)
         if args and isinstance(args[0], Tensor) and args[0] in self._derived and (results := floats_in(result)):
-            if name in STATISTICS and name not in UNMOVED_BY_ZEROS:
+            if name in STATISTICS and name not in SUM_LIKE:
                 self.counts.append(results[0].numel())
             elif "batch_norm" in name:
                 self.counts.append(args[0].shape[1])

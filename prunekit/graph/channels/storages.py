@@ -1,4 +1,8 @@
-"""Labels by storage, so that every view of a tensor, and every write through one, needs no rule of its own."""
+"""Keep labels by storage, as torch keeps values.
+
+`flow` reads a view's labels with the view's own strides. No view, and no write through one, then needs a rule to say
+where its labels go.
+"""
 
 import numpy as np
 
@@ -7,10 +11,10 @@ from ..tracing.trace import Ref
 
 
 class StorageLabels:
-    """Those of one storage. They are spread over its elements only when a view asks for them."""
+    """The labels of one storage. They are kept compact until a view needs one for each element."""
 
     def __init__(self) -> None:
-        self._known: dict[Ref, np.ndarray] = {}
+        self._known: dict[Ref, np.ndarray] = {}  # the compact labels of each view that was read since the last write
         self._whole: Ref | None = None  # a tensor whose labels stand for all that were written
         self._flat, self._item_size = np.zeros(0, dtype=np.int64), 0
 
@@ -28,7 +32,7 @@ class StorageLabels:
         return self._known[ref]
 
     def write(self, ref: Ref, labels: np.ndarray, is_new: bool) -> None:
-        """`is_new` says that the storage holds nothing but this tensor."""
+        """Set a tensor's labels. `is_new` says that the storage holds nothing but this tensor."""
         if is_new or ref == self._whole:
             self._whole, self._flat = ref, self._flat[:0]
         else:
@@ -42,7 +46,7 @@ class StorageLabels:
             self._window(self._whole)[...] = self._known[self._whole]
 
     def _window(self, ref: Ref) -> np.ndarray:
-        """The tensor's part of the flat labels, with size 1 where it is expanded."""
+        """Return the tensor's part of the flat labels as a writable view, with size 1 where it is expanded."""
         if ref.item_size != self._item_size and len(self._flat):  # as between real and complex numbers
             count = len(self._flat) * self._item_size // ref.item_size
             self._flat = self._flat[np.arange(count) * ref.item_size // self._item_size]

@@ -1,12 +1,12 @@
-"""Layers and tensors that the example did not reach, but that other code may combine with its channels.
+"""Protect the layers and tensors that the example did not reach, but that other code may combine with its channels.
 
 No trace says how they are wired, so only their lengths hint at the groups that they belong to. A parameter that the
-forward code names and that fits one group alone, such as a mask token, is cut with that group. Otherwise every group
-that could fit is held at its width.
+forward code names and that fits one group alone, such as a mask token, is cut with that group. Otherwise `grouping`
+locks every group that could fit.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,104 +17,99 @@ from ...layers.removed import running_modules
 from ...layers.rules import Layer, LayerAxis
 from ...runtime import enclosing_paths, is_torchs, join, own_methods
 from ...runtime.reading import names_around
-from ..sizes.size_attributes import Classes, Members
+from ..sizes.size_attributes import AxisRoots, RootMap
 from ..tracing.plain_tensors import held_tensors
 from ..tracing.recording import Usage
 from .flow import Flow
+from .partition import Partition
 
-Fits = Callable[[int, int], bool]  # whether an idle length could hold channels of some width
+Fits = Callable[[int, int], bool]  # whether an unreached length could hold channels of some width
 
 
-class Idle(NamedTuple):
-    followers: Members  # the dimensions of parameters that are cut with a group
-    holders: dict[int, str]  # by group: the idle layer or tensor that holds it
+class Unreached(NamedTuple):
+    followers: AxisRoots  # the dimensions of parameters that are cut with a group
+    holders: dict[int, str]  # by group: the unreached module or tensor that keeps it locked
 
 
 class _Channels(NamedTuple):
     """A run of channels that the trace met."""
 
-    path: str  # of the layer or module where it did
+    path: str  # the layer or module where it met them
     width: int
     roots: np.ndarray
-    is_passed: bool  # as an argument or result there, so that the code around can see it
+    is_passed: bool  # whether they are an argument or result there, which the code around can see
 
 
-def find_idle(
-    model: nn.Module,
-    layers: Mapping[str, Layer],
-    flow: Flow,
-    usage: Usage,
-    classes: Classes,
-    members: Members,
-    experts: list[LayerAxis],
-) -> Idle:
-    """`experts` are the axes of the experts that got no token, which are already coupled like those that did."""
+def find_unreached(model: nn.Module, flow: Flow, usage: Usage, partition: Partition) -> Unreached:
+    root_map = partition.root_map
     reached = {flow.canonical.get(key, key) for key in usage.reached}
-    busy = {*usage.calls, *(key for key, first in flow.canonical.items() if first in reached), *reached}
-    ran = {"", *(path for name in (*busy, *usage.modules) for path in enclosing_paths(name))}
-    active = {axis: roots for axis, roots in members.items() if axis.layer in ran and not axis.is_size_attribute}
-    scopes = _Scopes(model, ran, [*_at_layers(active), *_at_modules(flow, classes)])
-    found = Idle({}, {})
+    used = {*usage.calls, *(key for key, first in flow.canonical.items() if first in reached), *reached}
+    ran = {"", *(path for name in (*used, *usage.modules) for path in enclosing_paths(name))}
+    active = {axis: x for axis, x in partition.axis_roots.items() if axis.layer in ran and not axis.is_size_attribute}
+    scopes = _Scopes(model, ran, [*_at_layers(active), *_at_modules(flow, root_map)])
+    found = Unreached({}, {})
 
-    def hold(name: str, channels: list[_Channels]) -> None:
-        for number in {n for each in channels for n in np.unique(classes.group_of[each.roots]).tolist()} - {-1}:
-            found.holders.setdefault(number, name)
+    def hold(name: str, channels: Iterable[_Channels]) -> None:
+        for each in channels:
+            for number in root_map.groups(each.roots):
+                found.holders.setdefault(number, name)
 
     parts: dict[str, list[Layer]] = {}  # the layers of each outermost module in which nothing ran
-    for name, layer in layers.items():
+    for name, layer in flow.layers.items():
         if name not in ran and not _is_within(layer, active):
             parts.setdefault(next(path for path in enclosing_paths(name) if path not in ran), []).append(layer)
     for path, own in parts.items():
-        if not any(axis in experts for layer in own for axis in layer.axes):
-            hold(path, list(_near_layers(model.get_submodule(path), own, *scopes.of(path))))
+        # An idle expert is already coupled like the experts that ran.
+        if not any(axis in partition.idle_experts for layer in own for axis in layer.axes):
+            hold(path, _near_layers(model.get_submodule(path), own, *scopes.of(path)))
 
-    described = {span.key for axis in members for span in axis.spans}
-    inputs = {"example_input_array"}  # Lightning's, which is no state of the model
+    described = {span.key for axis in partition.axis_roots for span in axis.spans}
     for key, tensor in _tensors_and_arrays(model):
-        if key in busy or key in described or key in inputs or not tensor.numel():
+        # Lightning's `example_input_array` is no state of the model.
+        if key in used or key in described or key == "example_input_array" or not tensor.numel():
             continue
         visible, inside = scopes.of(key)
         near = {dim: _fitting(size, visible + inside, operator.eq) for dim, size in enumerate(tensor.shape) if size > 1}
         near = {dim: channels for dim, channels in near.items() if channels}
         owner, _, name = key.rpartition(".")
-        roots = _only_owner(tensor, near, visible, classes) if owner in ran else None
+        roots = _only_owner(tensor, near, visible, root_map) if owner in ran else None
         if roots is not None and name in names_around(model, owner):
             found.followers[LayerAxis.of_tensor(flow.canonical[key], max(near), len(roots))] = roots
         else:
-            hold(key, [each for channels in near.values() for each in channels])
+            hold(key, (each for channels in near.values() for each in channels))
     return found
 
 
 def _tensors_and_arrays(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """All that the model holds, by key. An empty tensor of its shape stands for a NumPy array."""
+    """Yield every tensor that the model holds, with its key. A meta tensor stands in for each NumPy array."""
     yield from ((key, tensor) for key, tensors in held_tensors(model).items() for tensor in tensors)
     for path, module in model.named_modules():
         arrays = {name: x for name, x in vars(module).items() if isinstance(x, np.ndarray) and x.dtype.kind in "fb"}
         yield from ((join(path, name), torch.empty(x.shape, device="meta")) for name, x in arrays.items())
 
 
-def _is_within(layer: Layer, active: Members) -> bool:
-    """Whether the rule of a layer that ran describes this one's tensors too, as for an inactive adapter."""
+def _is_within(layer: Layer, active: AxisRoots) -> bool:
+    """Return whether the rule of a layer that ran describes this one's tensors too, as for an inactive adapter."""
     outer = set(enclosing_paths(layer.name))
     keys = {span.key for axis in active if axis.layer in outer for span in axis.spans}
     return any(span.key in keys for axis in layer.axes for span in axis.spans)
 
 
-def _at_layers(active: Members) -> Iterator[_Channels]:
+def _at_layers(active: AxisRoots) -> Iterator[_Channels]:
     for axis, roots in active.items():
         ports = [*axis.spec.inputs, *axis.spec.outputs]
         widths = {len(roots) * port.repeat for port in ports} or {len(roots)}
         yield from (_Channels(axis.layer, width, roots, bool(ports) or axis.is_tensor) for width in widths)
 
 
-def _at_modules(flow: Flow, classes: Classes) -> Iterator[_Channels]:
-    for path, labels in flow.passed:
-        for roots in filter(len, (classes.along(np.moveaxis(labels, dim, 0)) for dim in range(labels.ndim))):
-            yield _Channels(path, len(roots), roots, True)
+def _at_modules(flow: Flow, root_map: RootMap) -> Iterator[_Channels]:
+    for boundary, operands in flow.boundaries:
+        for operand in filter(None, operands):
+            yield from (_Channels(boundary.module, len(x), x, True) for x in root_map.along_each_dim(operand.labels))
 
 
 class _Scopes:
-    """Which channels the code that can reach an idle part has at hand."""
+    """Finds the channels that are within reach of the code that could call an unreached part."""
 
     def __init__(self, model: nn.Module, ran: set[str], channels: list[_Channels]) -> None:
         paths = {path: module for module, path in running_modules(model).items() if path in ran}
@@ -123,7 +118,7 @@ class _Scopes:
         self._channels = [(each, self._owner(each.path)) for each in channels]
 
     def of(self, path: str) -> tuple[list[_Channels], list[_Channels]]:
-        """Those that such code sees itself, and those further inside the modules that it calls."""
+        """Return the channels that this code sees itself, and all the channels inside the modules that it calls."""
         owners = [owner for owner in enclosing_paths(path)[:-1] if owner in self._owners]
         owners = [owner for owner in owners[:-1] if _mentions(self._owners[owner], path[len(owner) :])] + owners[-1:]
         start = f"{owners[0]}.".lstrip(".")
@@ -135,7 +130,7 @@ class _Scopes:
 
 
 def _mentions(module: nn.Module, path: str) -> bool:
-    """Whether one of its methods spells out the path, as in `self.encoder.mask_token`."""
+    """Return whether one of the module's methods spells out the path, as in `self.encoder.mask_token`."""
     steps = {step for step in path.split(".") if step.isidentifier()}
     methods = (method for name, method in own_methods(type(module)).items() if name != "__init__")
     return any(steps <= set(method.__code__.co_names) for method in methods)
@@ -148,7 +143,7 @@ def _fitting(length: int, channels: list[_Channels], fits: Fits) -> list[_Channe
 def _near_layers(
     part: nn.Module, layers: list[Layer], visible: list[_Channels], inside: list[_Channels]
 ) -> Iterator[_Channels]:
-    """The channels that the layers of an idle module could read or write."""
+    """Yield the channels that the layers of an unreached module could read or write."""
     reads, writes = ([_lengths(layer, side) for layer in layers] for side in ("inputs", "outputs"))
     for position in range(len(layers)):
         sides: list[tuple[set[int], set[int], Fits]] = [
@@ -159,8 +154,9 @@ def _near_layers(
             for length in lengths - passed_on:
                 yield from _fitting(length, visible, fits) + _fitting(length, inside, operator.eq)
             # What one of its layers hands to another may still meet a skip connection, unless it is a plain chain.
-            for length in () if type(part) is nn.Sequential else lengths & passed_on:
-                yield from _fitting(length, visible, operator.eq)
+            if type(part) is not nn.Sequential:
+                for length in lengths & passed_on:
+                    yield from _fitting(length, visible, operator.eq)
 
 
 def _lengths(layer: Layer, side: str) -> set[int]:
@@ -172,9 +168,9 @@ def _is_multiple(length: int, width: int) -> bool:
 
 
 def _only_owner(
-    tensor: Tensor, near: Mapping[int, list[_Channels]], visible: list[_Channels], classes: Classes
+    tensor: Tensor, near: Mapping[int, list[_Channels]], visible: list[_Channels], root_map: RootMap
 ) -> np.ndarray | None:
-    """The channels along a parameter's last dimension, if no others fit it.
+    """Return the roots that fit a parameter's last dimension, or None if other channels fit it too.
 
     A buffer has no owner: a table of constants, such as a noise schedule, may have a group's length by chance.
     """
@@ -183,4 +179,4 @@ def _only_owner(
         return None
     first, *others = _fitting(tensor.shape[last], visible, operator.eq) or near[last]
     is_alone = len(first.roots) == first.width and all(np.array_equal(each.roots, first.roots) for each in others)
-    return first.roots if is_alone and classes.is_even(first.roots) else None
+    return first.roots if is_alone and root_map.is_even(first.roots) else None

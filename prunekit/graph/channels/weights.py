@@ -1,6 +1,7 @@
-"""Weights that the model's own code multiplies by, as in `F.conv2d(x, self.weight * scale)`.
+"""Find the functional weights: those that the model's own code multiplies by, as in `F.conv2d(x, self.weight * scale)`.
 
-An element of a weight belongs to two channels, so a weight has one vector of labels for each dimension.
+An element of a weight belongs to both an input and an output channel, so one label for each element is not enough. A
+`Weight` has a vector of labels for each dimension. `functional` has the rules that work on those.
 """
 
 import math
@@ -11,27 +12,28 @@ import numpy as np
 
 from ..labels import FREE
 from ..operators import is_elementwise
-from ..tracing.trace import Ref, Step, Stored, operator_name
+from ..tracing.marks import Stored
+from ..tracing.trace import Ref, Step, operator_name
 
 # The positions of the two factors among the tensors that each product is given.
 PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "convolution": (0, 1)}
 GROUPED = ("_grouped_mm", "transformers::grouped_mm_fallback")
 PRODUCTS |= dict.fromkeys(GROUPED, (0, 1))
-PICKS = ("index", "index_select", "repeat")
+PICKS = ("index", "index_select", "repeat")  # these pick from a stack of weights, such as one for each expert
 
 
-class Dim(NamedTuple):
+class WeightDim(NamedTuple):
     labels: np.ndarray = np.array([FREE])
     origins: tuple[tuple[str, int], ...] = ()  # the key and dimension of each stored tensor that it comes from
 
 
 class Weight(NamedTuple):
     ref: Ref
-    dims: tuple[Dim, ...]
+    dims: tuple[WeightDim, ...]
 
     def viewed(self, view: Ref) -> "Weight":
-        """Where a dimension of the view runs over several of the weight's, the longest counts."""
-        own = [(size, stride) for size, stride in zip(self.ref.shape, self.ref.strides, strict=True)]
+        """Label a view of this weight. Where one of its dimensions runs over several of ours, the longest counts."""
+        own = list(zip(self.ref.shape, self.ref.strides, strict=True))
         labelled = [d for d, dim in enumerate(self.dims) if len(dim.labels) > 1 and own[d][1]]
         dims = []
         for size, stride in zip(view.shape, view.strides, strict=True):
@@ -39,23 +41,25 @@ class Weight(NamedTuple):
             indices = {d: positions // own[d][1] % own[d][0] for d in labelled}
             varying = [d for d, index in indices.items() if (index != index[:1]).any()]
             if (d := max(varying, key=lambda d: own[d][0], default=None)) is None:
-                dims.append(Dim())
+                dims.append(WeightDim())
             else:
-                dims.append(Dim(self.dims[d].labels[indices[d]], self.dims[d].origins))
+                dims.append(WeightDim(self.dims[d].labels[indices[d]], self.dims[d].origins))
         return Weight(view, tuple(dims))
 
 
 def weight_side(step: Step, weights: Container[int | None]) -> int | None:
-    """Which of a product's tensors is its weight."""
-    sides = PRODUCTS[name := operator_name(step.action)][name == "convolution" or name in GROUPED :]
-    return next((side for side in reversed(sides) if step.inputs[side].storage in weights), None)
+    """Return the position of the weight among a product's tensors, if it has one. The right factor is tried first."""
+    name = operator_name(step.action)
+    left, right = PRODUCTS[name]
+    sides = [right] if name == "convolution" or name in GROUPED else [right, left]
+    return next((side for side in sides if step.inputs[side].storage in weights), None)
 
 
-def find_weights(steps: Sequence[Step], excluded: Container[str]) -> dict[int | None, set[str]]:
-    """The storages that hold a weight, or something of its shape that is computed from it, with those weights' keys."""
-    static: set[int | None] = {None}  # no input went into these
-    derived: dict[int | None, set[str]] = {}
-    used: set[str] = set()
+def find_weights(steps: Sequence[Step], excluded: Container[str]) -> set[int | None]:
+    """Return the storages that hold a functional weight, or something of its shape that is computed from one."""
+    static: set[int | None] = {None}  # the storages that no input went into
+    derived: dict[int | None, set[str]] = {}  # by storage: the keys of the stored tensors that it was computed from
+    used: set[str] = set()  # the keys that reach a product as its weight
     for step in steps:
         if step.is_view or not step.outputs:
             continue
@@ -71,11 +75,11 @@ def find_weights(steps: Sequence[Step], excluded: Container[str]) -> dict[int | 
                 derived[result.storage] = set().union(*(derived.get(ref.storage, ()) for ref in step.inputs))
             elif operator_name(step.action) in PRODUCTS and (side := weight_side(step, derived)) is not None:
                 used |= derived[step.inputs[side].storage]
-    return {storage: keys for storage, keys in derived.items() if keys & used}
+    return {storage for storage, keys in derived.items() if keys & used}
 
 
 def _keeps_shape(step: Step, derived: Container[int | None], static: Container[int | None]) -> bool:
-    """Whether the result is still a weight: scaled, normalised, modulated by example or picked by token."""
+    """Return whether the result is still a weight: scaled, normalised, modulated by example or picked by token."""
     name, shape = operator_name(step.action), step.outputs[0].shape
     if name in PICKS:
         return step.inputs[0].storage in derived and len(step.inputs[0].shape) > 2

@@ -1,4 +1,4 @@
-"""Operators that pair up the elements of their broadcast arguments."""
+"""Rules for operators that pair up the elements of their broadcast arguments, such as `add` and `relu`."""
 
 from typing import Any
 
@@ -15,7 +15,11 @@ _RANDOM = "native_dropout bernoulli normal uniform exponential poisson"
 
 
 def joined(operation: Operation, operands: list[Operand], dims: int) -> np.ndarray:
-    """Couple operands that have the result's number of dimensions."""
+    """Couple the channels of operands that are broadcast together, and return the labels of the result.
+
+    Each operand must have `dims` dimensions. One of them leads: the others are coupled to it, and the result has its
+    labels.
+    """
     if len(operands) <= 1:
         return operands[0].labels if operands else constant(FREE, dims)
     carriers = [(operand, found) for operand in operands if (found := channel_dims(operand.labels))]
@@ -41,12 +45,12 @@ def joined(operation: Operation, operands: list[Operand], dims: int) -> np.ndarr
 
 
 def is_repeated(operand: Operand, dims: set[int]) -> bool:
-    """Whether it follows what it meets, and is the same all along these dimensions. It then fits any width."""
+    """Return whether an operand holds no channels and is the same all along `dims`, so that it fits any width."""
     return bool((operand.labels <= FREE).all()) and all(operand.labels.shape[dim] == 1 for dim in dims)
 
 
 def resized(operation: Operation, operand: Operand, shape: tuple[int, ...]) -> Operand:
-    """The operand in the result's dimensions. Its elements are mixed along each that changes its length."""
+    """Fit an operand to the result's shape. Its elements count as mixed along each dimension whose length changes."""
     labels, own = operand
     extra = max(len(own) - len(shape), 0)
     labels = operation.mixed(labels, range(extra))
@@ -58,7 +62,7 @@ def resized(operation: Operation, operand: Operand, shape: tuple[int, ...]) -> O
 @operators("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy*")
 @operators("index_put _index_put_impl _unsafe_index_put masked_scatter embedding _pack_padded_sequence")
 def elementwise(operation: Operation) -> list[np.ndarray]:
-    """Losses may also reduce, and the last few pick or place whole rows."""
+    """Couple all the operands. This also covers losses, which may reduce, and operators that move whole rows."""
     shape = operation.step.shapes[0]
     return [joined(operation, [resized(operation, x, shape) for x in operation.operands], len(shape))]
 
@@ -69,6 +73,7 @@ def is_elementwise(operator: Any) -> bool:
 
 @operators("glu")
 def gated(operation: Operation) -> list[np.ndarray]:
+    """`glu` multiplies one half of a dimension by the other, so the halves are coupled."""
     labels = operation.operands[0].labels
     if labels.shape[dim := operation.dims(labels.ndim)[0]] > 1:
         labels, gates = np.split(labels, 2, dim)
@@ -78,7 +83,7 @@ def gated(operation: Operation) -> list[np.ndarray]:
 
 @operators("native_batch_norm _native_batch_norm_legit* _batch_norm_*_update cudnn_batch_norm miopen_batch_norm")
 def batch_norm(operation: Operation) -> list[np.ndarray]:
-    """Its weights and statistics lie along the second dimension."""
+    """`F.batch_norm` is elementwise, with its weights and statistics along the second dimension."""
     dims = len(operation.step.shapes[0])
     ones = (1,) * (dims - 2)
     operands = [

@@ -1,4 +1,7 @@
-"""Matrix products and attention, and other operators that mix channels by weights."""
+"""Rules for matrix products, attention and convolutions between activations, or with constants.
+
+A product with one of the model's weights goes to `channels.functional` first.
+"""
 
 import math
 
@@ -6,14 +9,13 @@ import numpy as np
 
 from ..labels import FREE, channel_dims, is_channel
 from ..tracing.mac_formulas import attention_macs, product_macs
-from ..tracing.trace import Role
 from .elementwise import joined
-from .rule import Operand, Operation, Product, operators
+from .rule import Operand, Operation, operators
 
 
 @operators("mm bmm addmm baddbmm _sparse_addmm")
 def multiply(operation: Operation) -> list[np.ndarray]:
-    """One factor's channels pass through, unless they are summed or each meets a matrix of its own."""
+    """If only one factor has channels and they are not summed, they pass through. Otherwise they may be heads."""
     (*_, left, right), (*_, first, second) = operation.inputs, operation.step.inputs
     shape, carriers = operation.step.shapes[0], _carriers(operation)
     macs = product_macs(first.shape, second.shape, first.nonzeros, second.nonzeros)
@@ -29,7 +31,7 @@ def multiply(operation: Operation) -> list[np.ndarray]:
 
 @operators("_scaled_dot_product_*")
 def attend(operation: Operation) -> list[np.ndarray]:
-    """A key-value head goes with all the query heads that share it."""
+    """Attention loses whole heads. A key-value head is coupled to all the query heads that share it."""
     query, key, value = (ref.shape for ref in operation.step.inputs[:3])
     values = operation.inputs[2]
     if values and channel_dims(values.labels) == {len(value) - 1}:  # a single head, whose values pass through
@@ -46,17 +48,18 @@ def attend(operation: Operation) -> list[np.ndarray]:
 
 @operators("convolution")
 def convolve(operation: Operation) -> list[np.ndarray]:
-    """Channels pass through if each is filtered by itself. graph/functional.py has the convs that mix them."""
+    """Channels pass through a convolution that filters each by itself. Any other locks them."""
     x, (source, kernel, *_), shape = operation.inputs[0], operation.step.inputs, operation.step.shapes[0]
     found = channel_dims(x.labels) if x else set()
     if x and (found == {0} or (found <= {0, 1} and operation.argument("groups") == source.shape[1])):
         labels = operation.mixed(x.labels, range(2, len(shape)))
         labels = labels.repeat(shape[1] // source.shape[1], 1) if labels.shape[1] > 1 else labels
         operands = [Operand(labels, shape)]
-        for own in (own for own in operation.inputs[1:] if own and own.shape[0] == shape[1] and 1 in found):
-            others = (1,) * (len(shape) - 2)
-            rows = operation.couplings.merge(own.labels, range(1, own.labels.ndim)).reshape(1, -1, *others)
-            operands.append(Operand(rows, (1, shape[1], *others)))
+        ones = (1,) * (len(shape) - 2)
+        for own in operation.inputs[1:]:  # a kernel or bias with a row for each channel
+            if own and own.shape[0] == shape[1] and 1 in found:
+                rows = operation.couplings.merge(own.labels, range(1, own.labels.ndim)).reshape(1, -1, *ones)
+                operands.append(Operand(rows, (1, shape[1], *ones)))
         counted = source.shape if operation.argument("transposed") else shape
         macs = math.prod(counted) * math.prod(kernel.shape[1:])
         return _counted(operation, macs, joined(operation, operands, len(shape)))
@@ -69,7 +72,7 @@ def bilinear(operation: Operation) -> list[np.ndarray]:
 
 
 def _by_head(operation: Operation, operands: list[Operand], macs: int) -> list[np.ndarray]:
-    """Channels that are spread over the batch of matrices are heads. All that one matrix holds goes together."""
+    """Treat channels that are spread over a batch of matrices as heads, and couple all that one matrix holds."""
     dims, carriers = len(operation.step.shapes[0]), _carriers(operation)
     found = [channel_dims(carrier.aligned(dims).labels) for carrier in carriers]
     if not (head_dims := tuple({dim for own in found for dim in own if dim < dims - 2})):
@@ -89,6 +92,5 @@ def _carriers(operation: Operation) -> list[Operand]:
 
 
 def _counted(operation: Operation, macs: int, labels: np.ndarray) -> list[np.ndarray]:
-    if operation.step.is_counted and operation.step.role is Role.MAIN and macs:
-        operation.products.append(Product(macs, (labels.ravel(),), operation.step.module))
+    operation.note_macs(macs, labels)
     return [labels]

@@ -1,4 +1,4 @@
-"""Operators that resample each channel's map by itself."""
+"""Rules for operators that resample each channel's feature map by itself: pooling, upsampling and padding."""
 
 import numpy as np
 

@@ -1,4 +1,8 @@
-"""Views, and copies that only move elements: what must hold for the same line to do the same with fewer channels."""
+"""Rules for views, and for copies that only move elements, such as `reshape`, `chunk` and `cat`.
+
+Where each label goes is easy to follow. The work is in adding the couplings under which the same line of code still
+does the same with fewer channels: the two halves of `x.chunk(2, 1)`, for instance, must stay equally wide.
+"""
 
 from typing import Any
 
@@ -16,7 +20,7 @@ _SPLITS = {"slice", "split", "split_with_sizes", "unsafe_split", "unsafe_split_w
 
 @operators("cat stack roll flip constant_pad_nd pixel_shuffle pixel_unshuffle *channel_shuffle im2col")
 def move(operation: Operation) -> list[np.ndarray]:
-    """The operator itself, run on the labels, says where each goes."""
+    """Run the operator itself on the labels, to see where each one goes."""
     operands, step = iter(operation.inputs), operation.step
 
     def filled(value: Any) -> Any:
@@ -39,7 +43,7 @@ def repeat(operation: Operation) -> list[np.ndarray]:
 
 
 def constrain_view(operation: Operation, results: list[np.ndarray]) -> list[np.ndarray]:
-    """Given the labels of the results, add what keeps them so at other widths. Returns those labels."""
+    """Given the labels of a view's results, add the couplings that it needs at other widths. Return those labels."""
     source = operation.inputs[0]
     # A slice that holds no channels yet is about to be written.
     if source and operation.name not in _HARMLESS and any(is_channel(labels).any() for labels in results):
@@ -68,21 +72,17 @@ def _constrain(operation: Operation, before: np.ndarray, results: list[np.ndarra
         sizes = {shape[dim] for shape in operation.step.shapes}
         if dim not in dims or sizes == {before.shape[dim]}:
             return
-        if (
-            len(sizes) == 1
-            and not operation.step.has_attribute_bounds
-            and min(sizes)
-            and before.shape[dim] % min(sizes) == 0
-        ):
+        are_equal_parts = len(sizes) == 1 and min(sizes) and before.shape[dim] % min(sizes) == 0
+        if are_equal_parts and not operation.step.has_attribute_bounds:
             interleaved = (operation.argument("step") or 1) > 1
             _join_parts(operation, before, dim, before.shape[dim] // min(sizes), interleaved)
     elif len(results) == 1 and np.array_equal(before, results[0]):
         return
-    operation.couplings.note_rewiring(before, str(operation.step.place))
+    operation.couplings.rearrangements.append((before[is_channel(before)], str(operation.step.place)))
 
 
 def _join_parts(operation: Operation, labels: np.ndarray, dim: int, parts: int, interleaved: bool = False) -> None:
-    """Equal parts stay equal if each loses the same offsets."""
+    """Couple the same offsets in the equal parts of a dimension, so that the parts stay equal."""
     if labels.shape[dim] > 1:
         rows = np.moveaxis(labels, dim, -1)
         grid = rows.reshape(*rows.shape[:-1], *((-1, parts) if interleaved else (parts, -1)))

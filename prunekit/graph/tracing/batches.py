@@ -1,4 +1,4 @@
-"""How many examples a batch holds, and along which dimension."""
+"""Work out an example's batch size and batch dimension, so that `profiling` can give the MACs for one example."""
 
 import itertools
 from collections.abc import Mapping
@@ -14,13 +14,16 @@ from ...runtime.devices import unless_it_fails
 from ..example import Example
 from .sandbox import Deterministic, sandbox
 
-UNCHANGED = 1e-3  # of the largest change in an output; other rows may be rounded differently
+ROUNDING_NOISE = 1e-3  # a change below this share of an output's largest change is taken for rounding
 
 
 def find_batch(
     model: nn.Module, example: Example, shapes: Mapping[tuple[str, Any], tuple[int, ...]]
 ) -> tuple[int, int]:
-    """The first dimension, unless the model shows otherwise. `shapes` are those that its layers met, in order."""
+    """Return the batch size and its dimension, which is the first unless the model shows otherwise.
+
+    `shapes` holds the shapes that the model's layers met, in order.
+    """
     value = example.value
     argument = value[0] if type(value) is tuple and value else value
     if isinstance(argument, PackedSequence):
@@ -48,7 +51,7 @@ def find_batch(
 
 
 def _is_sequence_first(model: nn.Module, example: Example, first: Tensor) -> bool:
-    """Whether its rows affect one another, and its columns do not."""
+    """Return whether entries along the input's first dimension affect one another, and along its second do not."""
     if len(first) < 2 or first.layout != torch.strided or first.is_nested:
         return False
     with unless_it_fails():  # the model may refuse an input that was made up
@@ -59,7 +62,7 @@ def _is_sequence_first(model: nn.Module, example: Example, first: Tensor) -> boo
 
 
 def _outputs(model: nn.Module, example: Example, first: Tensor, dim: int | None) -> list[Tensor]:
-    """With another first entry along that dimension."""
+    """Run the model with index 0 along `dim` of the input `first` changed. With no `dim`, nothing is changed."""
     waiting = [] if dim is None else [dim]
 
     def change(x: Tensor) -> Tensor:
@@ -75,11 +78,11 @@ def _outputs(model: nn.Module, example: Example, first: Tensor, dim: int | None)
 
 
 def _spreads(plain: list[Tensor], changed: list[Tensor], length: int) -> bool | None:
-    """Whether the change reached other entries than the first. None if nothing changed."""
+    """Return whether the change reached output entries beyond index 0, or None if no output changed."""
     differences = [(new - old).abs() for old, new in zip(plain, changed, strict=True) if not torch.equal(old, new)]
 
     def is_confined(x: Tensor) -> bool:
-        places = (x > UNCHANGED * x.max()).nonzero()
+        places = (x > ROUNDING_NOISE * x.max()).nonzero()
         dims = [dim for dim, size in enumerate(x.shape) if size == length]
         return any(not places[:, dim].any() for dim in dims)
 

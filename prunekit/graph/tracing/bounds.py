@@ -1,4 +1,8 @@
-"""Check indices before a kernel gets them. On CUDA, a single bad one ends the process's use of the device."""
+"""Check indices before a kernel gets them, for the sandbox's `Deterministic` mode.
+
+The proof runs models at widths that their code may not expect. On CUDA, one bad index disables the device for the rest
+of the process, so it must be raised as an ordinary error first.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,7 +28,7 @@ def require_valid_indices(operator: Any, args: Sequence[Any]) -> None:
 
 
 def _indices(name: str, args: Sequence[Any]) -> Iterator[tuple[Any, int, bool]]:
-    """Each tensor of indices, the length that it points into, and whether it may count from the end."""
+    """Yield each tensor of indices, the length that it points into, and whether it may count from the end."""
     if name in _ALONG_DIM or name == "index_fill":
         yield args[2], (args[0].shape or [1])[args[1]], name == "index_fill"
     elif name in _BY_LISTS:

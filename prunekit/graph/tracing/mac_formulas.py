@@ -1,4 +1,4 @@
-"""The multiply-accumulates (MACs) of each operator. Convolutions and matrix products count, and nothing else does."""
+"""The multiply-accumulates (MACs) of each operator, for `profiling`. Only convolutions and matrix products count."""
 
 import math
 import re
@@ -12,35 +12,35 @@ from torch.utils.flop_counter import flop_registry
 from ...errors import some
 from .trace import operator_name
 
-# Of torch's own operators, those that are named like a product need a formula. Another library's may do anything.
+# An operator with no formula is taken to be free only if it is torch's own, and is not named like a product.
 _LIKE_A_PRODUCT = re.compile(
     r"mm$|mm_|matmul|conv(?!ert)|(^|_)linear(_|$)|rnn(_layer)?$|^quantized_|attention|transformer"
 )
 _TORCHS = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "quantized_decomposed", "torchvision")
+# The position of the left factor among each matrix product's arguments.
 _FIRST_FACTOR = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "_sparse_addmm": 1, "_int_mm": 0}
 
 
 def product_macs(
     left: Sequence[int], right: Sequence[int], left_nonzeros: int | None, right_nonzeros: int | None
 ) -> int:
-    """From the shapes of the two factors, and the stored entries of one that is sparse."""
+    """Count a matrix product from its factors' shapes, or from the stored entries of a sparse factor."""
     if right_nonzeros is not None and left_nonzeros is None:
         return left[-2] * right_nonzeros
     return (math.prod(left) if left_nonzeros is None else left_nonzeros) * right[-1]
 
 
 def attention_macs(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> int:
-    """From the shapes of the three."""
     return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
 def nonzeros(tensor: Tensor) -> int | None:
-    """None for a tensor that is not sparse."""
+    """Return how many entries a sparse tensor stores, or None for a dense one."""
     return tensor._nnz() if tensor.layout not in (torch.strided, torch.jagged) else None
 
 
 def _trilinear(args: Sequence[Any], result: Tensor) -> int:
-    """As in nn.Bilinear: one product with the weight, and one with the second input."""
+    """Count nn.Bilinear as one product with the weight, and one with the second input."""
     first, weight, _ = args[:3]
     return result.numel() * (first.shape[-1] + 1) * weight.shape[-1]
 
@@ -60,7 +60,7 @@ _FORMULAS: dict[str, Callable[[Sequence[Any], Any], int]] = {
 
 
 def macs_of(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int | None:
-    """None where the work is unknown."""
+    """Return the MACs of one call of an operator, or None if they are unknown."""
     name, packet = operator_name(operator), getattr(operator, "overloadpacket", operator)
     if name in _FIRST_FACTOR:
         left, right = args[_FIRST_FACTOR[name] :][:2]

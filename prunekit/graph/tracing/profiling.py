@@ -1,9 +1,13 @@
-"""One plain forward pass: its multiply-accumulates, what they are proportional to, and the shapes that layers saw."""
+"""Profile one forward pass: its multiply-accumulates (MACs), and the shapes that its layers get.
+
+`pk.count` reports the total. The analysis also needs to know what each part of the work is proportional to, so that it
+can predict the MACs at other widths.
+"""
 
 import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,14 +66,13 @@ def count(model: nn.Module, example: Any, *, forward: Forward | None = None) -> 
 
 @dataclass
 class Profile:
-    # Keyed by the weight or the axis that the work is proportional to; None for the rest.
+    # The MACs by what they are proportional to: a weight's key, an axis of heads, or None if that is not known.
     macs: Counter[str | LayerAxis | None] = field(default_factory=Counter)
-    # The part of the rest that each module named in `inside` did.
-    unowned: Counter[str] = field(default_factory=Counter)
+    unowned: Counter[str] = field(default_factory=Counter)  # the part of `macs[None]` in each module of `inside`
     uncounted: set[str] = field(default_factory=set)  # the operators whose work is unknown
     # The first shape that each layer met at each port, in the order of the calls.
     shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
-    outputs: list[tuple[int, ...]] = field(default_factory=list)
+    outputs: list[tuple[int, ...]] = field(default_factory=list)  # the shapes that the model returned
     # For each call of a layer: the BatchNorm that took its result unchanged, or None.
     norms: dict[str, list[str | None]] = field(default_factory=lambda: defaultdict(list))
 
@@ -79,7 +82,7 @@ def note_shapes(shapes: dict[tuple[str, At], tuple[int, ...]], layer: Layer, arg
 
 
 def profile_example(model: nn.Module, layers: dict[str, Layer], example: Example) -> tuple[Profile, Example]:
-    """Profile the user's own example, and work out how many examples it holds."""
+    """Profile the user's own example, and return it with its batch size and batch dimension filled in."""
     require_shallow_value(example.value, "The example")
     try:
         found = profile(model, layers, example)
@@ -102,81 +105,77 @@ def profile(
     reached: list[str] | None = None,
     inside: Iterable[str] = (),
 ) -> Profile:
-    """`reached` gathers the layers as they are called, and so tells how far a failing pass came."""
-    found = Profile()
-    reached = [] if reached is None else reached
+    """Profile one pass in eval mode. Each layer that is called is appended to `reached`, even if the pass fails."""
     with sandbox(model):
-        counter = _MacCounter(model, layers, found)
-        made_by = WeakIdKeyDictionary()
-
-        def around(layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
-            note_shapes(found.shapes, layer, args, kwargs)
-            reached.append(layer.name)
-            if (
-                isinstance(model.get_submodule(layer.name), nn.modules.batchnorm._BatchNorm)
-                and args
-                and args[0] in made_by
-            ):
-                source, call, version = made_by[args[0]]
-                found.norms[source][call] = layer.name if args[0]._version == version else None
-            counter.running.append(layer)
-            try:
-                result = forward(*args, **kwargs)
-            finally:
-                counter.running.pop()
-            if isinstance(result, Tensor) and not result.is_inference():
-                made_by.setdefault(result, (layer.name, len(found.norms[layer.name]), result._version))
-                found.norms[layer.name].append(None)
-            return result
-
-        def within(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
-            before = found.macs[None] - found.unowned.total()
-            result = forward(*args, **kwargs)
-            found.unowned[name] += found.macs[None] - found.unowned.total() - before
-            return result
-
+        profiler = _Profiler(model, layers, [] if reached is None else reached)
         for name, layer in layers.items():
-            intercept(model.get_submodule(name), partial(around, layer))
+            intercept(model.get_submodule(name), partial(profiler.around_layer, layer, model.get_submodule(name)))
         for name in inside:
-            intercept(model.get_submodule(name), partial(within, name))
-        with Deterministic(model), counter:
-            found.outputs = [tuple(tensor.shape) for tensor in tensors_in(example.run(model, training=False))]
-    return found
+            intercept(model.get_submodule(name), partial(profiler.around_block, name))
+        with Deterministic(model), profiler:
+            profiler.found.outputs = [tuple(x.shape) for x in tensors_in(example.run(model, training=False))]
+    return profiler.found
 
 
-class _MacCounter(TorchDispatchMode):
-    def __init__(self, model: nn.Module, layers: dict[str, Layer], found: Profile) -> None:
+class _Profiler(TorchDispatchMode):
+    def __init__(self, model: nn.Module, layers: dict[str, Layer], reached: list[str]) -> None:
         super().__init__()
-        self.macs, self.uncounted = found.macs, found.uncounted
-        self.running: list[Layer] = []
+        self.found, self._reached = Profile(), reached
+        self._running: list[Layer] = []
+        self._made_by = WeakIdKeyDictionary()  # for a layer's result: that layer, which call it was, and its version
         tensors = stored_tensors(model)
         keys = {span.key for layer in layers.values() for axis in layer.axes for span in axis.spans}
         weights = [(key, tensors[key]) for key in keys if tensors[key].dim() > 1 and any(tensors[key].stride())]
-        self.weights = sorted((weight.data_ptr(), weight.data_ptr() + weight.nbytes, key) for key, weight in weights)
+        self._addresses = sorted((x.data_ptr(), x.data_ptr() + x.nbytes, key) for key, x in weights)
+
+    def around_layer(self, layer: Layer, module: nn.Module, forward: Any, args: tuple, kwargs: Any) -> Any:
+        norms = self.found.norms
+        note_shapes(self.found.shapes, layer, args, kwargs)
+        self._reached.append(layer.name)
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and args and args[0] in self._made_by:
+            source, call, version = self._made_by[args[0]]
+            norms[source][call] = layer.name if args[0]._version == version else None
+        self._running.append(layer)
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self._running.pop()
+        if isinstance(result, Tensor) and not result.is_inference():
+            self._made_by.setdefault(result, (layer.name, len(norms[layer.name]), result._version))
+            norms[layer.name].append(None)
+        return result
+
+    def around_block(self, name: str, forward: Any, args: tuple, kwargs: Any) -> Any:
+        macs, unowned = self.found.macs, self.found.unowned
+        before = macs[None] - unowned.total()
+        result = forward(*args, **kwargs)
+        unowned[name] += macs[None] - unowned.total() - before
+        return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if (result := as_on_other_devices(self, func, args, kwargs or {})) is not None:
             return result
         result = func(*args, **(kwargs or {}))
         if (macs := macs_of(func, args, kwargs or {}, result)) is None:
-            self.uncounted.add(operator_name(func))
-        elif macs and not (operator_name(func) == "mv" and self._weight_among(args)):  # as in spectral_norm
-            self.macs[self._source(args)] += macs
+            self.found.uncounted.add(operator_name(func))
+        elif macs and not (operator_name(func) == "mv" and self._weight_among(args)):  # skips spectral_norm's own work
+            self.found.macs[self._proportional_to(args)] += macs
         return result
 
     def _weight_among(self, operands: tuple) -> str | None:
+        """Return the key of the first weight that one of the operands is a view of."""
         for operand in operands:
             if isinstance(operand, Tensor) and operand.layout == torch.strided:
-                found = bisect_right(self.weights, (operand.data_ptr(), math.inf)) - 1
-                if found >= 0 and operand.data_ptr() < self.weights[found][1]:
-                    return self.weights[found][2]
+                found = bisect_right(self._addresses, (operand.data_ptr(), math.inf)) - 1
+                if found >= 0 and operand.data_ptr() < self._addresses[found][1]:
+                    return self._addresses[found][2]
         return None
 
-    def _source(self, operands: tuple) -> str | LayerAxis | None:
-        described = any(layer.opaque or any(axis.spec.columns for axis in layer.axes) for layer in self.running)
+    def _proportional_to(self, operands: tuple) -> str | LayerAxis | None:
+        described = any(layer.opaque or any(axis.spec.columns for axis in layer.axes) for layer in self._running)
         if described and (key := self._weight_among(operands)):
             return key
-        for layer in reversed(self.running):
+        for layer in reversed(self._running):
             for axis in layer.axes:
                 if axis.spec.columns and not axis.spec.inputs:
                     return axis  # attention, which is proportional to the heads

@@ -1,4 +1,8 @@
-"""Run the model and record its operators, with each known layer as one step."""
+"""Run the model, and record it as a list of `Step`s for `channels.flow` to follow.
+
+A layer whose rule describes its whole call becomes one step, and the operators inside it are hidden. Every other
+operator becomes a step of its own, unless all its arguments are constants.
+"""
 
 import inspect
 import sys
@@ -19,59 +23,40 @@ from ...runtime import find_attribute, floats_in, is_torchs, map_floats, own_met
 from ...runtime.devices import as_on_other_devices, raise_if_out_of_memory, unless_it_fails
 from ...runtime.torch_private import TorchDispatchMode, arg_tree_leaves
 from ..example import Example
+from . import marks
 from .mac_formulas import nonzeros
-from .plain_tensors import held_tensors, unfit_plain_tensor
+from .plain_tensors import held_tensors, plain_tensor_lock
 from .profiling import note_shapes
 from .sandbox import Deterministic, intercept, replace_plain_tensors
 from .tape import CHOICES
-from .trace import (
-    Boundary,
-    Call,
-    Fixed,
-    Follower,
-    Mark,
-    Output,
-    Place,
-    Port,
-    Ref,
-    Role,
-    Sized,
-    Step,
-    Stored,
-    Watched,
-    caller,
-    can_carry,
-    live_steps,
-    operator_name,
-    place_of,
-)
+from .trace import Place, Ref, Step, StepKind, caller, can_hold_channels, operator_name, place_of
 
 
 @dataclass
 class Usage:
-    """How the layers were called."""
+    """Which of the model's layers, tensors and sizes the traced passes used, and how."""
 
-    calls: dict[str, int] = field(default_factory=dict)  # the most in one pass, in the order of first calls
-    unhooked: set[str] = field(default_factory=set)  # called through .forward(), where no hook fires
-    shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)
-    training_error: str | None = None  # of the first call that fails in train mode
+    calls: dict[str, int] = field(default_factory=dict)  # each layer's most calls in a pass, in order of first call
+    unhooked: set[str] = field(default_factory=set)  # the modules called through .forward(), where no hook fires
+    shapes: dict[tuple[str, At], tuple[int, ...]] = field(default_factory=dict)  # by layer and port
+    training_error: str | None = None  # the error of the first call that fails in train mode
     trains: list[bool] = field(default_factory=list)  # for each call, whether it works in train mode
-    methods: set[str] = field(default_factory=set)  # those that the example calls in place of the model
+    methods: set[str] = field(default_factory=set)  # the methods that the example calls in place of the model
     reached: set[str] = field(default_factory=set)  # the keys of the tensors that a pass read or replaced
     reads_sizes: bool = False  # whether the model's own Python code looked at a width
-    used_sizes: set[str] | None = None  # the paths of the integers that it computed with, if those are known
-    modules: set[str] = field(default_factory=set)  # those that ran and are not torch's, with or without a rule
+    used_sizes: set[str] | None = None  # the integer attributes that it used, or None if they could not be watched
+    modules: set[str] = field(default_factory=set)  # the modules that ran and whose own code was traced
     rewritten: set[str] = field(default_factory=set)  # the plain tensors that the forward pass changes
-    routed: set[str] = field(default_factory=set)  # the members of a list that were given picked rows
-    barred: set[str] = field(default_factory=set)  # the lengths that pk.adapt may not free
-    routers: set[str] = field(default_factory=set)  # the modules inside which something was picked by its value
+    barred: set[str] = field(default_factory=set)  # the lengths that pk.adapt may not replace with attributes
+    routers: set[str] = field(default_factory=set)  # the modules inside which topk, argmax or the like ran
+    routed: set[str] = field(default_factory=set)  # the experts: members of a list that got the rows a router picked
 
 
 class Recorder(TorchDispatchMode):
-    """Use inside a sandbox.
+    """Records a model's steps. It hooks the model and replaces its tensors, so it must be used inside a sandbox.
 
-    `owned` has the keys of the tensors that belong to known layers, and `constants` those of the plain tensors that
-    could be cut.
+    `owned` has the keys of the tensors that belong to layers with a rule. `constants` has the keys of the plain tensors
+    that could be cut.
     """
 
     def __init__(
@@ -83,19 +68,21 @@ class Recorder(TorchDispatchMode):
         constants: Container[str],
     ) -> None:
         super().__init__()
-        self.model, self.usage, self._layers, self._owned = model, Usage(), layers, owned
+        self.model, self.usage = model, Usage()
+        self.is_hidden = False  # while true, operators are run but not recorded
+        self.has_attribute_bounds = False  # SizeWatcher sets this while a slice such as `x[: self.width]` runs
+        self._layers, self._owned, self._constants = layers, owned, constants
         self._names = {module: name for name, module in model.named_modules()}
         self._steps: list[Step] = []
-        self._storages = WeakIdKeyDictionary()  # the number of each that holds no constant
-        self._count, self._constants, self._plain = 0, constants, dict[str, tuple[Tensor, int]]()
-        self._sources: dict[str, Ref] = {}
-        self._written: set[int | None] = set()
-        self._picked: set[int | None] = set()  # by indices
+        self._kind, self._running, self._counts_macs = StepKind.MAIN, tuple[str, ...](), True
+        self._storages, self._next_storage = WeakIdKeyDictionary(), 0  # every storage but a constant's gets a number
+        self._stored: dict[str, Ref] = {}  # by key: the parameters and buffers that are marked
+        self._plain: dict[str, tuple[Tensor, int]] = {}  # by key: the marked plain tensors, with their versions
+        self._written: set[int | None] = set()  # the storages that were written in place
+        self._picked: set[int | None] = set()  # the storages of the rows that a router picked
         self._read: set[int] = set()  # the ids of the storages that this pass gave to an operator
-        self._hidden, self._is_counted = 0, True
-        self._calls: Counter[str] = Counter()
-        self._hooked: Counter[str] = Counter()
-        self._role, self._running, self.has_attribute_bounds = Role.MAIN, tuple[str, ...](), False
+        self._calls: Counter[str] = Counter()  # each module's calls in this pass
+        self._hooked: Counter[str] = Counter()  # how many of those calls fired a hook
         for module, name in self._names.items():
             if name in layers or not is_torchs(module):
                 module.register_forward_pre_hook(lambda *_, name=name: self._hooked.update([name]))
@@ -103,17 +90,19 @@ class Recorder(TorchDispatchMode):
                 intercept(module, partial(self._around_layer, layers[name], has_further_tensors(module, layers[name])))
             if not is_torchs(module) and not (name in layers and layers[name].opaque):
                 intercept(module, partial(self._around_module, name, _other_forwards(module)))
-            for expert in module.children() if isinstance(module, nn.ModuleList | nn.ModuleDict) else ():
-                expert.register_forward_pre_hook(self._note_routing)
+            if isinstance(module, nn.ModuleList | nn.ModuleDict):
+                for expert in module.children():
+                    expert.register_forward_pre_hook(self._note_routing)
         for name in watched:
             intercept(model.get_submodule(name), partial(self._around_watched, name))
 
     def record(self, example: Example) -> list[Step]:
-        """Each call in both modes. A later pass also meets what the earlier ones left on `self`."""
+        """Record each call in eval mode and then in train mode. A pass sees what earlier ones left on the modules."""
         for call in example.calls:
-            self.usage.methods |= {call.method} - {""}
+            if call.method:
+                self.usage.methods.add(call.method)
             self._run(call, training=False)
-            count, self._is_counted = len(self._steps), False
+            count, self._counts_macs = len(self._steps), False
             try:
                 self._run(call, training=True)
                 self.usage.trains.append(True)
@@ -124,43 +113,76 @@ class Recorder(TorchDispatchMode):
                 self.usage.trains.append(False)
                 self.usage.training_error = self.usage.training_error or brief(error)
                 for step in self._steps[count:]:
-                    step.is_end = False
+                    step.is_sink = False
                 self._run(call, training=False)
-        return live_steps(self._steps)
+        return _live_steps(self._steps)
 
-    @property
-    def is_hidden(self) -> bool:
-        return bool(self._hidden)
+    def ref(self, tensor: Tensor, new: bool = False) -> Ref:
+        """Describe a tensor. With `new`, its storage gets a number if it has none, and so stops being a constant."""
+        if not can_hold_channels(tensor):
+            shape = () if tensor.is_nested else tuple(tensor.shape)
+            return Ref(None, shape, item_size=tensor.element_size(), nonzeros=nonzeros(tensor))
+        storage = tensor.untyped_storage()
+        if new and storage not in self._storages:
+            self._storages[storage] = self._next_storage
+            self._next_storage += 1
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.element_size()
+        return Ref(self._storages.get(storage), *layout)
 
     def place(self) -> Place:
-        """Of the call that a function mode is looking at."""
+        """Return the line that made the call which a function mode of this package is handling."""
         depth = 1
         while sys._getframe(depth).f_globals.get("__name__", "").startswith("prunekit.graph."):
             depth += 1
         return place_of(caller(depth + 1), self._names)
 
-    def note(self, mark: Sized | Boundary, *refs: Ref) -> None:
-        if not self._hidden:
-            self._steps.append(Step(mark, list(refs), [], role=self._role))
+    def note(self, mark: marks.SizeArgument | marks.Boundary, *refs: Ref) -> None:
+        if not self.is_hidden:
+            self._steps.append(Step(mark, list(refs), [], kind=self._kind))
 
-    def follower(self, constant: Tensor, dims: list[int]) -> Tensor:
-        return constant if self._hidden else self._source(Follower(tuple(dims)), constant)
+    def source(self, mark: Any, tensor: Tensor) -> Tensor:
+        """Return a copy of the tensor that enters the trace at this mark."""
+        if not can_hold_channels(tensor):
+            return tensor
+        with self._setting("is_hidden", True):
+            own = tensor.clone()
+        self._steps.append(Step(mark, [self.ref(tensor)], [self.ref(own, new=True)], kind=self._kind))
+        return own
+
+    def _sink(self, mark: marks.Output | marks.Watched, value: Any) -> None:
+        if refs := list(map(self.ref, tensors_in(value))):
+            self._steps.append(Step(mark, refs, [], is_sink=True, kind=self._kind))
+
+    def _add_work(self, step: Step) -> None:
+        """Append the step of an operator or a layer, with what is running around it."""
+        step.kind, step.modules = self._kind, self._running
+        step.is_counted = self._counts_macs and self._kind is StepKind.MAIN
+        self._steps.append(step)
+
+    @contextmanager
+    def _setting(self, name: str, value: Any) -> Iterator[None]:
+        before = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            setattr(self, name, before)
 
     def _run(self, example: Example, training: bool) -> None:
         self._calls.clear()
         self._hooked.clear()
         self._mark_stored()
         replace_plain_tensors(self.model, self._mark_plain)
-        given = Fixed("it is tied to the model's input, whose width is fixed")
+        as_input = partial(self.source, marks.Fixed("it is tied to the model's input, whose width is fixed"))
         before, self._read = held_tensors(self.model), set()
         storages = {key: list(map(_storage_of, tensors)) for key, tensors in before.items()}  # alive, so ids hold
         with Deterministic(self.model), self:
-            result = example.run(self.model, training, partial(self._source, given))
+            result = example.run(self.model, training, as_input)
         for key, tensors in held_tensors(self.model).items():
             is_replaced = list(map(id, tensors)) != list(map(id, before.get(key, ())))
             if is_replaced or not self._read.isdisjoint(map(id, storages[key])):
                 self.usage.reached.add(key)
-        self._end(Output(), result)
+        self._sink(marks.Output(), result)
         for key, (tensor, version) in self._plain.items():
             if find_attribute(self.model, key) is not tensor or tensor._version != version:
                 self.usage.rewritten.add(key)
@@ -172,173 +194,147 @@ class Recorder(TorchDispatchMode):
                 self.usage.unhooked.add(name)
 
     def _mark_stored(self) -> None:
-        """Make each stored tensor a source. One that the model wrote is also tied to what it wrote."""
+        """Let each parameter and buffer enter the trace. If the model wrote to one, couple it with what was written."""
         marked: dict[int, tuple[Tensor, Tensor]] = {}
         for key, table, name in slots(self.model):
             tensor, is_owned = table[name], key in self._owned
-            if not can_carry(tensor):
+            if not can_hold_channels(tensor):
                 continue
             ref = self.ref(tensor)
-            if self._sources.get(key) == ref and (is_owned or ref.storage not in self._written):
+            if self._stored.get(key) == ref and (is_owned or ref.storage not in self._written):
                 continue
             if id(tensor) not in marked:
-                # A source needs a storage to itself, and one that is not owned needs a place for each element.
+                # It needs a storage to itself. If no rule owns it, each element gets a label, so it can't be expanded.
                 own = tensor if ref.storage is None and (is_owned or all(ref.strides)) else tensor.clone()
-                wrote = [ref] if ref.storage is not None and key in self._sources and not is_owned else []
-                self._steps.append(Step(Stored(key), wrote, [self.ref(own, new=True)], is_end=bool(wrote)))
+                wrote = [ref] if ref.storage is not None and key in self._stored and not is_owned else []
+                self._steps.append(Step(marks.Stored(key), wrote, [self.ref(own, new=True)], is_sink=bool(wrote)))
                 marked[id(tensor)] = tensor, own
             table[name] = marked[id(tensor)][1]
-            self._sources[key] = self.ref(table[name])
+            self._stored[key] = self.ref(table[name])
 
     def _mark_plain(self, key: str, tensor: Tensor) -> Tensor:
         if key not in self._constants or key in self.usage.rewritten:
-            return self._source(Fixed(unfit_plain_tensor(key)), tensor)
-        own = self._source(Stored(key), tensor)
+            return self.source(marks.Fixed(plain_tensor_lock(key)), tensor)
+        own = self.source(marks.Stored(key), tensor)
         self._steps[-1].inputs.clear()
         self._plain[key] = own, own._version
         return own
 
-    def _source(self, mark: Mark, tensor: Tensor) -> Tensor:
-        if not can_carry(tensor):
-            return tensor
-        with self._hiding():
-            own = tensor.clone()
-        self._steps.append(Step(mark, [self.ref(tensor)], [self.ref(own, new=True)], role=self._role))
-        return own
-
-    def _around_module(
-        self, name: str, others: list[Any], forward: Callable[..., Any], args: tuple, kwargs: Any
-    ) -> Any:
-        if self._hidden or self._role is Role.ASIDE:
+    def _around_module(self, name: str, others: list[Any], forward: Any, args: tuple, kwargs: Any) -> Any:
+        """Run a module whose code is traced. Its first call also marks its boundary and tries its other forwards."""
+        if self.is_hidden or self._kind is StepKind.OTHER_FORWARD:
             return forward(*args, **kwargs)
-        is_first, outer = name not in self.usage.modules, self._running
+        is_first = name not in self.usage.modules
         self.usage.modules.add(name)
         self._calls[name] += name not in self._layers
         if is_first and (tensors := floats_in((args, kwargs))):
-            self.note(Boundary(name, is_result=False), *map(self.ref, tensors))
-        self._running = (*outer, name)
-        try:
+            self.note(marks.Boundary(name, is_result=False), *map(self.ref, tensors))
+        with self._setting("_running", (*self._running, name)):
             result = forward(*args, **kwargs)
-        finally:
-            self._running = outer
-        if is_first and (tensors := floats_in(result)):
-            self.note(Boundary(name, is_result=True), *map(self.ref, tensors))
-        for other in others if is_first else ():
-            with self._acting(Role.ASIDE), unless_it_fails():  # it may need a state that the model is not in
-                copies = map_floats(torch.clone, (args, kwargs))
-                self._end(Watched(""), other(*copies[0], **copies[1]))
+        if is_first:
+            if tensors := floats_in(result):
+                self.note(marks.Boundary(name, is_result=True), *map(self.ref, tensors))
+            for other in others:
+                with self._setting("_kind", StepKind.OTHER_FORWARD), unless_it_fails():  # it may need another state
+                    copies = map_floats(torch.clone, (args, kwargs))
+                    self._sink(marks.Watched(""), other(*copies[0], **copies[1]))
         return result
 
     def _around_layer(self, layer: Layer, look_inside: bool, forward: Any, args: tuple, kwargs: Any) -> Any:
+        """Run a layer that has a rule. If the rule describes the whole call, record that as one step."""
         given = floats_in((args, kwargs))
-        if self._role is not Role.ASIDE and (not given or any(x.numel() for x in given)):  # an expert may get no row
+        has_rows = not given or any(x.numel() for x in given)  # an expert may get none
+        if has_rows and self._kind is not StepKind.OTHER_FORWARD:
             self._calls[layer.name] += 1
             note_shapes(self.usage.shapes, layer, args, kwargs)
-        if self._hidden or not layer.opaque:
+        if self.is_hidden or not layer.opaque:
             return forward(*args, **kwargs)
-        reads: list[tuple[Ref, Port]] = []
-        writes: list[tuple[Ref, Port]] = []
+        reads: list[tuple[Ref, marks.AxisPort]] = []
+        writes: list[tuple[Ref, marks.AxisPort]] = []
 
         def note_result(tensor: Tensor, *port: Any) -> Tensor:
             own = tensor.clone()  # it may be a view of an argument or a weight
             writes.append((self.ref(own, new=True), port))
             return own
 
-        with self._hiding():
+        with self._setting("is_hidden", True):
             layer.map_inputs(lambda x, *port: reads.append((self.ref(x), port)), args, kwargs)
-        with self._acting(Role.INSIDE) if look_inside and self._role is Role.MAIN else self._hiding():
-            result = forward(*args, **kwargs)
-            self._end(Watched(""), result if not self._hidden else ())
-        with self._hiding():
+            if look_inside and self._kind is StepKind.MAIN:
+                with self._setting("is_hidden", False), self._setting("_kind", StepKind.INSIDE_LAYER):
+                    result = forward(*args, **kwargs)
+                    self._sink(marks.Watched(""), result)
+            else:
+                result = forward(*args, **kwargs)
             result = layer.map_outputs(note_result, result)
-        call = Call(layer, [port for _, port in reads], [port for _, port in writes])
-        # A layer whose result is dropped must still fit its input.
-        inputs, outputs = [ref for ref, _ in reads], [ref for ref, _ in writes]
-        context: Any = {"is_counted": self._is_counted, "role": self._role, "modules": self._running}
-        self._steps.append(Step(call, inputs, outputs, is_end=True, **context))
+        call = marks.LayerCall(layer, [port for _, port in reads], [port for _, port in writes])
+        # It is a sink because a layer whose result is dropped must still fit its input.
+        self._add_work(Step(call, [ref for ref, _ in reads], [ref for ref, _ in writes], is_sink=True))
+        return result
+
+    def _around_watched(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        self._sink(marks.Watched(name), result)
         return result
 
     def _note_routing(self, module: nn.Module, args: tuple) -> None:
         if any(self.ref(x).storage in self._picked for x in floats_in(args)[:1]):
             self.usage.routed.add(self._names[module])
 
-    def _around_watched(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
-        result = forward(*args, **kwargs)
-        self._end(Watched(name), result)
-        return result
-
-    def _end(self, mark: Mark, value: Any) -> None:
-        if refs := list(map(self.ref, tensors_in(value))):
-            self._steps.append(Step(mark, refs, [], is_end=True, role=self._role))
-
-    def ref(self, tensor: Tensor, new: bool = False) -> Ref:
-        """`new` gives its storage a number, if it has none."""
-        if not can_carry(tensor):
-            shape = () if tensor.is_nested else tuple(tensor.shape)
-            return Ref(None, shape, item_size=tensor.element_size(), nonzeros=nonzeros(tensor))
-        storage = tensor.untyped_storage()
-        if new and storage not in self._storages:
-            self._storages[storage], self._count = self._count, self._count + 1
-        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.element_size()
-        return Ref(self._storages.get(storage), *layout)
-
     def _with_refs(self, value: Any, refs: list[Ref]) -> Any:
-        """An argument with a reference in place of each tensor. Those are added to `refs`."""
+        """Return an argument with a `Ref` in place of each tensor, and append those to `refs`."""
         if isinstance(value, Tensor):
             refs.append(self.ref(value))
             return refs[-1]
         return [self._with_refs(item, refs) for item in value] if isinstance(value, list | tuple) else value
 
-    @contextmanager
-    def _acting(self, role: Role) -> Iterator[None]:
-        before, self._role = self._role, role
-        try:
-            yield
-        finally:
-            self._role = before
-
-    @contextmanager
-    def _hiding(self) -> Iterator[None]:
-        self._hidden += 1
-        try:
-            yield
-        finally:
-            self._hidden -= 1
-
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._role is not Role.ASIDE:
+        if self._kind is not StepKind.OTHER_FORWARD:
             self._read.update(id(_storage_of(x)) for x in arg_tree_leaves(*args, **kwargs) if isinstance(x, Tensor))
-        if self._hidden:
+        if self.is_hidden:
             return func(*args, **kwargs)
         if (result := as_on_other_devices(self, func, args, kwargs)) is not None:
             return result
-        inputs: list[Ref] = []
-        positional = self._with_refs(args, inputs)
-        named = {name: self._with_refs(value, inputs) for name, value in kwargs.items() if name != "out"}
+        step = Step(func, [], [], has_attribute_bounds=self.has_attribute_bounds)
+        step.args = self._with_refs(args, step.inputs)
+        step.kwargs = {name: self._with_refs(value, step.inputs) for name, value in kwargs.items() if name != "out"}
         result = func(*args, **kwargs)
-        if storages := {ref.storage for ref in inputs} - {None}:
+        if storages := {ref.storage for ref in step.inputs} - {None}:
             results = result if isinstance(result, list | tuple) else [result]
-            outputs = [self.ref(x, new=True) for x in results if isinstance(x, Tensor) and can_carry(x)]
-            writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
-            is_view = not writes and all(ref.storage in storages for ref in outputs)
-            self._written.update(ref.storage for ref in outputs if writes)
-            details = positional, named, self._is_counted, place_of(caller(), self._names), self._role, self._running
-            self._steps.append(Step(func, inputs, outputs, False, is_view, writes, *details, self.has_attribute_bounds))
+            step.outputs = [self.ref(x, new=True) for x in results if isinstance(x, Tensor) and can_hold_channels(x)]
+            step.writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
+            step.is_view = not step.writes and all(ref.storage in storages for ref in step.outputs)
+            step.place = place_of(caller(), self._names)
+            self._add_work(step)
+            if step.writes:
+                self._written.update(ref.storage for ref in step.outputs)
             if operator_name(func) in ("index", "index_select") and self.usage.routers.intersection(self._running[-1:]):
-                self._picked.update(ref.storage for ref in outputs)
+                self._picked.update(ref.storage for ref in step.outputs)
             if operator_name(func) in CHOICES:
                 self.usage.routers.update(self._running)
         return result
 
 
+def _live_steps(steps: list[Step]) -> list[Step]:
+    """Drop the steps whose results reach no layer, output or stored tensor, such as a norm that is only logged."""
+    refs, storages, live = set[Ref](), set[int | None](), []
+    for step in reversed(steps):
+        if isinstance(step.action, marks.SizeArgument | marks.Boundary):  # these stay, but keep no other step
+            live.append(step)
+        elif step.is_sink or any(ref in refs if step.is_view else ref.storage in storages for ref in step.outputs):
+            refs.update(step.inputs)
+            storages.update(ref.storage for ref in step.inputs)
+            live.append(step)
+    return live[::-1]
+
+
 def _storage_of(tensor: Tensor) -> Any:
-    """What its views share with it. A sparse tensor has no storage, and stands for itself."""
+    """A sparse tensor has no storage, and stands for itself."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
 def _other_forwards(module: nn.Module) -> list[Callable[..., Any]]:
-    """Methods such as `forward_split` that can take the place of `forward`, and read an integer attribute."""
+    """Find the methods, such as `forward_split`, that can take the place of `forward` and read an integer attribute."""
     methods = {name: inspect.unwrap(x) for name, x in own_methods(type(module)).items() if "forward" in name}
     if (main := methods.pop("forward", None)) is None:
         return []

@@ -1,6 +1,7 @@
-"""Run a user's model repeatably and within bounds, and leave no trace in it.
+"""Run a user's model repeatably, and leave it as it was.
 
-The model is borrowed, not copied: a copy would double its memory and fails for many real models.
+The model is borrowed and not copied, since a copy would double its memory and fails for many real models. `sandbox`
+puts its attributes back afterwards. `Deterministic` removes randomness, and stops writes to its parameters' memory.
 """
 
 import random
@@ -21,10 +22,10 @@ from ...runtime.torch_private import TorchDispatchMode
 from .bounds import require_valid_indices
 from .snapshots import snapshot
 
-MAX_OPERATIONS = 500_000
+MAX_OPERATIONS = 500_000  # stops a forward pass that never ends; docs/models.md lists this limit
 
 aten = torch.ops.aten
-# Masks change with shape, so each draw becomes the constant that keeps every branch switched on.
+# Random masks would differ between widths, so each draw becomes the constant that keeps every branch switched on.
 _DRAWS = {
     **dict.fromkeys([aten.bernoulli, aten.bernoulli_], 1.0),
     **dict.fromkeys([aten.rand, aten.rand_like, aten.uniform_], 0.96875),
@@ -32,12 +33,16 @@ _DRAWS = {
 }
 _GROUPED = getattr(aten, "_grouped_mm", NotImplemented)  # torch 2.6 has none
 _HOLDERS = (Tensor, list, tuple, dict)
-BOOKKEEPING = {*vars(nn.Module()), "_flat_weights"}
+BOOKKEEPING = {*vars(nn.Module()), "_flat_weights"}  # the attributes that are torch's, and not the model's
 
 
 @contextmanager
 def sandbox(model: nn.Module, fused: bool = False) -> Iterator[None]:
-    """Inside, the model holds stand-ins for its tensors, and anything may be done to it. `fused` keeps kernels."""
+    """Give the model stand-ins for its tensors, and undo any change to its modules afterwards.
+
+    A parameter's stand-in shares its memory, which only `Deterministic` protects from writes. `fused` keeps torch's
+    fused kernels on, for timing.
+    """
     with ExitStack() as stack:
         stack.callback(snapshot(model))
         stack.enter_context(kept_random_state(model))
@@ -89,7 +94,7 @@ def intercept(module: nn.Module, around: Callable[..., Any]) -> None:
 
 
 class Deterministic(TorchDispatchMode):
-    """No randomness, no bad index, no writes to the real weights, a bound on the work, and one float type if asked."""
+    """Replaces random draws, checks indices, skips writes to the weights, and forces a float `dtype` if given one."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         super().__init__()
@@ -113,8 +118,8 @@ class Deterministic(TorchDispatchMode):
             parts = args[0].tensor_split(args[2][:-1].tolist())
             return torch.cat([rows @ matrix for rows, matrix in zip(parts, args[1], strict=True)])
         if packet in (aten.rrelu_with_noise, aten.rrelu_with_noise_):
-            args = args[:4]
-        elif packet and func._schema.is_mutable and self._is_shared(args[0]):
+            args = args[:4]  # drops `training`, and with it the random slope
+        elif packet and func._schema.is_mutable and self._is_real_weight(args[0]):
             return args[0]
         if self.dtype and kwargs.get("dtype") and kwargs["dtype"].is_floating_point:
             kwargs["dtype"] = self.dtype
@@ -123,7 +128,7 @@ class Deterministic(TorchDispatchMode):
         result = func(*args, **kwargs)
         return result.fill_(_DRAWS[packet]) if packet in _DRAWS else result
 
-    def _is_shared(self, target: Any) -> bool:
+    def _is_real_weight(self, target: Any) -> bool:
         if not isinstance(target, Tensor) or target.layout != torch.strided:
             return False
         placeholder = target.numel() > 1 and not any(target.stride())
@@ -132,6 +137,7 @@ class Deterministic(TorchDispatchMode):
 
 @contextmanager
 def kept_random_state(model: nn.Module) -> Iterator[None]:
+    """Restore the random generators of torch, Python and NumPy afterwards."""
     devices = {parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"}
     with torch.random.fork_rng(devices, device_type=next((d.type for d in devices), "cpu")), ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())

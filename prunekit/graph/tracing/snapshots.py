@@ -1,4 +1,8 @@
-"""Note what a model's modules hold, and put that back."""
+"""Take a snapshot of what a model's modules hold, and restore it.
+
+A snapshot holds references, and not the values of tensors. `sandbox` always restores one, and `guarded` does so after
+an error.
+"""
 
 import dataclasses
 import operator
@@ -13,22 +17,25 @@ from torch import Tensor, nn
 
 from ...runtime.interrupts import global_state, interrupts_deferred
 
-DEEPEST, LONGEST = 6, 1000  # of the containers that are looked into
+# These keep a snapshot cheap when a module holds a data set or a long log.
+MAX_DEPTH = 6  # how many containers deep it looks; docs/models.md lists this limit
+MAX_ITEMS = 1000  # a longer container is restored, but the containers inside it are not
 _CONTAINERS = (dict, list, set, deque)
 _TORCHS = frozenset(vars(nn.Module()))
 _T = TypeVar("_T")
 
 
 def snapshot(model: nn.Module) -> Callable[[], None]:
-    """A function that puts back each module's class and attributes, and what its lists, dicts and records hold."""
+    """Return a function that restores each module's class and attributes, and the contents of its containers."""
     attributes = [(module, type(module), dict(vars(module))) for module in model.modules()]
     containers, seen = [], set[int]()
     for _, kind, saved in attributes:
         for name, value in saved.items():
             if name in _TORCHS:
-                containers += [(value, _items(value))] if isinstance(value, _CONTAINERS) else []
+                if isinstance(value, _CONTAINERS):
+                    containers.append((value, _items(value)))
             elif not isinstance(value, int | float | str | None):
-                containers += [(x, _items(x)) for x in _containers_in(value, _package(kind), seen, DEEPEST)]
+                containers += [(x, _items(x)) for x in _containers_in(value, _package(kind), seen, MAX_DEPTH)]
     return partial(_restore, attributes, containers)
 
 
@@ -37,7 +44,7 @@ def _package(kind: type) -> str:
 
 
 def _containers_in(value: Any, package: str, seen: set[int], depth: int) -> Iterator[Any]:
-    """An object counts if it is a plain record or the module's author wrote it. A trainer or a logger does not."""
+    """Yield the mutable containers in a value. Records and the module's author's objects count; a logger does not."""
     if id(value) in seen or not depth or isinstance(value, Tensor | nn.Module | type):
         return
     seen.add(id(value))
@@ -48,13 +55,15 @@ def _containers_in(value: Any, package: str, seen: set[int], depth: int) -> Iter
         value = getattr(value, "__dict__", ())
     if not isinstance(value, tuple):
         yield value
-    for item in () if len(value) > LONGEST else value.values() if isinstance(value, dict) else value:
+    if len(value) > MAX_ITEMS:
+        return
+    for item in value.values() if isinstance(value, dict) else value:
         if not isinstance(item, int | float | str | None):
             yield from _containers_in(item, package, seen, depth - 1)
 
 
 def _items(container: Any) -> Any:
-    """A dict's keys and then its values."""
+    """Return a container's items as a flat list. A dict gives its keys and then its values."""
     if not container:
         return ()
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
@@ -78,7 +87,7 @@ def _restore(attributes: list[Any], containers: list[Any]) -> None:
 
 
 def guarded(model: nn.Module, work: Callable[[], _T], undo: Callable[[], Any] = lambda: None) -> _T:
-    """Do some work, and leave the model and torch as they were if it fails. `undo` is for the tensors' values.
+    """Run `work`, and leave the model and torch as they were if it fails. `undo` restores the tensors' values.
 
     A `with` block is not enough: Ctrl-C can arrive while that is being entered or left.
     """

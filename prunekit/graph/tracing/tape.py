@@ -18,22 +18,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...runtime import map_leaves, tensors_in
 from ...runtime.torch_private import tree_leaves
 
-CHOICES = ("topk", "argmax", "max", "sort", "argsort", "multinomial")  # by which a router picks experts
+CHOICES = ("topk", "argmax", "max", "sort", "argsort", "multinomial")  # the calls that a router picks experts with
 SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for a tensor that an earlier operation made."""
+    """An activation on a tape: a tensor that an earlier operation made."""
 
     number: int
 
 
 class Operation(NamedTuple):
+    """One torch call on a tape."""
+
     name: str
     function: Callable[..., Any]
-    leaves: list[Any]  # of (args, kwargs), with slots for activations
-    nested: Any  # the same, as (args, kwargs)
+    leaves: list[Any]  # its arguments, flattened, with slots in place of activations
+    nested: Any  # the same arguments, as (args, kwargs)
     reads: list[Slot]
     writes: list[Slot]
 
@@ -53,8 +55,8 @@ class Tape(TorchFunctionMode):
         self.operations: list[Operation] = []
         self.sizes: list[int] = []  # the bytes of each slot
         self.shapes: list[torch.Size] = []
-        self.readers: dict[Slot, list[int]] = defaultdict(list)
-        self.overwritten: set[Slot] = set()  # in place, directly or through a view
+        self.readers: dict[Slot, list[int]] = defaultdict(list)  # the positions of the operations that read each slot
+        self.overwritten: set[Slot] = set()  # the slots that were written in place, directly or through a view
         self._slots = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -82,7 +84,7 @@ class Tape(TorchFunctionMode):
         return result
 
     def slot(self, value: Any) -> Any:
-        """Or the value itself, if no operation made it."""
+        """Return a tensor's slot, or the value itself if no operation made it."""
         return self._slots.get(value, value) if isinstance(value, Tensor) else value
 
     def keep(self, result: Any) -> None:
@@ -91,7 +93,7 @@ class Tape(TorchFunctionMode):
             self.readers[slot].append(len(self.operations))
 
     def most_bytes(self, end: int) -> np.ndarray:
-        """For each position, the most that a replay holds between there and `end`."""
+        """Return, for each position, the most bytes that a replay holds between there and `end`."""
         change = np.zeros(len(self.operations) + 2)
         for position, operation in enumerate(self.operations):
             for slot in operation.writes:
@@ -102,6 +104,8 @@ class Tape(TorchFunctionMode):
 
 @dataclass
 class Replay:
+    """A tape that has been run up to `position`, with the activations that later operations will read."""
+
     tape: Tape
     position: int = 0
     values: dict[Slot, Tensor] = field(default_factory=dict)

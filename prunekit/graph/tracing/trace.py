@@ -1,4 +1,7 @@
-"""A recorded run: ATen operators with their arguments, and marks where known layers, inputs and outputs come in."""
+"""The `Step`s that make up a trace, and helpers that name an operator and the source line that called it.
+
+A step holds `Ref`s in place of tensors, so a trace keeps no activation alive.
+"""
 
 import linecache
 import os
@@ -13,119 +16,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...layers.rules import At, Layer, LayerAxis
-
-Port = tuple[LayerAxis | None, At | None]
-_LIBRARIES = ("torch", "einops")  # of operators: the line to name is the one that calls them
+_LIBRARIES = ("torch", "einops")  # messages name the line that calls these, and no line inside them
 
 
 class Ref(NamedTuple):
-    """Stands for a tensor. Views of one another share a storage."""
+    """A tensor's place in memory, without its values. Views of one another share a storage number."""
 
     storage: int | None  # None for a constant, which no weight or floating-point input went into
     shape: tuple[int, ...]
     strides: tuple[int, ...] = ()
     offset: int = 0
     item_size: int = 0
-    nonzeros: int | None = None  # of a sparse tensor
+    nonzeros: int | None = None  # how many entries a sparse tensor stores
 
 
-@dataclass(frozen=True)
-class Fixed:
-    """A tensor whose width is not ours to change."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class Output:
-    """What the model returns."""
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A parameter or buffer."""
-
-    key: str
-
-
-@dataclass(frozen=True)
-class Call:
-    layer: Layer
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
-
-
-@dataclass(frozen=True)
-class Watched:
-    """The result of a module that the user named."""
-
-    name: str
-
-
-class Factor(NamedTuple):
-    """An integer attribute, or a tensor's length. A length that pk.adapt lets an attribute replace is both."""
-
-    value: int
-    path: str | None = None
-    length: tuple[Ref, int] | None = None
-    has_rule: bool = False
-
-
-class Summand(NamedTuple):
-    """A constant times some factors, over others."""
-
-    value: int
-    factors: tuple[Factor, ...] = ()
-    divisors: tuple[Factor, ...] = ()
-
-
-@dataclass(frozen=True)
-class Sized:
-    """The model's code gave this sum for the length of a dimension, or of a part of it.
-
-    With no summands, the code used that length as a number, such as a scale.
-    """
-
-    summands: tuple[Summand, ...]
-    dim: int
-    part: tuple[int | None, int | None]
-    place: "Place"
-
-
-@dataclass(frozen=True)
-class Follower:
-    """A constant whose size along these dimensions came from attributes."""
-
-    dims: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Boundary:
-    """The arguments or results of a module that has no rule."""
-
-    module: str
-    is_result: bool
-
-
-Mark = Fixed | Output | Stored | Call | Watched | Sized | Follower | Boundary
-
-
-class Role(Enum):
+class StepKind(Enum):
     MAIN = auto()
-    INSIDE = (
-        auto()
-    )  # of a known layer that has further tensors: it couples them, but the layer's rule has the last word
-    ASIDE = auto()  # another version of a module's `forward`: it only shows what attributes mean
+    INSIDE_LAYER = auto()  # within a layer that has tensors beyond its rule's: it couples labels, but locks none
+    OTHER_FORWARD = auto()  # within a method like `forward_split`: it only shows which attributes are sizes
 
 
 class Place(NamedTuple):
-    """The user's line, or else the torch layer, that called an operator."""
+    """The line of the user's code, or else the torch layer, that called an operator."""
 
     file: str
     line: int
     layer: str | None
-    function: tuple[str, str, int]  # its module and name, and the line within it: the same on another machine
+    function: tuple[str, str, int]  # module, function and line within it, which are the same on another machine
 
     def __str__(self) -> str:
         return self.layer or quoted(self.file, self.line)
@@ -137,23 +54,24 @@ def quoted(file: str, line: int) -> str:
 
 @dataclass(eq=False)
 class Step:
-    action: Any  # a mark or an operator
+    """One ATen operator with its arguments, or one of the `marks`."""
+
+    action: Any  # the operator or the mark
     inputs: list[Ref]  # each tensor among the arguments
     outputs: list[Ref]  # the floating-point results
-    is_end: bool = False  # whether it matters even if nothing reads its results
+    is_sink: bool = False  # whether it stays in the trace even if nothing reads its results
     is_view: bool = False
-    writes: bool = False  # in place
+    writes: bool = False  # whether it works in place
     args: Sequence[Any] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    is_counted: bool = True  # whether it belongs to the pass whose MACs count: the first call, in eval mode
-    place: Place | None = None
-    role: Role = Role.MAIN
-    modules: tuple[str, ...] = ()  # those that are running, outermost first
+    is_counted: bool = True  # whether its MACs count: only the main steps of the first call in eval mode do
+    place: Place | None = None  # None for a mark
+    kind: StepKind = StepKind.MAIN
+    modules: tuple[str, ...] = ()  # the running modules that are not torch's own, outermost first
     has_attribute_bounds: bool = False  # whether it is a slice at positions that attributes give
 
     @property
     def module(self) -> str:
-        """The innermost that is running."""
         return self.modules[-1] if self.modules else ""
 
     @property
@@ -161,34 +79,20 @@ class Step:
         return [ref.shape for ref in self.outputs]
 
 
-def can_carry(tensor: Tensor) -> bool:
-    """Indices and masks are taken to fit whatever they meet, and the proof checks that."""
-    return (
-        (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided and not tensor.is_nested
-    )
-
-
-def live_steps(steps: Sequence[Step]) -> list[Step]:
-    """Without those that reach no layer, output or stored tensor, such as a norm that is only logged."""
-    refs, storages, live = set[Ref](), set[int | None](), []
-    for step in reversed(steps):
-        if isinstance(step.action, Sized | Boundary):  # a note keeps nothing alive
-            live.append(step)
-        elif step.is_end or any(ref in refs if step.is_view else ref.storage in storages for ref in step.outputs):
-            refs.update(step.inputs)
-            storages.update(ref.storage for ref in step.inputs)
-            live.append(step)
-    return live[::-1]
+def can_hold_channels(tensor: Tensor) -> bool:
+    """Only dense floats get labels. Indices and masks are assumed to fit any width, and the proof checks that."""
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return is_float and tensor.layout == torch.strided and not tensor.is_nested
 
 
 @cache
 def operator_name(operator: Any) -> str:
-    """Such as `add` for every overload of `add` and `add_`, or `torchvision::roi_align`."""
+    """Return a name such as `add`, for every overload of `add` and `add_`, or `torchvision::roi_align`."""
     return operator.name().partition(".")[0].removeprefix("aten::").removesuffix("_")
 
 
 def argument(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
-    """By its name in the schema. None if the operator has no such argument."""
+    """Return an operator's argument by its name in the schema, or None if the schema has no such name."""
     for position, parameter in enumerate(operator._schema.arguments):
         if parameter.name == name:
             return args[position] if position < len(args) else kwargs.get(name, parameter.default_value)
@@ -204,7 +108,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def caller(depth: int = 2) -> FrameType:
-    """From inside a mode: the nearest frame that is outside torch, or is the `forward` of one of its layers."""
+    """From inside a torch mode, find the nearest frame that is outside torch or is a torch layer's `forward`."""
     frame = sys._getframe(depth)
     while frame.f_back and (package_of(frame) in _LIBRARIES or frame.f_code.co_name.startswith("__torch_")):
         if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
