@@ -1,4 +1,4 @@
-"""Take modules out of the forward pass, and put them back."""
+"""Takes the modules of a removed residual block out of the forward pass, after `apply` has emptied their tensors."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,48 +6,47 @@ import torch
 from torch import nn
 
 from ..layers.removed import PREFIX, Skip, described, marker_of
-from ..runtime import get_attribute, own_methods, stored_tensors
+from ..runtime import enclosing_paths, get_attribute, own_methods, stored_tensors
 from .journal import Journal
 
 Layouts = Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # by key: a shape, and its dimensions in memory order
 
 
 def skip_modules(journal: Journal, model: nn.Module, skips: Mapping[str, str]) -> None:
-    """`skips` gives each module's marker."""
+    """Replace each module's `forward` with a `Skip`, and give it the marker buffer that `skips` names."""
+    if not skips:
+        return
     device = next(model.parameters()).device
     for path, name in skips.items():
         module = model.get_submodule(path)
         for method in _forward_methods(module):
             journal.assign(module, method, Skip(module, name))
         journal.assign(module, "extra_repr", described)
-        journal.on_undo(lambda module=module, name=name: module._buffers.pop(name, None))  # type: ignore[misc]
+        journal.remember(module._buffers, name)
         module.register_buffer(name, torch.empty(0, device=device))
-    # The encoder's fused paths read the weights themselves.
-    for path, module in model.named_modules() if skips else ():
-        if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
-            skipped.startswith(f"{path}." if path else "") for skipped in skips
-        ):
-            fast = "use_nested_tensor" if isinstance(module, nn.TransformerEncoder) else "activation_relu_or_gelu"
-            journal.assign(module, fast, False)
+    # The fused paths of torch's encoder would read the emptied weights without calling their modules.
+    for module in map(model.get_submodule, {outer for path in skips for outer in enclosing_paths(path)[:-1]}):
+        if isinstance(module, nn.TransformerEncoder):
+            journal.assign(module, "use_nested_tensor", False)
+        elif isinstance(module, nn.TransformerEncoderLayer):
+            journal.assign(module, "activation_relu_or_gelu", False)
 
 
 def _forward_methods(module: nn.Module) -> list[str]:
-    """Code may put another in the place of `forward`, as Ultralytics does with `forward_fuse`.
-
-    Hugging Face's kernels set `forward` again at each change of mode, so there the whole call is replaced too.
-    """
-    others = [name for name in own_methods(type(module)) if name.startswith("forward_")]
-    return ["forward", *others, *["_call_impl"] * hasattr(type(module), "kernel_layer_name")]
+    """`forward`, and the methods that other code may put in its place, as Ultralytics does with `forward_fuse`."""
+    names = ["forward", *(name for name in own_methods(type(module)) if name.startswith("forward_"))]
+    # Hugging Face's kernels set `forward` again at each change of mode, so there the whole call is replaced too.
+    return [*names, "_call_impl"] if hasattr(type(module), "kernel_layer_name") else names
 
 
 def skips_in(keys: Iterable[str]) -> dict[str, str]:
-    """The removed modules of a state dict."""
+    """The modules that a state dict marks as removed, in the form of `Plan.skips`."""
     return {path: name for path, _, name in (key.rpartition(".") for key in keys) if name.startswith(PREFIX)}
 
 
 @torch.no_grad()
 def restore_modules(model: nn.Module, paths: Iterable[str], layouts: Layouts) -> None:
-    """With zeros for weights, and no undo: for a copy of the model, or for stand-ins."""
+    """Put removed modules back, with zeros for weights. There is no undo, so use it on a copy or in a sandbox."""
     for module in map(model.get_submodule, paths):
         if name := marker_of(module):
             del module._buffers[name], module.extra_repr

@@ -1,4 +1,4 @@
-"""Copies of the model, such as an EMA, that shrink in step with it."""
+"""A follower is a copy of the model, such as an EMA, that `apply` shrinks in step with it."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from ..errors import PruneError
 from ..layers.adapting import adaptations
 from ..runtime import stored_tensors
 
-_INSIDES = ("_orig_mod", "module", "ema", "ema_model")
+_INNER_NAMES = ("_orig_mod", "module", "ema", "ema_model")  # where wrappers keep their model
 
 
-def as_list(followers: Any) -> list[Any]:
-    """The option may be None, one follower or several."""
-    return [] if followers is None else list(followers) if isinstance(followers, list | tuple) else [followers]
+def as_list(option: Any) -> list[Any]:
+    """Read an option that may be None, one item or several."""
+    return [] if option is None else list(option) if isinstance(option, list | tuple) else [option]
 
 
 def unwrap_followers(model: nn.Module, followers: Any) -> dict[str, nn.Module]:
@@ -23,7 +23,7 @@ def unwrap_followers(model: nn.Module, followers: Any) -> dict[str, nn.Module]:
     for number, follower in enumerate(as_list(followers)):
         inner = follower
         while inner is not None and not (isinstance(inner, nn.Module) and stored_tensors(inner).keys() == keys):
-            inner = next((getattr(inner, name) for name in _INSIDES if hasattr(inner, name)), None)
+            inner = next((getattr(inner, name) for name in _INNER_NAMES if hasattr(inner, name)), None)
         role = f"follower {number} ({type(follower).__name__})"
         if inner is None or inner is model:
             raise PruneError(

@@ -1,7 +1,10 @@
-"""In-place changes that can be taken back."""
+"""The undo log that makes a prune or a load all or nothing.
+
+A caller opens a `transaction`, and makes each change through its `Journal`, or notes the way back with `on_undo`.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,22 +16,20 @@ from torch import Tensor
 from ..runtime.distributed import gathered, is_sharded
 from ..runtime.interrupts import interrupts_deferred
 from ..runtime.wrappers import Wrappers
-from .plan import Cut
-
-Cuts = Mapping[int, Cut]  # of one tensor, by dimension
+from .plan import Cut, Cuts
 
 _ABSENT = object()
 
 
 @contextmanager
 def transaction(wrappers: Wrappers, outer: "Journal | None" = None) -> Iterator["Journal"]:
-    """An exception undoes every change, and Ctrl-C waits for the end. Either way the wrappers fit afterwards.
+    """An exception undoes every change made inside, and Ctrl-C waits for the end. DDP and FSDP are rebuilt either way.
 
-    The changes go into `outer`, if there is one, which can then undo them later too.
+    If `outer` is given, the changes are noted in it, so that `undo_all` can still take them back later.
     """
     wrappers.reshard()
     journal = outer or Journal(wrappers)
-    earlier = journal.count
+    earlier = len(journal._undo)
     with interrupts_deferred(), torch.inference_mode(False), torch.no_grad():
         try:
             journal.on_undo(wrappers.rebuild)
@@ -44,16 +45,16 @@ def transaction(wrappers: Wrappers, outer: "Journal | None" = None) -> Iterator[
 
 
 def undo_all(wrappers: Wrappers, journal: "Journal") -> None:
-    """For a journal that outlasts the transactions in which it was written."""
+    """Undo a journal after the transactions that wrote it have ended."""
     with transaction(wrappers):
         journal.undo()
     journal.forget()
 
 
 class Journal:
-    """Each change is noted before it is made, and its undo checks whether it was.
+    """Makes changes, and notes how to undo each. A change is noted first, so its undo copes if it was never made.
 
-    One without wrappers is for stand-in weights, which are thrown away, so it notes nothing.
+    Without `wrappers` it notes nothing, which suits weights that are thrown away.
     """
 
     def __init__(self, wrappers: Wrappers | None = None) -> None:
@@ -66,16 +67,17 @@ class Journal:
         if self._wrappers:
             self._undo.append(action)
 
-    @property
-    def count(self) -> int:
-        return len(self._undo)
+    def remember(self, table: dict[Any, Any], *keys: Any) -> None:
+        """Call this before changing these entries of a dict. The undo puts them back, or deletes new ones."""
+        for key in keys:
+            self.on_undo(partial(table.__setitem__, key, table[key]) if key in table else partial(table.pop, key, None))
 
     def undo(self, leaving: int = 0) -> None:
         while len(self._undo) > leaving:
             self._undo.pop()()
 
     def forget(self) -> None:
-        """Free the removed slices now. They refer back to the journal, so they would wait for the collector."""
+        """Free the removed slices now. They are in a reference cycle, and would wait for the garbage collector."""
         self._undo, self._indices = [], {}
 
     def cut(self, tensor: Tensor, cuts: Cuts) -> None:
@@ -83,11 +85,18 @@ class Journal:
         values = gathered(tensor)
         order, removed = self._order(values), []
         for dim, cut in cuts.items():
-            stay, go = self.indices(cut, values.device)
-            removed += [(dim, stay, go, _select(values, order, dim, go))] if self._wrappers else []
+            stay, go = self._split(cut, values.device)
+            if self._wrappers:
+                removed.append((dim, stay, go, _select(values, order, dim, go)))
             values = _select(values, order, dim, stay)
-        self.on_undo(partial(self._regrow, tensor, tensor.shape, order, removed))
+        self.on_undo(partial(self._undo_cut, tensor, tensor.shape, order, removed))
         self._store(tensor, values)
+
+    def sliced(self, tensor: Tensor, cuts: Cuts) -> Tensor:
+        """A new tensor with the entries that the cuts keep."""
+        for dim, cut in cuts.items():
+            tensor = tensor.index_select(dim, self._split(cut, tensor.device)[0])
+        return tensor
 
     def replace(self, tensor: Tensor, values: Tensor) -> None:
         """Give a tensor another shape and values, keeping its identity, device, type and layout."""
@@ -97,7 +106,7 @@ class Journal:
         self._store(tensor, fresh.copy_(values))
 
     def add(self, tensor: Tensor, change: Callable[[], Tensor]) -> None:
-        """No copy is kept, so the undo subtracts, and is exact only to rounding. Do this last."""
+        """Add `change()` to a tensor. The undo subtracts it, which is exact only to rounding, so do this last."""
 
         def add(sign: int) -> None:
             if is_sharded(tensor):
@@ -109,13 +118,14 @@ class Journal:
         self.on_undo(partial(add, -1))
 
     def assign(self, owner: Any, name: str, value: Any) -> None:
+        """`setattr`, with an undo."""
         old = getattr(owner, name, _ABSENT)
-        old = _ABSENT if inspect.ismethod(old) and name not in vars(owner) else old  # the class's own
+        old = _ABSENT if inspect.ismethod(old) and name not in vars(owner) else old  # a method of the class
         self.on_undo(partial(vars(owner).pop, name, None) if old is _ABSENT else partial(setattr, owner, name, old))
         setattr(owner, name, value)
 
-    def indices(self, cut: Cut, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Those that stay, and those that go."""
+    def _split(self, cut: Cut, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The indices that stay and those that go. They are cached, since many cuts share one list."""
         key = id(cut.keep), device
         if key not in self._indices:
             stay = np.array(cut.keep, dtype=np.int64)
@@ -124,7 +134,7 @@ class Journal:
         return self._indices[key][1:]
 
     def _order(self, tensor: Tensor) -> tuple[int, ...]:
-        """`dim_order` costs more than slicing a small tensor."""
+        """`dim_order`, cached because it costs more than slicing a small tensor."""
         key = tensor.shape, tensor.stride()
         if key not in self._orders:
             self._orders[key] = tensor.dim_order()
@@ -136,7 +146,7 @@ class Journal:
         else:
             tensor.set_(values)  # type: ignore[call-overload]
 
-    def _regrow(self, tensor: Tensor, shape: torch.Size, order: tuple[int, ...], removed: list[Any]) -> None:
+    def _undo_cut(self, tensor: Tensor, shape: torch.Size, order: tuple[int, ...], removed: list[Any]) -> None:
         if tensor.shape == shape:
             return
         values = gathered(tensor)

@@ -1,4 +1,4 @@
-"""Tell those who have hooks on a model that something else has resized it."""
+"""Tells each calibrator that has hooks on a model when a load, or another pruner, resizes that model."""
 
 import weakref
 from collections.abc import Container

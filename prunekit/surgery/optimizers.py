@@ -1,7 +1,6 @@
-"""Which optimizer state shrinks with a parameter, and how."""
+"""Finds the optimizer state, such as Adam's moments, that `apply` must cut along with each parameter."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,30 +9,32 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from ..errors import PruneError
-from .journal import Cuts, Journal
+from .followers import as_list
+from .journal import Journal
+from .plan import Cuts, Located
 
 # Adafactor keeps a mean over columns and one over rows, each with size 1 in the averaged dimension.
 _FACTORED = {"row_var", "col_var", "exp_avg_sq_r", "exp_avg_sq_c"}
-_DROPPED = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}  # that of transformers and timm drops the dimension instead
+_DROPPED = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}  # in transformers and timm it drops that dimension instead
 _REMEDY = "Use one whose state is parameter-shaped or scalar, or pass optimizer=None and rebuild it after each prune."
 
 
 def gather_optimizers(given: Any, model: nn.Module) -> list[Optimizer]:
-    """The optimizers passed, and those that they wrap."""
-    pending = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    """Check the `optimizer` argument, and return its optimizers with those that they wrap."""
+    pending = as_list(given)
     for optimizer in pending:
         if not isinstance(optimizer, Optimizer):
             raise PruneError(
                 f"optimizer must be a torch.optim.Optimizer, a list of them or None, not {type(optimizer).__name__}. "
                 "The arguments are Pruner(model, optimizer, example)."
             )
-    own = set(map(id, model.parameters()))
-    if pending and not any(id(parameter) in own for optimizer in pending for parameter in parameters_of(optimizer)):
+    if pending and not any(trains_any(optimizer, set(model.parameters())) for optimizer in pending):
         raise PruneError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
     return distinct_optimizers(pending)
 
 
 def distinct_optimizers(pending: list[Optimizer]) -> list[Optimizer]:
+    """These optimizers and those that they wrap, so that each state occurs once."""
     found: list[Optimizer] = []
     while pending:
         optimizer = pending.pop(0)
@@ -48,12 +49,10 @@ def distinct_optimizers(pending: list[Optimizer]) -> list[Optimizer]:
     return [outer for n, outer in enumerate(found) if not any(outer.state is inner.state for inner in found[n + 1 :])]
 
 
-def state_cuts(
-    optimizers: Iterable[Optimizer], cuts: Mapping[Tensor, tuple[str, Cuts]]
-) -> Iterator[tuple[Tensor, Cuts]]:
-    """The state tensors to cut along with these parameters. Refuses state that it cannot interpret."""
+def state_cuts(optimizers: Iterable[Optimizer], cuts: Located) -> Iterator[tuple[Tensor, Cuts]]:
+    """Yield the state tensors to cut along with these parameters. Raises for state whose layout is unknown."""
     for optimizer in optimizers:
-        if isinstance(optimizer, LBFGS) or not any(parameter in cuts for parameter in parameters_of(optimizer)):
+        if isinstance(optimizer, LBFGS) or not trains_any(optimizer, cuts):
             continue
         kind = type(optimizer).__name__
         shared: list[Any] = [(key, value) for key, value in optimizer.state.items() if not isinstance(key, Tensor)]
@@ -61,9 +60,7 @@ def state_cuts(
         for name, value in shared:
             if any(not _is_scalar(leaf) for leaf in _leaves(value) if isinstance(leaf, Tensor | np.ndarray)):
                 raise PruneError(f"{kind} keeps {name!r}, which belongs to no one parameter. {_REMEDY}")
-        for parameter in parameters_of(optimizer):
-            if parameter not in cuts:
-                continue
+        for parameter in filter(cuts.__contains__, _parameters(optimizer)):
             key, kept = cuts[parameter]
             for name, value in optimizer.state.get(parameter, {}).items():
                 for leaf in _leaves(value):
@@ -82,31 +79,35 @@ def state_cuts(
                         )
 
 
-def restart_curvature(journal: Journal, optimizers: Iterable[Optimizer], cuts: Mapping[Tensor, Any]) -> None:
-    """LBFGS's history describes the old space as a whole, so it starts again."""
+def restart_lbfgs(journal: Journal, optimizers: Iterable[Optimizer], cuts: Located) -> None:
+    """Clear the history of LBFGS, which describes all the old parameters at once and so cannot be sliced."""
     for optimizer in optimizers:
-        if isinstance(optimizer, LBFGS) and any(parameter in cuts for parameter in parameters_of(optimizer)):
+        if isinstance(optimizer, LBFGS) and trains_any(optimizer, cuts):
             journal.assign(optimizer, "_numel_cache", None)
             for state in optimizer.state.values():
-                old = dict(state)
-                journal.on_undo(lambda state=state, old=old: state.update(old))  # type: ignore[misc]
+                journal.remember(state, *state)
+                evaluations = state.get("func_evals", 0)
                 state.clear()
-                state.update(func_evals=old.get("func_evals", 0), n_iter=0)
+                state.update(func_evals=evaluations, n_iter=0)
 
 
 def release(journal: Journal, optimizers: Iterable[Optimizer], parameters: set[nn.Parameter]) -> None:
-    """Take out those that the model no longer holds, so that the optimizer's state fits a model built without them."""
+    """Take deleted parameters out of the optimizers, so that their state fits a model built without them."""
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             kept = [index for index, parameter in enumerate(group["params"]) if parameter not in parameters]
-            journal.on_undo(partial(group.update, dict(group)))
+            journal.remember(group, *group)
             group.update({key: [group[key][n] for n in kept] for key in ("params", "param_names") if key in group})
-        journal.on_undo(partial(optimizer.state.update, dict(optimizer.state)))
+        journal.remember(optimizer.state, *optimizer.state)
         for parameter in parameters:
             optimizer.state.pop(parameter, None)
 
 
-def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+def trains_any(optimizer: Optimizer, tensors: Container[Tensor]) -> bool:
+    return any(parameter in tensors for parameter in _parameters(optimizer))
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 

@@ -1,16 +1,20 @@
-"""A prune as plain data: what planning gives, and all that surgery needs."""
+"""A `Plan` is a prune as plain data: which indices each tensor keeps, and the new value of each size attribute.
+
+Planning chooses the units, `plan_between` turns that choice into a plan, and `apply` carries it out.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from ..graph.graph import Block, Graph
 from ..layers.rules import spread
 
 
 class Cut(NamedTuple):
-    """One dimension of one parameter or buffer."""
+    """The indices to keep along one dimension of one parameter or buffer."""
 
     key: str
     dim: int
@@ -18,14 +22,18 @@ class Cut(NamedTuple):
     keep: list[int]
 
 
+Cuts = Mapping[int, Cut]  # those of one tensor, by dimension
+Located = Mapping[Tensor, tuple[str, Cuts]]  # each tensor of a model that a plan cuts, with its key and its cuts
+
+
 class Plan(NamedTuple):
-    """Numbers and strings alone, so `Plan(*json.loads(json.dumps(plan)))` makes the same cuts."""
+    """It holds only numbers and strings, so `Plan(*json.loads(json.dumps(plan)))` makes the same cuts."""
 
     removed: Mapping[str, list[int]]  # by group: the present indices of the units that go
     cuts: Sequence[Cut]
     sizes: Mapping[str, Any]  # the new value of each size attribute, by path
-    skips: Mapping[str, str] = {}  # the modules of the blocks that go, each with its marker
-    stated: Sequence[str] = ()  # the sizes that no rule knows, and that the state dict must therefore record
+    skips: Mapping[str, str] = {}  # by the path of each module in a removed block: the name of its marker buffer
+    recorded: Sequence[str] = ()  # the size attributes that no weight shows, which the state dict must record
 
     def by_key(self) -> dict[str, dict[int, Cut]]:
         found: dict[str, dict[int, Cut]] = {}
@@ -35,7 +43,7 @@ class Plan(NamedTuple):
 
 
 def plan_between(graph: Graph, before: np.ndarray, after: np.ndarray) -> Plan:
-    """The plan that takes a model from one mask over the units to a smaller one."""
+    """The plan that takes a model from the units in the mask `before` to those in `after`."""
     absent, present = graph.absent_blocks(after), graph.at(after)
     numbers = np.unique(graph.group_of[before != after]).tolist()
     changed = [present.groups[n] for n in numbers if set(absent).isdisjoint(graph.around.get(n, ()))]
@@ -51,14 +59,16 @@ def plan_between(graph: Graph, before: np.ndarray, after: np.ndarray) -> Plan:
     removed = {group.name: np.flatnonzero(~after[group.units][before[group.units]]).tolist() for group in changed}
     blocks = [group.block for group in changed if group.block]
     skips = {path: name for block in blocks for path, name in block.skips.items()}
-    stated = [path for axis in axes for path in axis.recorded]
-    return Plan(removed, [*cuts.values(), *emptying(graph, before, blocks)], sizes, skips, stated)
+    recorded = [path for axis in axes for path in axis.recorded]
+    return Plan(removed, [*cuts.values(), *emptying(graph, before, blocks)], sizes, skips, recorded)
 
 
 def emptying(graph: Graph, mask: np.ndarray, blocks: Iterable[Block]) -> Iterator[Cut]:
     """The cuts that leave each tensor of these blocks with no entry along any dimension."""
     absent = set(graph.absent_blocks(mask))
-    for key, (shape, _) in (item for block in blocks for item in block.tensors.items()):
-        layout = graph.layouts.get(key, {})
-        for dim, length in enumerate(shape) if absent.isdisjoint(graph.blocks_of(key)) else ():
-            yield Cut(key, dim, int(mask[layout[dim]].sum()) if dim in layout else length, [])
+    for block in blocks:
+        for key, (shape, _) in block.tensors.items():
+            if absent.isdisjoint(graph.blocks_of(key)):
+                layout = graph.layouts.get(key, {})
+                for dim, length in enumerate(shape):
+                    yield Cut(key, dim, int(mask[layout[dim]].sum()) if dim in layout else length, [])

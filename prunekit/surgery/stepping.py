@@ -1,7 +1,7 @@
-"""Notice the optimizers that train a model, also those that the pruner was not given."""
+"""Notices every optimizer that steps, through torch's global hook, so that a cut also shrinks those not passed in."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..errors import PruneError
-from .optimizers import distinct_optimizers, parameters_of, state_cuts
+from .optimizers import distinct_optimizers, state_cuts, trains_any
+from .plan import Located
 
 
 class SteppingOptimizers:
-    """They are held weakly, and the hook goes when this does."""
+    """Holds the optimizers that it has seen weakly. Its hook is removed when it is garbage collected."""
 
     def __init__(self, model: nn.Module, given: Sequence[Optimizer]) -> None:
         self._model, self._given = model, given
@@ -32,13 +33,15 @@ class SteppingOptimizers:
             self._stop()
             self._stop = None
 
-    def to_shrink(self, tensors: Mapping[Tensor, Any]) -> list[Optimizer]:
-        """A loop that gave no optimizer may rebuild one whose state cannot shrink, so that one is left out."""
-        found = [x for x in self._seen if any(parameter in tensors for parameter in parameters_of(x))]
+    def to_shrink(self, tensors: Located) -> list[Optimizer]:
+        """The given optimizers, and the others that train these tensors."""
+        found = [x for x in self._seen if trains_any(x, tensors)]
+        # A loop that gave no optimizer may rebuild one whose state cannot shrink, so that one is left out.
         found = [x for x in found if self._given or _can_shrink(x, tensors)]
         return distinct_optimizers([*self._given, *found])
 
     def note(self, optimizer: Optimizer) -> None:
+        """Called before each step. Raises if the optimizer's state is from before a cut."""
         if self._seen.get(optimizer) == id(optimizer.state):  # loading a state dict makes a new one
             return
         for key, parameter in self._model.named_parameters():
@@ -57,14 +60,14 @@ def _note(watcher: Any, optimizer: Optimizer, *_: Any) -> None:
 
 
 def _is_wider(value: Any, parameter: Tensor) -> bool:
-    """As the state of a parameter is that has shrunk without it."""
+    """Whether this optimizer state looks as if its parameter had shrunk without it."""
     if not isinstance(value, Tensor) or value.dim() != parameter.dim() or value.shape == parameter.shape:
         return False
     is_square = value.dim() == 2 and len(value) == value.shape[1] in parameter.shape  # a preconditioner
     return not is_square and all(old >= new for old, new in zip(value.shape, parameter.shape, strict=True))
 
 
-def _can_shrink(optimizer: Optimizer, tensors: Mapping[Tensor, Any]) -> bool:
+def _can_shrink(optimizer: Optimizer, tensors: Located) -> bool:
     try:
         list(state_cuts([optimizer], tensors))
     except PruneError:

@@ -1,4 +1,4 @@
-"""Tensors that a state dict leaves out. Once one is cut, a fresh model cannot make it again, so it must be saved."""
+"""Adds to the state dict the tensors that it leaves out, once they are cut: a fresh model cannot make them again."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -10,7 +10,7 @@ from .journal import Journal
 
 
 def make_persistent(journal: Journal, model: nn.Module, keys: Iterable[str]) -> None:
-    """Each key that names a plain tensor or a non-persistent buffer becomes an ordinary buffer."""
+    """Turn each plain tensor or non-persistent buffer that a key names into an ordinary buffer."""
     for path, _, name in (key.rpartition(".") for key in keys):
         if not isinstance(module := find_attribute(model, path), nn.Module):
             continue
@@ -20,11 +20,7 @@ def make_persistent(journal: Journal, model: nn.Module, keys: Iterable[str]) -> 
             if hasattr(module._buffers[name], "persistent"):  # an nn.Buffer registers itself again when it is assigned
                 journal.assign(module._buffers[name], "persistent", True)
         elif isinstance(tensor := vars(module).get(name), Tensor) and not tensor.requires_grad:
-            journal.on_undo(partial(_make_plain, module, name, tensor))
+            journal.remember(module._buffers, name)
+            journal.remember(vars(module), name)
             module._buffers[name] = tensor
             del vars(module)[name]
-
-
-def _make_plain(module: nn.Module, name: str, tensor: Tensor) -> None:
-    module._buffers.pop(name, None)
-    vars(module)[name] = tensor

@@ -1,6 +1,7 @@
 """`blocks=True`: a model without a block equals the dense one in which that branch gives zeros."""
 
 import copy
+import gc
 import io
 import json
 import pickle
@@ -20,6 +21,7 @@ from support import (
     assert_same,
     backward,
     batch,
+    block,
     chain,
     conv,
     hook_count,
@@ -95,8 +97,10 @@ def encoder():
 # How to build each, its input, and for some blocks the modules whose weights, at zero, silence them.
 FAMILIES = {
     "mobilenet": (
-        lambda: torchvision.models.mobilenet_v2(width_mult=0.25),
-        images(2, size=32),
+        lambda: torchvision.models.MobileNetV2(
+            3, 0.25, inverted_residual_setting=[[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 2, 2]]
+        ),
+        images(2, size=16),
         {"features.3.conv (block)": ["features.3.conv.3"]},
     ),
     "convnext": (
@@ -338,23 +342,31 @@ def train(model, optimizer, pruner, steps, distill=False, after=lambda: None):
         pruner.prune_every(3)
 
 
-@pytest.mark.parametrize("stop", [2, 5, 8])
-@pytest.mark.parametrize("resize_first", [False, True])
-@pytest.mark.filterwarnings("ignore:The pruner closed")
-def test_resume_is_exact(stop, resize_first):
-    def start():
-        torch.manual_seed(0)
-        model = network()
-        return model, torch.optim.AdamW(model.parameters(), 0.01)
+def start_training():
+    torch.manual_seed(0)
+    model = network()
+    return model, torch.optim.AdamW(model.parameters(), 0.01)
 
-    model, optimizer = start()
+
+@pytest.fixture(scope="module")
+def whole_run():
+    """The last weights and the history of a run that never stops, and its checkpoint before each step."""
+    model, optimizer = start_training()
+    checkpoints = []
     with pk.Pruner(model, optimizer, images(), distill=True, **OPTIONS) as pruner:
-        train(model, optimizer, pruner, range(stop), distill=True)
-        torch.save([part.state_dict() for part in (model, optimizer, pruner)], file := io.BytesIO())
-        train(model, optimizer, pruner, range(stop, 11), distill=True)
+        for step in range(11):
+            torch.save([part.state_dict() for part in (model, optimizer, pruner)], file := io.BytesIO())
+            checkpoints.append(file.getvalue())
+            train(model, optimizer, pruner, [step], distill=True)
     assert pruner.done and any("(block)" in name for event in pruner.history[:2] for name in event.removed)
+    return model.state_dict(), pruner.history, checkpoints
 
-    (fresh, optimizer), saved = start(), torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+@pytest.mark.parametrize(("stop", "resize_first"), [(2, False), (5, True), (8, False), (8, True)])
+@pytest.mark.filterwarnings("ignore:The pruner closed")
+def test_resume_is_exact(whole_run, stop, resize_first):
+    weights, history, checkpoints = whole_run
+    (fresh, optimizer), saved = start_training(), torch.load(io.BytesIO(checkpoints[stop]), weights_only=True)
     if resize_first:
         pk.load_state_dict(fresh, saved[0])
     resumed = pk.Pruner(fresh, optimizer, images(), distill=True, **OPTIONS)
@@ -363,8 +375,8 @@ def test_resume_is_exact(stop, resize_first):
     resumed.load_state_dict(saved[2])
     with resumed:
         train(fresh, optimizer, resumed, range(stop, 11), distill=True)
-    assert resumed.history == pruner.history
-    assert_same(fresh.state_dict(), model.state_dict())
+    assert resumed.history == history
+    assert_same(fresh.state_dict(), weights)
 
 
 def test_followers_copies_files_and_plots(tmp_path):
@@ -390,14 +402,14 @@ def test_followers_copies_files_and_plots(tmp_path):
 def test_a_compiled_model_prunes_alike():
     def run(wrap):
         torch.manual_seed(0)
-        model = network()
+        model = nn.Sequential(block(3, 8), Basic(8, 8), nn.Flatten(), nn.Linear(8 * 6 * 6, 5))
         wrapped, optimizer = wrap(model), sgd(model)
-        with pk.Pruner(wrapped, optimizer, images(), **OPTIONS | {"rounds": 2}) as pruner:
+        with pk.Pruner(wrapped, optimizer, images(), **OPTIONS | {"rounds": 2, "keep": pk.Macs(0.15)}) as pruner:
             train(wrapped, optimizer, pruner, range(7))
         return [event.removed for event in pruner.history], model.eval()(batch(0)[0])
 
     got, want = run(lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)), run(lambda model: model)
-    assert got[0] == want[0]
+    assert got[0] == want[0] and any("1 (block)" in removed for removed in got[0])
     assert_same(got[1], want[1], 1e-3)
 
 
@@ -433,7 +445,9 @@ def test_frozen_layers_are_refitted_only_on_request(repair):
     assert all(map(torch.equal, model[3].parameters(), before[3].parameters())) == (repair is None)
 
 
-def test_the_kept_inputs_are_bounded_and_freed(monkeypatch):
+def test_the_kept_inputs_are_bounded_and_freed(monkeypatch, request):
+    gc.freeze()  # so that a census need not walk what earlier tests left
+    request.addfinalizer(gc.unfreeze)
     monkeypatch.setattr(recent, "MAX_EXAMPLES", 40)
     model = network()
     pruner = pk.Pruner(model, None, images(), blocks=True, score="l2", repair=None)
@@ -458,7 +472,7 @@ def test_a_failure_puts_the_block_back(monkeypatch):
     train_step(model, optimizer)
     pruner = pk.Pruner(model, optimizer, images(), blocks=True)
     before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
-    monkeypatch.setattr(apply, "restart_curvature", lambda *_: 1 / 0)
+    monkeypatch.setattr(apply, "restart_lbfgs", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         pruner.remove("1 (block)", [0])
     assert_same((model.state_dict(), optimizer.state_dict()["state"]), before)

@@ -113,6 +113,31 @@ def test_a_mismatch_is_named_and_changes_nothing(pruned, spoil, words):
     assert repr(fresh) == repr(Residual())
 
 
+def test_parameters_alone_are_told_to_save_the_buffers(pruned):
+    with pytest.raises(pk.PruneError, match=r"lacks stem\.1\.running_mean.*Save the buffers too"):
+        pk.load_state_dict(Residual(), dict(pruned.named_parameters()))
+
+
+@dataclasses.dataclass
+class Config:
+    heads: int = 4
+    scale: float = 0.5
+
+
+def test_a_size_in_doubt_is_named_by_its_field_in_the_config():
+    def wiring(m, x):
+        return m.out(m.config.scale * m.a(x).unflatten(1, (m.config.heads, -1)).softmax(2).flatten(1))
+
+    def build():
+        model = Wired(wiring, a=nn.Linear(3, 16), out=nn.Linear(16, 2))
+        model.config = Config()
+        return model
+
+    pk.Pruner(model := build(), None, torch.randn(2, 3)).remove("a", [0])
+    with pytest.raises(pk.PruneError, match="whether the field `heads` of `config` changed"):
+        pk.load_state_dict(build(), dict(model.named_parameters()))
+
+
 def test_a_pickled_model_is_not_loaded(tmp_path):
     torch.save(nn.Linear(2, 2), tmp_path / "whole.pt")
     with pytest.raises(pk.PruneError, match=r"no plain weights.*state_dict"):

@@ -1,4 +1,4 @@
-"""What `torch.load(weights_only=True)` may find beside the weights: the options, logs and scores of a training run.
+"""Lets `torch.load(weights_only=True)` read a checkpoint that also holds a training run's options, logs and scores.
 
 A few value types are built as they were. For the others the unpickler gets a placeholder, so none of their code runs.
 """
@@ -40,13 +40,13 @@ def plain_globals(path: str | os.PathLike) -> list[Any]:
     if zipfile.is_zipfile(path):  # torch cannot list the classes in its older format
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         found = {name: Skipped for name in names if _is_data(name)} | found
-    # Leaving the block would take away those that the user has allowed.
+    # On exit, `safe_globals` disallows all that it was given, so what the user has allowed is left out.
     allowed = torch.serialization.get_safe_globals()
     return [(value, name) for name, value in found.items() if (value, name) not in allowed]
 
 
 def _value_types() -> dict[str, Any]:
-    """By the name that a pickle uses."""
+    """The types that are built as they were saved, by the name that a pickle uses."""
     kinds: list[Any] = [argparse.Namespace, SimpleNamespace, TorchVersion, decimal.Decimal, fractions.Fraction]
     kinds += [datetime.datetime, datetime.date, datetime.time, datetime.timedelta, datetime.timezone]
     kinds += [bool, int, float, str, bytes, list, tuple, dict, frozenset, range, slice]
@@ -61,7 +61,7 @@ def _value_types() -> dict[str, Any]:
 
 
 def _is_data(name: str) -> bool:
-    """Also true of a dataclass, an enum or a named tuple that this process has imported."""
+    """Whether a class is from a data package, or is a dataclass, enum or named tuple that is already imported."""
     module, _, attribute = name.rpartition(".")
     if module.partition(".")[0] in _DATA_PACKAGES:
         return True

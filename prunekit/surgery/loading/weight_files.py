@@ -1,4 +1,4 @@
-"""Read a file from `torch.save` or safetensors without running code from it, or say what is wrong with it."""
+"""Reads a file from `torch.save` or safetensors without running code from it, or says what is wrong with it."""
 
 import os
 import pickle
@@ -17,7 +17,7 @@ _SAVE_WEIGHTS = "Write it with torch.save(model.state_dict(), path) or with safe
 
 
 def read_weights(path: str | os.PathLike) -> Any:
-    """The two formats are told apart by content."""
+    """Read a file onto the CPU. Its format is told from its first bytes, and not from its suffix."""
     try:
         require_room_for(path)
         with open(path, "rb") as file:
@@ -45,7 +45,7 @@ def refuse_lfs_pointer(path: str | os.PathLike, content: bytes) -> None:
 
 
 def _fault(start: bytes, error: Exception) -> str:
-    """The cause and the remedy, as the rest of a sentence."""
+    """The cause of a failed read and its remedy, worded to follow the file's name."""
     reason = str(error).rpartition("WeightsUnpickler error:")[2].strip()
     if isinstance(error, MemoryError) or "allocate memory" in reason:
         return f"does not fit in the free memory ({brief(error)}). Free some, or save the model's weights alone."

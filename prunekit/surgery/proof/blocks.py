@@ -1,4 +1,4 @@
-"""Prove that a model without a block computes what it does with that block's result set to zero."""
+"""Proves that a model without a residual block computes what it does with that block's result set to zero."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +23,7 @@ TOLERANCE = 1e-3  # the removal runs with fused kernels, as it will for the user
 
 
 def prove_blocks(model: nn.Module, example: Example, graph: Graph, modes: Sequence[bool]) -> Graph:
-    """Those that lie equally deep inside other blocks are tried together, and halved on failure."""
+    """Lock the blocks that cannot go. Blocks of one nesting depth are tried together, with bisection on failure."""
     by_depth = defaultdict(list)
     for number in graph.blocks:
         if not graph.groups[number].locked:
@@ -42,18 +42,21 @@ def prove_blocks(model: nn.Module, example: Example, graph: Graph, modes: Sequen
 
 
 def _input_paths(model: nn.Module, example: Example, graph: Graph) -> list[int]:
-    """If an output is constant without the blocks, those that by themselves make it follow the input again.
+    """If an output ignores the input once all blocks are gone, find the blocks that each suffice to prevent that.
 
     A class token is such an output: only the attention blocks carry the input to it.
     """
     numbers = {number for number in graph.blocks if not graph.groups[number].locked}
 
     def varying(absent: set[int]) -> set[int]:
-        results = (_without(model, example, graph, absent, False, change) for change in (lambda x: x, _perturbed))
+        results = (
+            _without(model, each, graph, absent, training=False) for each in (example, example.mapped(_perturbed))
+        )
         return {n for n, pair in enumerate(zip(*results, strict=True)) if not torch.equal(*pair)}
 
     try:
-        if not numbers or not (constant := varying(set()) - varying(numbers)):
+        constant = varying(set()) - varying(numbers) if numbers else set()
+        if not constant:
             return []
         return [n for n in sorted(numbers) if constant <= varying(numbers - {n, *graph.around.get(n, ())})]
     except Exception as error:  # the model may refuse an input that was made up
@@ -71,7 +74,7 @@ def _perturbed(x: Tensor) -> Tensor:
 def removal_fault(
     model: nn.Module, example: Example, graph: Graph, present: np.ndarray, numbers: list[int], modes: Sequence[bool]
 ) -> str | None:
-    """What goes wrong without these blocks, if anything. `present` is the mask of the units that the model has."""
+    """Describe what goes wrong without these blocks, or return None. `present` masks the units that the model has."""
     mask = present.copy()
     mask[[graph.groups[number].start for number in numbers]] = False
     for training in modes:
@@ -89,20 +92,21 @@ def removal_fault(
     return None
 
 
-def _without(model: nn.Module, example: Example, graph: Graph, numbers: Iterable[int], *how: Any) -> list[Tensor]:
-    """The outputs when these blocks give zeros. `how` is passed on to `Example.run`."""
+def _without(model: nn.Module, example: Example, graph: Graph, numbers: Iterable[int], training: bool) -> list[Tensor]:
+    """The model's outputs when these blocks give zeros."""
     with sandbox(model):
         for end in (end for number in numbers for end in graph.blocks[number].ends):
             intercept(model.get_submodule(end.module), partial(zeroed, end.position))
-        return _outputs(model, example, *how)
+        return _outputs(model, example, training)
 
 
-def _outputs(model: nn.Module, example: Example, *how: Any) -> list[Tensor]:
+def _outputs(model: nn.Module, example: Example, training: bool) -> list[Tensor]:
     with Deterministic(model):
-        return [x for x in tensors_in(example.run_all(model, *how)) if x.numel()]
+        return [x.detach() for x in tensors_in(example.run_all(model, training)) if x.numel()]
 
 
 def zeroed(position: int, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+    """For `intercept`: call the module, and replace its result, or that item of a tuple, with zeros."""
     result = forward(*args, **kwargs)
     if isinstance(result, Tensor):
         return torch.zeros_like(result)

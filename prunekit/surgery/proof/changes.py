@@ -1,4 +1,4 @@
-"""Layers that were added, removed or replaced after the model was analysed."""
+"""Notices layers that were added, removed or replaced since the analysis, and checks that it still holds."""
 
 import numpy as np
 from torch import nn
@@ -22,7 +22,7 @@ def changed_paths(before: Members, now: Members) -> list[str]:
 def require_same_groups(
     model: nn.Module, paths: list[str], graph: Graph, mask: np.ndarray, after: np.ndarray, recheck: Recheck, params: int
 ) -> None:
-    """The cut from `mask` to `after` must pass the proof again. `params` is the count that the graph gives."""
+    """Raise unless the cut from `mask` to `after` passes the proof again, and the model has `params` parameters."""
     fault = _other_tensors(model, graph.at(mask), paths)
     if not fault and (found := recheck.fault(graph, mask, after)):
         cut = "" if found.group is None else f"with fewer channels in `{graph.groups[found.group].name}`, "
@@ -37,7 +37,7 @@ def require_same_groups(
 
 
 def _other_tensors(model: nn.Module, graph: Graph, paths: list[str]) -> str | None:
-    """The proof cuts the tensors that the graph names, so it cannot see that a layer now keeps its weight in others."""
+    """Find a layer that now keeps its weight in other tensors. The proof would miss it, as it cuts the old ones."""
     layers = layers_of(model)
     for name, old in graph.layers.items():
         if any(f"{path}.".startswith(f"{name}.") for path in paths) and any(axis in graph.units for axis in old.axes):

@@ -1,7 +1,7 @@
 """A digest of the path that a model's forward pass takes: its torch calls, and what each one reads.
 
-A flag or a hook may change that path after the groups were proven. Comparing digests shows this at the price of a plain
-forward pass, where the proof would take several and wait for the device at every layer.
+A flag or a hook may change that path after the groups were proven. `Recheck` sees this by comparing digests, which
+costs one forward pass, where the proof would take several and wait for the device at every layer.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from ...runtime.devices import unless_it_fails
 
 
 def fingerprint(model: nn.Module, example: Example, modes: Sequence[bool]) -> str | None:
-    """A cut leaves it as it is, unless the model's code passes widths around. None if the model does not run."""
+    """Returns None if the model does not run. A cut changes the digest only if the code passes widths around."""
     steps: list[Any] = []
     with unless_it_fails(), sandbox(model), full_precision(model), Deterministic(model):
         keys = {tensor: key for key, tensor in stored_tensors(model).items()}
@@ -33,7 +33,7 @@ def fingerprint(model: nn.Module, example: Example, modes: Sequence[bool]) -> st
 
 def carried_state(model: nn.Module, example: Example) -> list[str]:
     """The paths of the buffers and attributes that start as None and that a pass fills, as with a recurrent state."""
-    with unless_it_fails(), sandbox(model), Deterministic(model):
+    with unless_it_fails(), sandbox(model), Deterministic(model):  # which also blocks writes to the real weights
         empty = [
             join(path, name)
             for path, module in model.named_modules()
@@ -46,7 +46,7 @@ def carried_state(model: nn.Module, example: Example) -> list[str]:
 
 
 def _arguments(leaves: list[Any], keys: dict[Tensor, str]) -> list[Any]:
-    """A call with a weight is a layer's, whose other arguments are its sizes. They shrink, and so are left out."""
+    """What identifies a call's arguments. The numbers beside a weight are sizes that shrink, so they are left out."""
     tensors = [x if isinstance(x, Slot) else keys.get(x) for x in leaves if isinstance(x, Slot | Tensor)]
     if any(isinstance(x, str) for x in tensors):
         return tensors

@@ -1,4 +1,7 @@
-"""From a model to a graph in which every group is proven or locked."""
+"""Turns a model into a `Graph` in which every group is either proven or locked. A new pruner calls `analyse`.
+
+All groups are probed at once, with several patterns of removed units. If a probe fails, bisection finds which did.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -19,17 +22,22 @@ from .hazards import raise_floors
 from .probe import Probe, precise_probe
 from .recheck import Recheck
 
+# Bisection may run this many layers in all, so that the analysis ends however many groups fail.
+MAX_LAYER_RUNS = 400_000
+
+Removal = Callable[[int, ChannelGroup], np.ndarray]  # picks the units that a probe removes from a group
+
 
 def analyse(
     model: nn.Module, example: Example, watched: Collection[str], ranks: Ranks, blocks: bool = False
 ) -> tuple[Graph, Recheck]:
-    """The graph, and what proves a real cut again."""
+    """Trace and prove the model. Returns its graph, and the `Recheck` for later cuts."""
     graph, small, usage = trace_model(model, example, watched, blocks)
     modes = [False, True] if any(usage.trains) else [False]
-    proven = prove(model, small, graph, modes)
+    proven = _prove_groups(model, small, graph, modes)
     if misfits := _misfits(model, graph, proven):
         graph, small, usage = trace_model(model, example, watched, blocks, misfits)
-        proven = prove(model, small, graph, modes)
+        proven = _prove_groups(model, small, graph, modes)
     graph = prove_blocks(model, small, proven, modes)
     graph = raise_floors(model, example, graph)
     if not ranks.agree([(group.name, group.width, bool(group.locked), group.least) for group in graph.groups]):
@@ -42,16 +50,10 @@ def analyse(
 
 
 def _misfits(model: nn.Module, traced: Graph, proven: Graph) -> set[str]:
-    """The attention blocks that only look like a layout which a built-in rule knows. Their operators tell more."""
+    """The attention modules that a built-in rule matched but that failed the proof. They are traced without it."""
     failed = (new for old, new in zip(traced.groups, proven.groups, strict=True) if new.locked and not old.locked)
     names = {axis.layer for group in failed for axis in group.axes if axis.spec.sealed}
     return {name for name in names if is_built_in(rule_for(get_attribute(model, name).__class__))}
-
-
-# Bisection may run this many layers in all, so that analysis ends however many groups fail.
-MAX_LAYER_RUNS = 400_000
-
-Removal = Callable[[int, ChannelGroup], np.ndarray]
 
 
 def _one_end(first: bool) -> Removal:
@@ -59,43 +61,45 @@ def _one_end(first: bool) -> Removal:
     return lambda number, group: np.array([0 if number % 2 == first else group.width - 1])
 
 
-def _scattered(number: int, group: ChannelGroup) -> np.ndarray:
+def _random_subset(number: int, group: ChannelGroup) -> np.ndarray:
     generator = np.random.default_rng(number)
     return generator.permutation(group.width)[: generator.integers(1, max(group.width - 1, 2))]
 
 
-def _to_floor(number: int, group: ChannelGroup) -> np.ndarray:
+def _all_but_minimum(number: int, group: ChannelGroup) -> np.ndarray:
     return np.random.default_rng([number, 1]).permutation(group.width)[group.least :]
 
 
-def prove(model: nn.Module, example: Example, graph: Graph, modes: list[bool]) -> Graph:
-    """The graph, with a lock or a floor on each group that needs one."""
+def _prove_groups(model: nn.Module, example: Example, graph: Graph, modes: list[bool]) -> Graph:
+    """Lock each group that fails a probe, or give it a minimum width. `modes` holds the values of `training` to try."""
     search = _Search(graph)
     for training in modes:
-        if not search.open():
+        if not search.unlocked():
             break
         try:
             probe = precise_probe(model, example, graph, training)
         except Exception as error:
             raise_if_out_of_memory(error)
             reason = f"the proof cannot run the model on random values: {brief(error)}"
-            search.lock(dict.fromkeys(search.open(), reason))
+            search.lock(dict.fromkeys(search.unlocked(), reason))
             break
-        for removal in (_scattered, _one_end(True), _one_end(False)):
-            search.lock(search.faults(probe, removal, search.open()))
+        for removal in (_random_subset, _one_end(True), _one_end(False)):
+            search.lock(search.faults(probe, removal, search.unlocked()))
         # Code such as squeeze() fails only at the last channel, so those groups get a floor of two.
-        narrow = search.faults(probe, _to_floor, search.open())
+        narrow = search.faults(probe, _all_but_minimum, search.unlocked())
         search.graph = search.graph.with_groups({number: {"least": 2} for number in narrow})
-        search.lock(search.faults(probe, _to_floor, list(narrow)))
+        search.lock(search.faults(probe, _all_but_minimum, list(narrow)))
     return search.graph
 
 
 class _Search:
+    """The search for the groups that fail. `graph` gathers the locks."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.runs_left = max(MAX_LAYER_RUNS // max(len(graph.layers), 1), 40)
 
-    def open(self) -> list[int]:
+    def unlocked(self) -> list[int]:
         return [number for number, group in enumerate(self.graph.groups) if not group.locked and not group.block]
 
     def lock(self, faults: dict[int, str]) -> None:
@@ -118,7 +122,7 @@ class _Search:
             mask = passed.copy()
             for number in batch:
                 mask[groups[number].start + removal(number, groups[number])] = False
-            fault = probe.fault(mask, thorough=removal is _scattered)
+            fault = probe.fault(mask, thorough=removal is _random_subset)
             if fault is None:
                 passed = mask
             elif batch is numbers and probe.fault(passed, thorough=False):

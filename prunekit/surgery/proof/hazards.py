@@ -1,4 +1,4 @@
-"""Widths at which torch itself computes wrongly."""
+"""Keeps groups above the widths at which torch itself computes wrongly. It is the last step of `analyse`."""
 
 import math
 
@@ -15,6 +15,7 @@ _SAFE_INPUTS = {"AVX2": 8, "AVX512": 16}
 
 
 def raise_floors(model: nn.Module, example: Example, graph: Graph) -> Graph:
+    """Give a minimum width to each group that feeds a conv on which this fault could occur."""
     tensors = (*model.parameters(), *tensors_in(example.value))
     safe = _SAFE_INPUTS.get(torch.backends.cpu.get_cpu_capability())
     if not safe or not any(map(_is_channels_last, tensors)):

@@ -1,13 +1,14 @@
-"""Run the model with some units sliced away, and compare it with the whole model.
+"""A probe runs the model with some units sliced away, and compares it with the whole model.
 
-The comparison goes layer by layer. Each layer's result is replaced with fresh noise, so no branch is
-too faint to show and no depth lets errors grow. Two things are then checked:
+The comparison goes layer by layer. Each layer's result is replaced with fresh noise, so no branch is too faint to show
+and no depth lets errors grow. Two things are then checked:
 
 - between layers: every argument equals the whole model's, less the removed channels;
 - in a layer: sliced, it computes what the whole layer computes with the removed columns zeroed.
 
-Together they say that slicing equals zeroing. Weights are random, and are cut by the same `apply` as a prune.
-A functional layer lies between layers, so there the whole model has the removed columns zeroed.
+Together they say that slicing equals zeroing. Weights are random, and are cut by the same `apply` as a prune. A
+functional layer, such as `F.linear` on a bare parameter, counts as code between layers, so the whole model runs with
+its removed columns zeroed.
 """
 
 import traceback
@@ -29,12 +30,13 @@ from ...graph.tracing.trace import is_users, package_of, quoted
 from ...layers.rules import At, Layer, LayerAxis, spread
 from ...runtime import floats_in, full_precision, get_attribute, is_stock, map_tensors, take, tensors_in, widened
 from ...runtime.devices import raise_if_out_of_memory, unless_it_fails
-from .stand_ins import Noise, StandIns, enclosing, hollow
+from .stand_ins import Noise, StandIns, enclosing, placeholder
 from .statistics import constant_statistics
 
 # Past these sizes, torch's own Linear, conv and Embedding are taken on trust: only what surrounds them is checked.
-LARGEST_CHECKED_WEIGHT = 1 << 20
+MAX_CHECKED_WEIGHTS = 1 << 20
 MAX_CHECKED_MACS = 1 << 25
+# The largest error that passes, relative to the root mean square of the expected tensor.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
@@ -47,33 +49,33 @@ class _Call:
     """What the whole model did at one layer."""
 
     layer: str
-    inputs: list[tuple[torch.Size, Tensor]] = field(default_factory=list)  # a shape, and a fingerprint a channel
-    result: Any = None  # with empty tensors of the right shapes
+    inputs: list[tuple[torch.Size, Tensor]] = field(default_factory=list)  # each one's shape and channel sums
+    result: Any = None  # with placeholders of the right shapes
     has_extras: bool = False  # results that the rule leaves out, such as attention weights
 
 
 class Probe:
-    """Construction runs the whole model once, and raises if that fails."""
+    """Making a probe records one pass of the whole model, and raises if that fails. `fault` compares a cut with it."""
 
     def __init__(self, model: nn.Module, example: Example, graph: Graph, training: bool, dtype: torch.dtype):
         self.model, self.example, self.graph, self.training, self.dtype = model, example, graph, training, dtype
         self.tolerance = TOLERANCES[dtype]
-        self._modules, self._blocks, self._noise = dict(model.named_modules()), _checked_layers(graph), Noise(dtype)
-        self._weights = StandIns(model, graph, self._blocks, self._noise)
+        self._modules, self._layers, self._noise = dict(model.named_modules()), _checked_layers(graph), Noise(dtype)
+        self._weights = StandIns(model, graph, self._layers, self._noise)
         self._columns = [graph.units[axis] for axes in self._weights.functional_columns.values() for axis in axes]
         self._large: set[str] = set()
         self._passed: set[tuple] = set()  # a search for faults meets the same cut of a layer many times
         self._record(graph.whole())
 
     def _record(self, zeroed: np.ndarray) -> None:
-        """Run the whole model, with those columns of functional layers zeroed that the mask leaves out."""
+        """Record a pass of the whole model. In functional layers, the columns that the mask leaves out are zeroed."""
         self._calls: list[_Call] = []
         self._zeroed = ~self.graph.whole()  # so that a run which fails is not compared with
-        self._outputs = self._run(self.graph.whole(), False, zeroed)
+        self._outputs = self._run(self.graph.whole(), thorough=False, zeroed=zeroed)
         self._zeroed = zeroed
 
     def fault(self, mask: np.ndarray, thorough: bool) -> str | None:
-        """What goes wrong with only these units, if anything."""
+        """Describe what goes wrong when only the units in `mask` remain, or return None. See `_run` for `thorough`."""
         try:
             if any((mask[units] != self._zeroed[units]).any() for units in self._columns):
                 self._record(mask)
@@ -90,18 +92,20 @@ class Probe:
         return None
 
     def _run(self, mask: np.ndarray, thorough: bool, zeroed: np.ndarray | None = None) -> list[Tensor]:
-        self._mask, self._position, self._busy, self._recording = mask, 0, False, zeroed is not None
-        # Torch's own layers are recomputed in one probe, and the others in every eval probe and one in training.
+        """Run the model once, on the units in `mask`. With `zeroed` the pass is recorded, and otherwise compared."""
+        self._mask, self._position, self._in_layer, self._recording = mask, 0, False, zeroed is not None
+        # Torch's own layers are checked only in a thorough eval probe. Others are, in each eval or thorough probe.
         stock, others = thorough and not self.training, thorough or not self.training
-        self._due = {n for n in self._blocks if (stock if is_stock(self._modules[n]) else others)} - self._large
+        self._to_check = {n for n in self._layers if (stock if is_stock(self._modules[n]) else others)} - self._large
         with sandbox(self.model), _computing_in(self.dtype, self.model):
             deterministic = Deterministic(self.model, self.dtype)
             replace_plain_tensors(self.model, lambda _, tensor: tensor.to(self.dtype))
             self._weights.begin(mask, zeroed)
-            for name, layer in self._blocks.items():
+            for name, layer in self._layers.items():
                 intercept(self._modules[name], partial(self._around, layer))
             with deterministic, constant_statistics(self.graph):
-                return list(tensors_in(self.example.run_all(self.model, self.training, self._prepare_input)))
+                outputs = self.example.run_all(self.model, self.training, self._prepare_input)
+        return [x.detach() for x in tensors_in(outputs)]
 
     def _prepare_input(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -109,15 +113,16 @@ class Probe:
         return tensor.to(self.dtype) if tensor.any() else self._noise("input", tensor.shape, tensor.device).clone()
 
     def _around(self, layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
-        if self._busy:
+        if self._in_layer:
             return forward(*args, **kwargs)
-        self._busy = True
+        self._in_layer = True
         try:
             return self._step(layer, forward, args, kwargs)
         finally:
-            self._busy = False
+            self._in_layer = False
 
     def _step(self, layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+        """Take the place of one call of a layer: check its inputs and the layer itself, and return noise."""
         if self._recording:
             self._calls.append(_Call(layer.name))
         call = self._calls[self._position] if self._position < len(self._calls) else None
@@ -125,8 +130,8 @@ class Probe:
             raise _Mismatch(f"the forward pass takes another path before `{layer.name}`")
         self._position += 1
         layer.map_inputs(partial(self._check_input, call, iter(call.inputs)), args, kwargs)
-        if layer.name in self._due and not self._recording:
-            self._due.remove(layer.name)
+        if layer.name in self._to_check and not self._recording:
+            self._to_check.remove(layer.name)
             self._check_layer(layer, call, forward, args, kwargs)
 
         result = call.result
@@ -137,7 +142,7 @@ class Probe:
             with self._weights.installed(layer.name, sliced=True):
                 result = forward(*args, **kwargs)
         if self._recording:
-            call.result = layer.map_outputs(lambda x, *_: hollow(x, x.shape), result)
+            call.result = layer.map_outputs(lambda x, *_: placeholder(x, x.shape), result)
             call.has_extras = bool(floats_in(layer.map_outputs(lambda x, _, port: None if port else x, result)))
         whole = enumerate(floats_in(call.result))
 
@@ -152,13 +157,13 @@ class Probe:
         return layer.map_outputs(substitute, result)
 
     def _check_input(self, call: _Call, expected: Iterator, x: Tensor, axis: LayerAxis | None, port: At | None) -> None:
-        x = x.to_dense() if x.is_sparse else x
+        x = (x.to_dense() if x.is_sparse else x).detach()  # in train mode, the model's own code may turn gradients on
         dim = self._dim(axis, port, x) if axis in self.graph.units else None
-        fingerprint = self._fingerprint(x.to(self.dtype), dim)
-        if not fingerprint.isfinite().all():
-            fingerprint = self._fingerprint(x.to(self.dtype).nan_to_num(1, 2, -2), dim)
+        sums = self._channel_sums(x.to(self.dtype), dim)
+        if not sums.isfinite().all():
+            sums = self._channel_sums(x.to(self.dtype).nan_to_num(1, 2, -2), dim)
         if self._recording:
-            call.inputs.append((x.shape, fingerprint))
+            call.inputs.append((x.shape, sums))
             return
         shape, want = next(expected)
         if dim is not None and axis and port:
@@ -167,10 +172,10 @@ class Probe:
             shape[dim] = len(want)
         if list(x.shape) != list(shape):
             raise _Mismatch(f"`{call.layer}` gets shape {tuple(x.shape)} where {tuple(shape)} is due")
-        self._compare(fingerprint, want, f"the input of `{call.layer}`")
+        self._compare(sums, want, f"the input of `{call.layer}`")
 
-    def _fingerprint(self, x: Tensor, dim: int | None) -> Tensor:
-        """A random sum over each channel, in one pass over the tensor."""
+    def _channel_sums(self, x: Tensor, dim: int | None) -> Tensor:
+        """A randomly weighted sum over each channel, which is stored and compared in place of the tensor."""
         shape = (1, 1, x.numel()) if dim is None else (x.shape[:dim].numel(), x.shape[dim], x.shape[dim:][1:].numel())
         x, weights = widened(x), widened(self._noise("", (shape[0], shape[2], 1), x.device))
         if shape[2] == 1:
@@ -178,6 +183,7 @@ class Probe:
         return (x.reshape(shape) @ weights).sum((0, 2))
 
     def _check_layer(self, layer: Layer, call: _Call, forward: Callable[..., Any], args: tuple, kwargs: Any) -> None:
+        """On random inputs, the sliced layer must equal the whole layer with the removed columns zeroed."""
         changed = [axis for axis in self._weights.axes[layer.name] if not self._mask[self.graph.units[axis]].all()]
         case = layer.name, *(self._mask[self.graph.units[axis]].tobytes() for axis in self._weights.axes[layer.name])
         if not changed or case in self._passed:
@@ -218,6 +224,7 @@ class Probe:
         return dim if -tensor.dim() <= dim < tensor.dim() else None
 
     def _narrow(self, tensor: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
+        """The tensor without its removed channels."""
         dim = self._dim(axis, port, tensor)
         if dim is None or port is None or axis is None or axis not in self.graph.units:
             return tensor
@@ -229,13 +236,13 @@ class Probe:
 
 
 def _last_line(error: Exception) -> str | None:
-    """Of the user's code."""
+    """The last line of the user's code that ran before the error."""
     lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
     return next((quoted(x.f_code.co_filename, line) for x, line in reversed(lines) if package_of(x) != "einops"), None)
 
 
 def precise_probe(model: nn.Module, example: Example, graph: Graph, training: bool) -> Probe:
-    """Some devices and custom kernels have no float64, and some kernels exist only in half precision."""
+    """A probe in the widest type that runs. Some devices have no float64, and some kernels only half precision."""
     with suppress(Exception):
         return Probe(model, example, graph, training, torch.float64)
     try:
@@ -254,21 +261,21 @@ def _is_large(module: nn.Module, inputs: list[Tensor]) -> bool:
     if not plain or weight is None:
         return False
     positions = sum(x.numel() for x in inputs) // getattr(module, "in_channels", weight.shape[1])
-    return weight.numel() > LARGEST_CHECKED_WEIGHT or weight.numel() * positions > MAX_CHECKED_MACS
+    return weight.numel() > MAX_CHECKED_WEIGHTS or weight.numel() * positions > MAX_CHECKED_MACS
 
 
 def _shaped_like_result(module: nn.Module, args: tuple, kwargs: Any) -> Tensor:
-    """By the class's own `forward`, since a device hook in its place would try to move the arguments."""
+    """A placeholder for the result. This calls the class's `forward`, since a device hook would move meta tensors."""
     weights = dict(module._parameters)
     args, kwargs, on_meta = map_tensors(lambda x: torch.empty_like(x, device="meta"), (args, kwargs, weights))
     module._parameters.update(on_meta)
     shape = type(module).forward(module, *args, **kwargs).shape
     module._parameters.update(weights)
-    return hollow(get_attribute(module, "weight"), shape)
+    return placeholder(get_attribute(module, "weight"), shape)
 
 
 def _checked_layers(graph: Graph) -> dict[str, Layer]:
-    """The outermost opaque layers. One that merely sits among the heads of a block runs as part of the block."""
+    """The layers that a probe intercepts: the outermost opaque ones, but for those among an attention's heads."""
     opaque = {name: layer for name, layer in graph.layers.items() if layer.opaque and name not in graph.within_heads}
     sealed = {name for name, layer in graph.layers.items() if any(axis.spec.sealed for axis in layer.axes)}
     return {

@@ -1,6 +1,6 @@
-"""Prove a real cut at its own widths, where the proof at construction does not cover it.
+"""Proves a real cut at its own widths, where the first proof does not cover it. Planning asks before each cut.
 
-That proof tries a few widths, on the path that the forward pass took then. Code that reads a width, as in
+The first proof tries a few widths, on the path that the forward pass took then. Code that reads a width, as in
 `y + x if y.shape == x.shape else y`, may take another path at any other width. So may a model whose flags or hooks
 have changed since.
 """
@@ -29,12 +29,12 @@ _T = TypeVar("_T")
 
 
 class Fault(NamedTuple):
-    group: int | None  # whose new width is to blame, if another width could do
+    group: int | None  # the group whose new width is to blame, or None if no other width would pass
     what: str
 
 
 class Recheck:
-    """It keeps a copy of the small batch that the model was proven on."""
+    """Keeps a copy of the small batch that the model was proven on. The defaults below serve old pickles."""
 
     each_cut = True  # whether the model's code reads a width
     _fingerprint: str | None = None  # of the path that was proven
@@ -55,10 +55,12 @@ class Recheck:
             return self.each_cut
         if self.example is None:
             return True
-        return self._fingerprint != self._as_proven(partial(fingerprint, self._model, self._moved(), self._modes))
+        return self._fingerprint != self._as_proven(
+            partial(fingerprint, self._model, self._moved_example(), self._modes)
+        )
 
     def fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
-        """`before` and `after` are masks of the units. A proof that cannot run is a fault too."""
+        """Prove the cut between two masks of the units. Returns None if it passes, and a fault if it fails to run."""
         if self.example is None:
             return Fault(None, "an earlier release pickled this pruner without its example")
         try:
@@ -70,7 +72,7 @@ class Recheck:
             return Fault(None, f"the model fails on the example with {brief(error)}")
 
     def _as_proven(self, work: Callable[[], _T]) -> _T:
-        """Do it without the state that the model has carried over since it was proven."""
+        """Call `work` with the state that the model carries between batches reset to None, as in the first proof."""
 
         def run() -> _T:
             with ExitStack() as stack:
@@ -83,28 +85,30 @@ class Recheck:
         return guarded(self._model, run)
 
     def _channel_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
-        """What goes with a block is left out."""
+        """Probe the groups that get narrower. Those that go whole, with a block, are left to `_block_fault`."""
         going = before & ~after & np.append(graph.widths(after), 0)[graph.group_of].astype(bool)
         if not going.any():
             return None
         graph = graph.at(before)
         graph = replace(graph, units={axis: graph.present(axis, before) for axis in graph.units})
-        probes = (precise_probe(self._model, self._moved(), graph, training) for training in self._modes)
+        probes = (precise_probe(self._model, self._moved_example(), graph, training) for training in self._modes)
         return next(filter(None, (_first_fault(probe, going) for probe in probes)), None)
 
     def _block_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
         going = sorted(set(graph.absent_blocks(after)) - set(graph.absent_blocks(before)))
+        if not going:
+            return None
         graph = graph.with_groups({n: {"block": self._blocks[n]} for n in going if n in self._blocks})
-        what = removal_fault(self._model, self._moved(), graph, before, going, self._modes) if going else None
+        what = removal_fault(self._model, self._moved_example(), graph, before, going, self._modes)
         return Fault(None, f"without `{graph.groups[going[0]].name}`, {what}") if what else None
 
-    def _moved(self) -> Example:
+    def _moved_example(self) -> Example:
         assert self.example
         return self.example if _device(self._model) == self._device else self.example.beside(self._model)
 
 
 def _first_fault(probe: Probe, going: np.ndarray) -> Fault | None:
-    """Blames a group whose cut fails where the cuts of those before it pass."""
+    """Find by bisection a group whose cut fails where the cuts of the groups before it pass."""
     numbers = np.unique(probe.graph.group_of[going]).tolist()
 
     def fault(count: int) -> str | None:
@@ -112,7 +116,8 @@ def _first_fault(probe: Probe, going: np.ndarray) -> Fault | None:
 
     if fault(len(numbers)) is None:
         return None
-    if not (count := bisect_left(range(len(numbers)), True, key=lambda count: fault(count) is not None)):
+    count = bisect_left(range(len(numbers)), True, key=lambda count: fault(count) is not None)
+    if not count:
         return Fault(None, "the forward pass is not repeatable")
     return Fault(numbers[count - 1], str(fault(count)))
 

@@ -1,4 +1,7 @@
-"""Hold still the statistics that a model's own code takes across channels, so that all around them can be proven."""
+"""Replaces the statistics that a model's own code takes across channels, as in an RMS norm, with a constant.
+
+They are bound to change when channels go. With them held still, a probe can check all the code around them.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,14 +12,14 @@ from ...graph.tracing.trace import caller, operator_name, place_of
 from ...runtime import floats_in
 from ...runtime.torch_private import TorchDispatchMode
 
-VALUE = 0.75  # a divisor, a variance and a factor that changes something
+VALUE = 0.75  # positive, so that it can be a divisor or a variance, and not 1, so that its use shows
 
 
 def constant_statistics(graph: Graph) -> AbstractContextManager:
-    return _Constant(graph.statistics) if graph.statistics else nullcontext()
+    return _ConstantStatistics(graph.statistics) if graph.statistics else nullcontext()
 
 
-class _Constant(TorchDispatchMode):
+class _ConstantStatistics(TorchDispatchMode):
     def __init__(self, sites: frozenset[tuple]) -> None:
         super().__init__()
         self.sites = sites
