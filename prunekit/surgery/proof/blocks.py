@@ -1,5 +1,6 @@
 """Proves that a model without a residual block computes what it does with that block's result set to zero."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -101,7 +102,9 @@ def _without(model: nn.Module, example: Example, graph: Graph, numbers: Iterable
 
 
 def _outputs(model: nn.Module, example: Example, training: bool) -> list[Tensor]:
-    with Deterministic(model):
+    with Deterministic(model), warnings.catch_warnings():
+        # Reentrant checkpointing would warn, since the stand-in weights need no gradients.
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
         return [x.detach() for x in tensors_in(example.run_all(model, training)) if x.numel()]
 
 

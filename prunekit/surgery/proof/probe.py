@@ -13,7 +13,7 @@ its removed columns zeroed.
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -94,10 +94,12 @@ class Probe:
     def _run(self, mask: np.ndarray, thorough: bool, zeroed: np.ndarray | None = None) -> list[Tensor]:
         """Run the model once, on the units in `mask`. With `zeroed` the pass is recorded, and otherwise compared."""
         self._mask, self._position, self._in_layer, self._recording = mask, 0, False, zeroed is not None
-        # Torch's own layers are checked only in a thorough eval probe. Others are, in each eval or thorough probe.
+        # Torch's own layers are recomputed in a thorough eval pass, others in any eval or thorough one.
         stock, others = thorough and not self.training, thorough or not self.training
         self._to_check = {n for n in self._layers if (stock if is_stock(self._modules[n]) else others)} - self._large
-        with sandbox(self.model), _computing_in(self.dtype, self.model):
+        with sandbox(self.model), full_precision(self.model), ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self.dtype)
             deterministic = Deterministic(self.model, self.dtype)
             replace_plain_tensors(self.model, lambda _, tensor: tensor.to(self.dtype))
             self._weights.begin(mask, zeroed)
@@ -145,6 +147,8 @@ class Probe:
             call.result = layer.map_outputs(lambda x, *_: placeholder(x, x.shape), result)
             call.has_extras = bool(floats_in(layer.map_outputs(lambda x, _, port: None if port else x, result)))
         whole = enumerate(floats_in(call.result))
+        # Training code may call `autograd.grad` or `retain_grad`, so the noise must stay in its inputs' autograd graph.
+        tracked = [x for x in floats_in((args, kwargs)) if x.requires_grad and self.training]
 
         def substitute(tensor: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
             number, like = next(whole)
@@ -152,6 +156,8 @@ class Probe:
                 return tensor
             noise = self._noise(f"{self._position}:{number}", like.shape, like.device)
             narrow = self._narrow(noise, axis, port)
+            for x in tracked:
+                narrow = narrow + x.to_dense().flatten()[:0].sum().to(narrow)  # adds exactly zero
             return noise.clone() if narrow is noise else narrow
 
         return layer.map_outputs(substitute, result)
@@ -275,7 +281,7 @@ def _shaped_like_result(module: nn.Module, args: tuple, kwargs: Any) -> Tensor:
 
 
 def _checked_layers(graph: Graph) -> dict[str, Layer]:
-    """The layers that a probe intercepts: the outermost opaque ones, but for those among an attention's heads."""
+    """The layers that a probe intercepts: the outermost opaque ones, except those among an attention's heads."""
     opaque = {name: layer for name, layer in graph.layers.items() if layer.opaque and name not in graph.within_heads}
     sealed = {name for name, layer in graph.layers.items() if any(axis.spec.sealed for axis in layer.axes)}
     return {
@@ -284,11 +290,3 @@ def _checked_layers(graph: Graph) -> dict[str, Layer]:
         if enclosing(name, opaque)[0] == name
         and (not enclosing(name, sealed) or any(axis in graph.units for axis in layer.axes))
     }
-
-
-@contextmanager
-def _computing_in(dtype: torch.dtype, model: nn.Module) -> Iterator[None]:
-    with full_precision(model), ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(dtype)
-        yield
