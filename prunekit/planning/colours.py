@@ -1,4 +1,7 @@
-"""Find the channels that hold an image's colours on either side of a fixed transform, such as EDSR's MeanShift."""
+"""Marks the groups that hold an image's colours on either side of a fixed transform, such as EDSR's MeanShift.
+
+Such a channel has a low score for its cost, but the model needs every colour, so `limits.py` keeps planning off them.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -7,11 +10,10 @@ from ..graph.graph import Graph
 from ..layers.rules import Span
 from ..runtime import get_attribute
 
-COLOURS, MAX_COLOURS = 3, 4
+COLOURS, MAX_COLOURS = 3, 4  # RGB and RGBA
 
 
 def mark_colours(model: nn.Module, graph: Graph) -> Graph:
-    """Each has a low score for its cost, but the model cannot do without any, and the transform cannot adapt."""
     changes = {}
     for number, group in enumerate(graph.groups):
         spans = (span for axis in group.axes for span in axis.spans if span.role != "other")
@@ -21,7 +23,6 @@ def mark_colours(model: nn.Module, graph: Graph) -> Graph:
 
 
 def _is_fixed_transform(model: nn.Module, span: Span, width: int) -> bool:
-    """If it is small, being diagonal is enough: old code sets `requires_grad` on the module, to no effect."""
     weight = get_attribute(model, span.key)
     if width < 2 or weight.shape[:2] != (width, width) or weight.numel() != width**2:
         return False
@@ -29,6 +30,7 @@ def _is_fixed_transform(model: nn.Module, span: Span, width: int) -> bool:
         return width == COLOURS and not weight.requires_grad
     if width > MAX_COLOURS:
         return not weight.requires_grad and _is_diagonal(weight)
+    # Being diagonal is enough here, since old code sets `requires_grad` on the module, to no effect.
     return not weight.requires_grad or _is_diagonal(weight)
 
 

@@ -1,4 +1,4 @@
-"""A constraint tells planning which widths may go together, and hears of each cut.
+"""A constraint tells planning which widths may go together, and is told of each cut.
 
 The base class is the usual case: every group shrinks by itself, within its floor and on its multiple. A subclass can
 tie groups together, as `fit_config=True` does, and keep something outside the weights up to date.
@@ -30,27 +30,27 @@ class Constraint:
         """Raise a PruneError if no round can be planned or, with `by_hand`, if the user may not choose units."""
 
     def least_widths(self, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits]) -> list[int]:
-        """The narrowest model that is allowed."""
+        """Give the narrowest widths that are allowed."""
         return [limits[n].least(width) if n in limits else width for n, width in enumerate(widths)]
 
     def select(self, request: Request) -> dict[int, np.ndarray]:
-        """The units to remove from each group."""
+        """Choose the units to remove from each group."""
         return select(request)
 
     def after_cut(self, journal: Journal, plan: Plan, graph: Graph, widths: Sequence[int]) -> None:
-        """The model now has these widths. An error undoes the cut."""
+        """React to a cut, which has left these widths. Raising an error undoes the cut."""
 
     def refresh(self, transaction: Transaction, graph: Graph, widths: Sequence[int]) -> None:
-        """The model has these widths, but may have got them by loading and not by a cut."""
+        """Catch up with a model that may have got these widths by loading, and not by a cut."""
 
     def finish(self, transaction: Transaction, graph: Graph, widths: Sequence[int]) -> None:
-        """No more cuts will follow, so the model may now change in ways that the graph cannot describe."""
+        """Make the changes that the graph cannot describe, now that no more cuts will follow."""
 
     def state(self, graph: Graph, widths: Sequence[int]) -> dict[str, Any]:
-        """Further entries of the pruner's state dict."""
+        """Give further entries for the pruner's state dict."""
         return {}
 
     def load_state(
         self, transaction: Transaction, graph: Graph, open_groups: Collection[int], state: Mapping[str, Any]
     ) -> None:
-        """Go on from a pruner's state dict."""
+        """Resume from a pruner's state dict."""

@@ -1,4 +1,8 @@
-"""Keep a global ranking from squeezing a group to almost nothing."""
+"""The default floor, which keeps a global ranking from squeezing a group to almost nothing.
+
+`rounds.py` applies it to the groups that `min_channels` does not cover. "Thin groups" in docs/benchmarks.md shows what
+it buys.
+"""
 
 import math
 from collections.abc import Collection
@@ -7,22 +11,25 @@ from ..errors import some, warn
 from .selection import Limits
 from .submodel import SubModel
 
-FLOORS = (8, 4, 2)  # in channels: the first that leaves the target in reach
-MAX_SHARE = 1 / 4  # of a group's dense width
-ROOM = 0.8  # of the target, or the floors would leave the ranking nothing to choose
-THIN_CHANNELS, THIN_SHARE = 4, 1 / 8
+FLOORS = (8, 4, 2)  # in channels; the first that leaves the target in reach is used
+MAX_FLOOR_SHARE = 1 / 4  # of a group's dense width
+MAX_COST_AT_FLOORS = 0.8  # as a share of the target; any more, and the ranking would have nothing left to choose
+THIN_CHANNELS, THIN_SHARE = 4, 1 / 8  # a group that ends at or below both gets a warning
 
 
-def protected(submodel: SubModel, scored: Collection[int], target: float) -> dict[int, Limits]:
-    """The limits, with a floor for each group that the user gave none. `target` is the cost to reach in the end."""
+def with_default_floors(submodel: SubModel, scored: Collection[int], target: float) -> dict[int, Limits]:
+    """Give the limits with their floors raised. `target` is the cost to reach in the last round, or 0 for none."""
     graph, limits, dense = submodel.graph, submodel.limits, submodel.dense_widths
-    numbers = [n for n in limits if n not in submodel.chosen_floors and n not in graph.blocks]
-    for channels in FLOORS if target else ():
-        units = {n: min(channels / graph.groups[n].channels_per_unit, MAX_SHARE * dense[n]) for n in numbers}
-        floors = {n: max(limits[n].floor, math.floor(units[n])) for n in numbers}
-        raised = limits | {n: limits[n]._replace(floor=floor) for n, floor in floors.items()}
-        least = submodel.least_within({n: own for n, own in raised.items() if n in scored})
-        if submodel.cost.at(least) <= ROOM * target:
+    if not target:
+        return limits
+    for channels in FLOORS:
+        raised = dict(limits)
+        for n in limits.keys() - submodel.rules.user_floors.keys() - graph.blocks.keys():
+            floor = math.floor(min(channels / graph.groups[n].channels_per_unit, MAX_FLOOR_SHARE * dense[n]))
+            raised[n] = limits[n]._replace(floor=max(limits[n].floor, floor))
+        shrinkable = {n: own for n, own in raised.items() if n in scored}
+        least = submodel.constraint.least_widths(graph, submodel.widths(), shrinkable)
+        if submodel.cost.at(least) <= MAX_COST_AT_FLOORS * target:
             return raised
     return limits
 

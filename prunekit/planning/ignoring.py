@@ -1,4 +1,7 @@
-"""Which groups the `ignore` option means."""
+"""Resolves the `ignore` option to groups, when a pruner is made.
+
+`read_ignored` runs before tracing, which has to watch the ignored modules, and `open_groups` runs on the traced graph.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,36 +18,38 @@ class Ignored(NamedTuple):
     """An entry of `ignore`. A name may fit both a group and a module; then it means the group."""
 
     name: str | None
-    module: str | None
-    kind: type | None = None  # if the entry is a class, of which this module is one
+    module: str | None  # its path in the model
+    kind: type | None = None  # set if the user gave a class, which has one entry for each of its instances
 
 
 def read_ignored(model: nn.Module, ignore: Any) -> list[Ignored]:
-    single = isinstance(ignore, str | nn.Module) or not isinstance(ignore, Iterable)
+    if isinstance(ignore, str | nn.Module) or not isinstance(ignore, Iterable):
+        ignore = [] if ignore is None else [ignore]
     paths: dict[Any, str] = {module: path for path, module in model.named_modules()}
     paths |= {plain_name(path): path for path in paths.values()}
     entries = []
-    for item in [] if ignore is None else [ignore] if single else ignore:
+    for item in ignore:
         if isinstance(item, type):
             if not (found := [path for path, module in model.named_modules() if isinstance(module, item)]):
                 raise PruneError(f"ignore lists {item.__name__}, but the model has no such module. Leave it out.")
             entries += [Ignored(None, path, item) for path in found]
-            continue
-        if not isinstance(item, str | nn.Module):
+        elif not isinstance(item, str | nn.Module):
             raise PruneError(f"ignore takes modules, their classes and group names, not {type(item).__name__}.")
-        if isinstance(item, nn.Module) and item not in paths:
+        elif isinstance(item, nn.Module) and item not in paths:
             raise PruneError(f"ignore lists a {type(item).__name__} that is not part of this model. Pass one that is.")
-        entries.append(Ignored(item if isinstance(item, str) else None, paths.get(item)))
+        else:
+            entries.append(Ignored(item if isinstance(item, str) else None, paths.get(item)))
     return entries
 
 
 def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: float | Mapping[str, float]) -> list[int]:
-    """The numbers of those that are neither locked nor ignored. A block stays if a group in it is to keep channels."""
+    """List the groups that are neither locked nor ignored. A block stays if a group in it is to keep channels."""
     meant: dict[str, set[int]] = defaultdict(set)
     for name, path, kind in ignored:
         meant[kind.__name__ if kind else f"`{name or path}`"] |= _meant_by(graph, name, path)
-    for label in (label for label, numbers in meant.items() if not numbers):
-        raise PruneError(f"ignore lists {label}, which neither starts nor returns a group. Leave it out.")
+    for label, numbers in meant.items():
+        if not numbers:
+            raise PruneError(f"ignore lists {label}, which neither starts nor returns a group. Leave it out.")
     whole = set[int]().union(*meant.values())
     named = [graph.number(name, "min_channels") for name in floors] if isinstance(floors, Mapping) else []
     whole |= {block for number in (*whole, *named) for block in graph.around.get(number, ())}
@@ -53,7 +58,7 @@ def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: float | Mappin
 
 
 def _meant_by(graph: Graph, name: str | None, path: str | None) -> set[int]:
-    """The named group; or the groups that a module returns, or that start inside it."""
+    """Find the group of this name, or else the groups that the module returns or that start inside it."""
     if path is None or name in graph.numbers:
         return {graph.number(name or "", "ignore")}
     found = {*graph.watched.get(path, ()), *graph.blocks_of(path)}

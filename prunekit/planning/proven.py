@@ -1,4 +1,8 @@
-"""Plans that are proven at their own widths, for a model whose code reads a width or whose forward pass has changed."""
+"""The last step of planning: proving a plan at its own widths, before the engine cuts.
+
+The groups were proven when the pruner was made, and for most models that is enough. `Recheck.is_due` asks for another
+proof if the model's code reads a width, or if its forward pass has changed since.
+"""
 
 from dataclasses import replace
 
@@ -6,7 +10,8 @@ from ..errors import PruneError, warn
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Plan
 from ..surgery.proof.recheck import Recheck
-from .rounds import Ranking, plan_round
+from .ranking import Ranking
+from .rounds import plan_round
 from .submodel import SubModel
 
 _NEW_PRUNER = "make a new Pruner for the model as it is now"
@@ -17,12 +22,13 @@ _REMEDY = (
 
 
 def proven_round(submodel: SubModel, ranking: Ranking, number: int, ranks: Ranks, recheck: Recheck | None) -> Plan:
-    """A group whose new width fails stays wider in this round, and the others make up for it."""
+    """Plan a round. A group that fails at its new width stays wider, and the others make up for it."""
     plan, held = plan_round(submodel, ranking, number, ranks), dict[int, str]()
     while fault := _width_fault(submodel, plan, ranks, recheck):
         group, why = fault
-        planned, present = submodel.widths(submodel.mask_after(plan))[group], submodel.widths()[group]
-        floor = (planned + present + 1) // 2 if group in held else planned + 1
+        present = submodel.widths()[group]
+        planned = submodel.widths(submodel.without(submodel.removal_of(plan)))[group]
+        floor = (planned + present + 1) // 2 if group in held else planned + 1  # bisect from the second failure
         held[group] = why
         submodel = replace(submodel, graph=submodel.graph.with_groups({group: {"least": floor}}))
         if submodel.least_widths() == submodel.widths():
@@ -39,10 +45,10 @@ def require_proven(submodel: SubModel, plan: Plan, ranks: Ranks, recheck: Rechec
 
 
 def _width_fault(submodel: SubModel, plan: Plan, ranks: Ranks, recheck: Recheck | None) -> tuple[int, str] | None:
-    """A group that fails at its new width, and how. A fault that no other width would mend is raised."""
+    """Find a group that fails at its new width, and say how. A fault that no other width would mend is raised."""
     if recheck is None or not plan.removed or not ranks.first(recheck.is_due()):
         return None
-    after = submodel.mask_after(plan)
+    after = submodel.without(submodel.removal_of(plan))
     if not (fault := ranks.first(recheck.fault(submodel.graph, submodel.mask, after))):
         return None
     group, what = fault

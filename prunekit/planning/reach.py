@@ -1,4 +1,4 @@
-"""Refuse a target that cannot be reached, and say what holds it up."""
+"""Refuses a target that cannot be reached, and names the groups in the way. The engine asks before training starts."""
 
 from ..errors import PruneError, some, warn
 from ..graph.graph import RETURNED, UNREAD, Graph
@@ -16,7 +16,8 @@ def require_reachable(submodel: SubModel) -> None:
         raise PruneError(f"keep={keep} cannot be measured: {cause}. Or pass pk.Params or pk.Latency as `keep`.")
     dense = submodel.dense[submodel.settings.measure]
     least = submodel.least_measured if isinstance(cost, MeasuredCost) else cost.at(widths)
-    if (dense and least <= keep.budget(dense)) if keep else widths != submodel.dense_widths:
+    is_reachable = (dense > 0 and least <= keep.budget(dense)) if keep else widths != submodel.dense_widths
+    if is_reachable:
         return
     problem = "Nothing can be pruned"
     if keep and submodel.limits:
@@ -30,7 +31,7 @@ def require_reachable(submodel: SubModel) -> None:
     running = RunningCost(cost, widths)
     outputs = [group.locked in (RETURNED, UNREAD) for group in submodel.graph.groups]
     order = sorted(range(len(widths)), key=lambda n: (outputs[n], -running.saving(n, widths[n] - 1)))
-    holders = some((f"`{submodel.name(n)}`: {submodel.held_by(n)}" for n in order if widths[n]), 4, "; ")
+    holders = some((f"`{submodel.name(n)}`: {submodel.rules.explain(n)}" for n in order if widths[n]), 4, "; ")
     raise PruneError(
         f"{problem}. What holds it up: {holders}. "
         "Keep more, lower min_channels or round_to, ignore less, or mend a lock; summary() lists them all."

@@ -1,186 +1,144 @@
-"""One round, up to the cut: from statistics to a ranking, a plan and its event."""
+"""Plans one round, which is one of the prunes that together reach `keep`.
+
+`plan_round` takes a `Ranking`, works out the cost to reach in this round, and has the constraint select units down to
+it. A cost that must be measured, such as latency, is planned by its fitted terms and measured only in the last round.
+`proven.py` then checks the plan.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
-from ..errors import PruneError, some
-from ..records import PruneEvent
+from ..errors import PruneError
 from ..runtime.ranks import Ranks
-from ..scoring.criteria.criterion import Priority, ScoreInputs
-from ..scoring.discount import discounted
-from ..scoring.input_statistics import InputStatistics
-from ..scoring.residual import residual_errors
+from ..scoring.criteria.criterion import Move, Priority
 from ..surgery.plan import Plan
-from .floors import protected
-from .selection import MIN_SHARE_OF_TARGET, Limits, Request, largest_share, round_goal, search, wary_of_narrowing
+from .events import describe as describe
+from .floors import with_default_floors
+from .ranking import Ranking as Ranking
+from .ranking import discount as discount
+from .ranking import rank as rank
+from .ranking import rescale_blocks as rescale_blocks
+from .selection import MIN_SHARE_OF_TARGET, Request
 from .submodel import Removal, SubModel
 from .targets.cost import MeasuredCost
 
-SPARING, FEWEST_BLOCKS = 3, 0.4  # the power of the share of blocks that stay, and the least share that counts
+NARROWING_POWER = 2  # a score grows with this power of how much its group has narrowed
+BLOCK_SHARE_POWER, MIN_BLOCK_SHARE = 3, 0.4  # scores in a block are divided by a power of the share of blocks that stay
+MAX_MEASUREMENTS = 8  # in the last round of a measured cost
+CLOSE_ENOUGH = 0.98  # a measurement between this share of the goal and the goal ends the search
 
 
 class NoScoredGroups(PruneError):
     """Only groups without scores could still shrink."""
 
 
-class Ranking(NamedTuple):
-    scores: dict[int, np.ndarray]
-    skipped: dict[str, str]
-    discounted: dict[int, np.ndarray]  # the scores less what repair restores, which is what planning goes by
-    estimated: Sequence[int] = ()  # the groups in which that is an estimate
-    exact: Sequence[int] = ()  # and those in which it is the error that repair leaves
-
-    def describe_skipped(self) -> str:
-        return some((f"`{name}`: {why}" for name, why in self.skipped.items()), 3, "; ")
-
-    def shared(self, ranks: Ranks) -> "Ranking":
-        """The first rank's, so that all make one plan."""
-        if ranks.count == 1:
-            return self
-        both = [[(n, values.tolist()) for n, values in part.items()] for part in (self.scores, self.discounted)]
-        scores, discounted = ({n: np.array(values) for n, values in part} for part in ranks.first(both))
-        return Ranking(scores, ranks.first(self.skipped), discounted, *ranks.first([self.estimated, self.exact]))
-
-
-def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
-    ranking, widths, score = Ranking({}, {}, {}), submodel.widths(), submodel.settings.criterion.score
-    for number, limits in submodel.limits.items():
-        by_parts = number in submodel.graph.blocks and not submodel.settings.criterion.scores_blocks
-        scores = _sum_inside(submodel, ranking, number) if by_parts else score(inputs, number)
-        if isinstance(scores, str):
-            if limits.step(widths[number]):  # a group at its floor needs none, and under BatchNorm has none
-                ranking.skipped[submodel.name(number)] = scores
-        elif np.isfinite(scores).all():
-            ranking.scores[number] = ranking.discounted[number] = scores
-        else:
-            raise PruneError(f"The scores of `{submodel.name(number)}` are not finite. Check its weights, or `score`.")
-    for block in ranking.scores.keys() & submodel.graph.blocks:
-        # The channels' effects on the loss may cancel in a block's own score, but each still disturbs the later layers.
-        if not isinstance(inside := _sum_inside(submodel, ranking, block), str):
-            ranking.discounted[block] = np.maximum(ranking.scores[block], inside)
-    return ranking
-
-
-def _sum_inside(submodel: SubModel, ranking: Ranking, block: int) -> np.ndarray | str:
-    """Blocks come after the groups inside them, which are scored by now."""
-    sums = [ranking.scores[number].sum() for number in submodel.graph.inner[block] if number in ranking.scores]
-    return np.sum(sums, keepdims=True) if sums else "it has no channels of its own to score. Use score='taylor'"
-
-
-def discount(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs, statistics: InputStatistics) -> Ranking:
-    """Detailed statistics give the error that repair leaves, for most groups. For the rest it is estimated."""
-    correlations, scores = statistics.correlations(), np.full(len(submodel.mask), np.inf)
-    channels = {number: own for number, own in ranking.scores.items() if number not in submodel.graph.blocks}
-    groups = channels.items() if statistics.detailed else ()
-    exact = {n: errors for n, own in groups if (errors := residual_errors(inputs, n, own, correlations)) is not None}
-    estimated = [number for number in channels if number not in exact]
-    for number, values in channels.items():
-        scores[submodel.units(number)] = values
-    scores = discounted(scores, submodel.present, correlations) if estimated else scores
-    by_group = ranking.discounted | {n: exact.get(n, scores[submodel.units(n)]) for n in channels}
-    return ranking._replace(discounted=by_group, estimated=estimated, exact=list(exact))
-
-
-def rescale_blocks(submodel: SubModel, ranking: Ranking, errors: Mapping[int, float]) -> Ranking:
-    """Put the blocks in proportion to their measured errors, each with the channels inside it.
-
-    The typical block keeps its score, so that the groups outside any block can still be compared with them.
-    """
-    ratios = {block: error / score for block, error in errors.items() if (score := ranking.discounted[block][0]) > 0}
-    if not ratios:
-        return ranking
-    factors, typical, inner = dict[int, float](), np.median(list(ratios.values())), submodel.graph.inner
-    for block in sorted(ratios, key=lambda block: -len(inner[block])):  # the innermost block counts
-        factors |= dict.fromkeys([block, *inner[block]], ratios[block] / typical)
-    return ranking._replace(discounted={n: scores * factors.get(n, 1) for n, scores in ranking.discounted.items()})
-
-
 def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: Ranks | None) -> Plan:
-    """Without `ranks`, a measured cost is only estimated."""
+    """Plan a round, counted from 1. Without `ranks`, a measured cost is only estimated."""
     settings, cost, size, widths = submodel.settings, submodel.cost, submodel.size, submodel.widths()
-    dense, priority = submodel.dense[settings.measure], _priority(submodel, ranking)
+    dense = submodel.dense[settings.measure]
     budget = settings.keep.budget(dense) if settings.keep else 0
-    goal = round_goal(dense, budget, round_number, settings.rounds) if settings.rounds else budget
-
-    scores, inner, overhead = ranking.discounted, submodel.graph.inner, None if settings.round_to else cost.overhead
-
-    def within(limits: Mapping[int, Limits], goal: float, target: float, most: float) -> Removal:
-        is_global = settings.allocation == "global"
-        parts = submodel.graph, scores, widths, limits, cost, priority
-        return submodel.constraint.select(Request(*parts, goal, target, most, overhead, is_global))
-
-    def overshoots(removal: Removal, target: float) -> bool:
-        return cost.at(submodel.widths(submodel.without(removal))) < MIN_SHARE_OF_TARGET * target
-
-    def choose(goal: float, target: float, most: float) -> Removal:
-        removal = within(protected(submodel, scores, target), goal, target, most)
-        if overshoots(removal, target):  # the floors may have left only a coarse unit to take
-            return free if not overshoots(free := within(submodel.limits, goal, target, most), target) else removal
-        return removal
-
-    if settings.keep and ranking.exact and inner:
+    goal: float = budget
+    if settings.rounds and round_number < settings.rounds:  # each round keeps the same share
+        goal = dense * (budget / dense) ** (round_number / settings.rounds)
+    request = Request(
+        submodel.graph,
+        ranking.discounted,
+        widths,
+        submodel.limits,
+        cost,
+        _priority(submodel, ranking),
+        goal,
+        target=budget,
+        max_units=settings.units or math.inf,
+        overhead=None if settings.round_to else cost.overhead,
+        is_global=settings.allocation == "global",
+    )
+    if settings.keep and ranking.exact and submodel.graph.blocks:
         last = cost.at(widths) * budget / size
-        scores = _sparing(submodel, ranking, choose(last, last, math.inf))
+        final_removal = _select(submodel, request._replace(goal=last, target=last, max_units=math.inf))
+        request = request._replace(scores=_raised_inside_blocks(submodel, ranking, final_removal))
 
-    def down_to(fitted: float) -> Removal:
-        return choose(fitted, fitted * (budget / goal) if goal else 0, settings.units or math.inf)
-
-    def measured(ranks: Ranks, fitted: float) -> tuple[Removal, float]:
-        removal = down_to(fitted)
-        return removal, submodel.measure(submodel.widths(submodel.without(removal)), ranks, careful=True)
+    def select_down_to(fitted: float) -> Removal:
+        """`fitted` is the goal as `cost.at` counts it, which for a measured cost is not what is measured."""
+        return _select(submodel, request._replace(goal=fitted, target=fitted * (budget / goal) if goal else 0))
 
     if not isinstance(cost, MeasuredCost):
-        removal = down_to(goal)
-    elif ranks and round_number >= (settings.rounds or math.inf):
-        removal = search(partial(measured, ranks), cost.at(widths), size, goal)
+        removal = select_down_to(goal)
+    elif ranks and settings.rounds and round_number >= settings.rounds:
+        removal = _search_by_measuring(submodel, select_down_to, goal, ranks)
     else:
-        removal = down_to(math.floor(cost.at(widths) * goal / size))
-    if not removal and size > goal and submodel.constraint.dead_end and not ranking.skipped:
-        raise PruneError(submodel.constraint.dead_end)
+        removal = select_down_to(math.floor(cost.at(widths) * goal / size))
     if not removal and size > goal:
+        if submodel.constraint.dead_end and not ranking.skipped:
+            raise PruneError(submodel.constraint.dead_end)
         raise NoScoredGroups(f"No group that has scores can lose a unit. Skipped: {ranking.describe_skipped()}.")
     return submodel.plan(removal)
 
 
-def describe(before: SubModel, plan: Plan, after: SubModel, ranking: Ranking, step: int) -> PruneEvent:
-    widths, keep = after.widths(), after.settings.keep
-    removal = {before.graph.numbers[name]: indices for name, indices in plan.removed.items()}
-    return PruneEvent(
-        step=step,
-        removed={before.name(n): before.origins[before.units(n)[picks]].tolist() for n, picks in removal.items()},
-        scores={before.name(n): ranking.scores[n][removal[n]].tolist() for n in removal if n in ranking.scores},
-        widths=dict(zip(after.graph.numbers, widths, strict=True)),
-        macs=after.costs["macs"].at(widths),
-        params=after.costs["params"].at(widths),
-        bytes=after.costs["bytes"].at(widths),
-        seconds=0.0,
-        skipped=ranking.skipped,
-        **(keep._event_fields(after.size) if keep else {}),
-    )
+def _select(submodel: SubModel, request: Request) -> Removal:
+    """Select within the default floors, unless they leave only a step so large that it overshoots the target."""
 
+    def overshoots(removal: Removal) -> bool:
+        return request.cost.at(submodel.widths(submodel.without(removal))) < MIN_SHARE_OF_TARGET * request.target
 
-def _sparing(submodel: SubModel, ranking: Ranking, at_last: Removal) -> dict[int, np.ndarray]:
-    """The more blocks will have gone in the end, the more the others need their channels to make up for them."""
-    graph, widths = submodel.graph, submodel.widths(submodel.without(at_last))
-    named = [number for number, group in enumerate(graph.groups) if group.is_block]
-    left = max(sum(widths[number] > 0 for number in named) / len(named), FEWEST_BLOCKS)
-    spared = {number for inside in graph.inner.values() for number in inside if number in ranking.exact}
-    return {n: scores / left**SPARING if n in spared else scores for n, scores in ranking.discounted.items()}
+    limits = with_default_floors(submodel, request.scores, request.target)
+    removal = submodel.constraint.select(request._replace(limits=limits))
+    if overshoots(removal) and not overshoots(without_floors := submodel.constraint.select(request)):
+        return without_floors
+    return removal
 
 
 def _priority(submodel: SubModel, ranking: Ranking) -> Priority:
-    settings, criterion = submodel.settings, submodel.settings.criterion
-    if settings.allocation == "uniform":
-        return largest_share(submodel.dense_widths)
-    if criterion.priority:
-        return criterion.priority(submodel.graph, submodel.widths())
-    # The errors of several consumers add up along a residual stream, which the error of each alone does not show.
-    graph = submodel.present
-    shared = [n for n in ranking.exact if graph.consumer_counts[graph.groups[n].start] > 1]
-    # The blocks that stay make up for those that go, and need their channels to do so.
-    inner = [n for block in ranking.scores.keys() & graph.blocks for n in graph.inner[block] if n in ranking.exact]
-    return wary_of_narrowing({n: submodel.dense_widths[n] for n in (*ranking.estimated, *shared, *inner)})
+    """Give the order of moves. By default that is the score per cost saved, with a penalty on narrow groups."""
+    settings, graph, dense = submodel.settings, submodel.present, submodel.dense_widths
+    if settings.allocation == "uniform":  # the group that has kept the largest share goes first
+        return lambda move: (move.units / 2 - move.width) / dense[move.group]
+    if settings.criterion.priority:
+        return settings.criterion.priority(submodel.graph, submodel.widths())
+    # A discount is too optimistic as a group runs out of channels: if it is only an estimate, if the errors of several
+    # consumers add up along a residual stream, or if the group's block has to make up for other blocks that go.
+    penalised = set(ranking.estimated)
+    penalised.update(n for n in ranking.exact if graph.consumer_counts[graph.groups[n].start] > 1)
+    for block in ranking.scores.keys() & graph.blocks:
+        penalised.update(n for n in graph.inner[block] if n in ranking.exact)
+
+    def priority(move: Move) -> float:
+        narrowing = dense[move.group] / (move.width - move.units + 1) if move.group in penalised else 1
+        return move.score / move.saving * narrowing**NARROWING_POWER
+
+    return priority
+
+
+def _raised_inside_blocks(submodel: SubModel, ranking: Ranking, final_removal: Removal) -> dict[int, np.ndarray]:
+    """Raise the scores of channels inside blocks: the more blocks go in the end, the more the others need theirs."""
+    graph, widths = submodel.graph, submodel.widths(submodel.without(final_removal))
+    blocks = [number for number, group in enumerate(graph.groups) if group.is_block]
+    share = max(sum(widths[number] > 0 for number in blocks) / len(blocks), MIN_BLOCK_SHARE)
+    inside = {number for inner in graph.inner.values() for number in inner if number in ranking.exact}
+    return {n: scores / share**BLOCK_SHARE_POWER if n in inside else scores for n, scores in ranking.discounted.items()}
+
+
+def _search_by_measuring(
+    submodel: SubModel, select_down_to: Callable[[float], Removal], goal: float, ranks: Ranks
+) -> Removal:
+    """Find the smallest removal that is measured to meet the goal. The fitted cost only says where to look."""
+    # `slow` misses the goal and `fast` meets it. Each is a pair of a fitted cost and its measurement.
+    slow, fast = (float(submodel.cost.at(submodel.widths())), submodel.size), None
+    best, aim = None, goal * (1 + CLOSE_ENOUGH) / 2
+    for trial in range(MAX_MEASUREMENTS):
+        if fast is None:  # extrapolate further each time, and in the last trial remove all that can go
+            fitted = slow[0] * (aim / slow[1]) ** (1 + trial / 2) if trial < MAX_MEASUREMENTS - 1 else 0
+        else:
+            part = (aim - fast[1]) / (slow[1] - fast[1])
+            fitted = fast[0] + (slow[0] - fast[0]) * min(max(part, 0.25), 0.75)
+        removal = select_down_to(math.floor(fitted))
+        measured = submodel.measure(submodel.widths(submodel.without(removal)), ranks, careful=True)
+        if measured > goal:
+            slow = fitted, measured
+            continue
+        fast, best = (fitted, measured), removal
+        if measured >= CLOSE_ENOUGH * goal:
+            break
+    return removal if best is None else best

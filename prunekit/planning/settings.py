@@ -1,4 +1,4 @@
-"""The pruner's options, checked."""
+"""`Settings` checks the options that `Pruner` documents, fills in their defaults, and saves them in a state dict."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ..errors import PruneError, closest, positive_integer
-from ..scoring.criteria.criterion import CRITERIA, Criterion, ask
-from ..scoring.criteria.torch_pruning import ask_importance, is_importance
+from ..scoring.criteria.criterion import CRITERIA, Criterion, score_with_callable
+from ..scoring.criteria.torch_pruning import is_importance, score_with_importance
 from ..scoring.gradients import Statistic
 from .targets.cost import TARGETS, Target
 from .targets.counts import Channels
@@ -40,9 +40,10 @@ class Settings:
             raise PruneError(
                 f"keep={self.keep!r} does not say what to measure. Pass pk.Macs(0.5), pk.Params or pk.Channels."
             )
-        for name in ("rounds", "units", "round_to", "window"):
-            if getattr(self, name) is not None or name == "window":
+        for name in ("rounds", "units", "round_to"):
+            if getattr(self, name) is not None:
                 setattr(self, name, positive_integer(name, getattr(self, name)))
+        self.window = positive_integer("window", self.window)
         if isinstance(self.min_channels, Mapping):
             floors = self.min_channels.items()
             self.min_channels = {name: _floor(f"min_channels[{name!r}]", floor) for name, floor in floors}
@@ -52,9 +53,7 @@ class Settings:
             raise PruneError(
                 f"Unknown score {self.score!r}. {closest(str(self.score), CRITERIA)} A callable works too."
             )
-        if isinstance(self.score, type) and any(
-            base.__module__.startswith("torch_pruning.") for base in self.score.__mro__
-        ):
+        if isinstance(self.score, type) and is_importance(self.score):
             raise PruneError(f"score is a class. Pass an instance of it: {self.score.__name__}().")
         if self.allocation not in ("global", "uniform"):
             raise PruneError(f"Unknown allocation {self.allocation!r}. Choose 'global' or 'uniform'.")
@@ -82,7 +81,9 @@ class Settings:
     def criterion(self) -> Criterion:
         if not callable(self.score):
             return CRITERIA[self.score]
-        return Criterion(partial(ask_importance if is_importance(self.score) else ask, self.score))
+        return Criterion(
+            partial(score_with_importance if is_importance(type(self.score)) else score_with_callable, self.score)
+        )
 
     @property
     def statistic(self) -> Statistic | None:
@@ -91,7 +92,7 @@ class Settings:
 
     @property
     def keeps_inputs(self) -> bool:
-        """No one layer can make up for a block, so all that follow it are refitted, from the model's last inputs."""
+        """Whether to keep the model's recent inputs, from which all the layers after a removed block are refitted."""
         return self.blocks and self.repair is not False
 
     @property
@@ -99,17 +100,18 @@ class Settings:
         return (self.keep or Channels).measure
 
     def plain(self) -> dict[str, Any]:
-        """As numbers and strings."""
+        """Give the settings as numbers and strings, for a state dict."""
         keep = self.keep and {"measure": self.keep.measure, **asdict(self.keep)}
         used = {name: value for name, value in vars(self).items() if name not in _SWITCHES or value}
         return used | {"keep": keep, "score": None if callable(self.score) else self.score}
 
     def adopt(self, plain: Mapping[str, Any]) -> "Settings":
-        """The saved settings. A callable cannot be saved, so this one's stands in."""
+        """Rebuild saved settings. A callable `score` cannot be saved, so the present one takes its place."""
         if plain["score"] is None and not callable(self.score):
             raise PruneError("The saved pruner scored with a callable. Pass it again as `score`.")
-        for name in (name for name in _SWITCHES if plain.get(name, False) != getattr(self, name)):
-            raise PruneError(f"The saved pruner had {name}={not getattr(self, name)}. Pass that to this one too.")
+        for name in _SWITCHES:
+            if plain.get(name, False) != getattr(self, name):
+                raise PruneError(f"The saved pruner had {name}={not getattr(self, name)}. Pass that to this one too.")
         target = dict(plain["keep"] or {})
         keep = TARGETS[target.pop("measure")](**target) if target else None
         if isinstance(keep, Latency) and isinstance(self.keep, Latency) and keep.runtime != self.keep.runtime:
@@ -119,17 +121,18 @@ class Settings:
 
 def _floor(name: str, value: Any) -> float:
     """An int counts channels, and a float is a share of the group's dense width."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
-        if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1:
-            return int(value)
-        raise PruneError(f"{name} must be a whole number of at least 1, or a share below 1, not {value!r}.")
-    return float(value)
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1:
+        return int(value)
+    if isinstance(value, Real) and 0 < float(value) < 1:
+        return float(value)
+    raise PruneError(f"{name} must be a whole number of at least 1, or a share below 1, not {value!r}.")
 
 
 def check_options(pruner: type, options: Mapping[str, Any]) -> None:
-    """For a trainer, which constructs the pruner only after it has loaded its data."""
+    """Check a pruner's options early, for a trainer that constructs it only after it has loaded its data."""
     parameters = inspect.signature(pruner).parameters.values()
     defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
-    for name in options.keys() - defaults.keys():
-        raise PruneError(f"Unknown option {name!r}. {closest(name, defaults)}")
+    for name in options:
+        if name not in defaults:
+            raise PruneError(f"Unknown option {name!r}. {closest(name, defaults)}")
     Settings(**{field.name: options.get(field.name, defaults[field.name]) for field in fields(Settings)})

@@ -1,4 +1,8 @@
-"""When the hooks are on, and what they have gathered since the last prune."""
+"""The `Calibrator` owns the scoring hooks, and the statistics that they have gathered since the last prune.
+
+The engine calls `attach` when a window opens, `end_step` after each training step, `means` to read the result, and
+`clear` once it has cut the model.
+"""
 
 import math
 import weakref
@@ -24,7 +28,7 @@ from .input_layout import layouts_of
 from .input_statistics import InputStatistics, Source
 from .recent_inputs import RecentInputs
 
-MAX_DETAILED = 1 << 23  # floats of the input statistics
+MAX_DETAILED = 1 << 23  # by default, the input statistics are detailed only if they fit into this many floats
 
 
 @dataclass(eq=False)
@@ -33,30 +37,30 @@ class Calibrator:
 
     model: nn.Module
     graph: Graph
-    statistic: Statistic | None
+    statistic: Statistic | None  # without one, the consumers get no hooks
     repair: bool | None
-    in_rounds: bool
+    in_rounds: bool  # whether there are a few large prunes, and not many small ones
     scaler: Any
     ranks: Ranks
-    keeps_inputs: bool = False
+    keeps_inputs: bool = False  # whether to keep `recent`
     protected: Collection[str] = ()  # the keys of the tensors that even a full repair leaves alone
     saw_backward: bool = False
-    was_stopped: bool = False  # because something else resized the model
-    recent: RecentInputs | None = None
-    gradients: GradientStatistics | None = None
-    inputs: InputStatistics | None = None
-    _collector: Collector | None = None
-    _mask: np.ndarray | None = None  # the units that the hooks expect
-    _stepped: set[int] = field(default_factory=set)  # the optimizers that have stepped since the last step ended
-    _step_hook: RemovableHandle | None = None
-    _hooks: dict[ConsumerHooks, Attachment] = field(default_factory=dict)
+    was_stopped: bool = False  # true once something else has resized the model
+    gradients: GradientStatistics | None = field(default=None, init=False)  # for the scores
+    inputs: InputStatistics | None = field(default=None, init=False)  # for repair
+    recent: RecentInputs | None = field(default=None, init=False)  # for removing blocks
+    _hooks: dict[ConsumerHooks, Attachment] = field(default_factory=dict, init=False)
+    _collector: Collector | None = field(default=None, init=False)  # it exists while the hooks are on
+    _mask: np.ndarray | None = field(default=None, init=False)  # the units that the hooks expect
+    _stepped: set[int] = field(default_factory=set, init=False)  # the optimizers that stepped since the last `end_step`
+    _step_hook: RemovableHandle | None = field(default=None, init=False)
 
     def emptied(self, **changes: Any) -> "Calibrator":
-        fresh: dict[str, Any] = dict.fromkeys(["recent", "gradients", "inputs", "_collector", "_step_hook"])
-        fresh |= {"_hooks": {}, "_stepped": set()}
-        return replace(self, **fresh | changes)
+        """Give a copy with no hooks and no statistics."""
+        return replace(self, **changes)
 
     def attach(self, mask: np.ndarray, groups: set[int], by_step: bool, any_mode: bool) -> None:
+        """Hook the consumers of these groups. `Engine.start_scoring` explains the two flags."""
         if self.keeps_inputs:
             self.recent = self.recent or RecentInputs(self.model)
             self.recent.attach()
@@ -90,7 +94,7 @@ class Calibrator:
         return self.gradients
 
     def begin_inputs(self, mask: np.ndarray, groups: set[int], detailed: bool | None = None) -> InputStatistics | None:
-        """By default they are detailed where that is cheap: for a small model that is pruned in rounds."""
+        """Start the input statistics. By default they are detailed only for a small model that is pruned in rounds."""
         full = bool(self.repair)
         if self.inputs is None and self.repair is not False:
             frozen = self.protected if full else frozen_parameters(self.model)
@@ -105,9 +109,9 @@ class Calibrator:
         """Remove the hooks, and keep the statistics."""
         if self._collector:
             self._collector.flush()
-        for each, attachment in self._hooks.items() if self._collector else ():
-            attachment.detach()
-            each.collector = lambda: None
+            for each, attachment in self._hooks.items():
+                attachment.detach()
+                each.collector = lambda: None
         if self.recent:
             self.recent.detach()
         if self._step_hook:
@@ -116,7 +120,7 @@ class Calibrator:
         listeners.discard(self)
 
     def resized(self, tensors: Container[Tensor]) -> None:
-        """By another pruner, or by loading. The hooks must not meet shapes that they do not know."""
+        """Stop if another pruner or a load has resized the model, since the hooks must not meet unknown shapes."""
         own, mask = stored_tensors(self.model), self._mask
         if mask is None or not any(tensor in tensors for tensor in own.values()):
             return
@@ -126,7 +130,7 @@ class Calibrator:
             self.was_stopped = True
 
     def follow_layers(self) -> None:
-        """Hook the modules that the model holds now."""
+        """Forget the hooks, so that the next `attach` hooks the modules that the model holds by then."""
         self.detach()
         self._hooks = {}
 
@@ -135,19 +139,23 @@ class Calibrator:
         self.recent = self.gradients = self.inputs = None
 
     def end_step(self, of_optimizer: bool = False) -> None:
-        """Every rank calls this, even one that saw no backward pass. An optimizer's step may have been skipped."""
+        """End a step. Every rank calls this, even one that saw no backward pass.
+
+        With `of_optimizer`, the step counts as skipped unless an optimizer has stepped since the last call.
+        """
         self.flush(bool(self._collector) and self.ranks.count > 1, stepped=bool(self._stepped) or not of_optimizer)
         self._stepped.clear()
 
     def flush(self, force: bool = False, stepped: bool = True) -> None:
-        """Add the passes that have not been counted yet, if there are any."""
+        """Add the passes that have not been counted yet. With `force`, sum over the ranks even if there are none."""
         if self._collector:
             self._collector.flush()
         end_pass(self.gradients, self.inputs, self.recent)
+        stepped = stepped or not (self.gradients and self.gradients.by_step)
         if self.recent:
-            self.recent.end_step(stepped or not (self.gradients and self.gradients.by_step))
+            self.recent.end_step(stepped)
         if self.gradients and (force or self.gradients.pending_step):
-            had_backward, stepped = self.gradients.pending_step, stepped or not self.gradients.by_step
+            had_backward = self.gradients.pending_step
             self.saw_backward |= had_backward
             counts = self.gradients.end_step(self.ranks.sum, stepped)
             if self.inputs:
@@ -157,18 +165,18 @@ class Calibrator:
             self.inputs.commit()
 
     def share_inputs(self) -> None:
-        """Every rank calls this, once before a prune."""
+        """Average the input statistics over the ranks. Every rank calls this, once before a prune."""
         if self.inputs:
             self.inputs.share(self.ranks.sum)
 
     def means(self) -> np.ndarray | None:
-        """The mean for each unit, or None if no backward pass counted. This is the one host sync."""
+        """Give each unit's mean statistic, or None if no backward pass counted. This is the one host sync."""
         self.flush()
         rows = self.gradients.sums.cpu().double().numpy() if self.gradients else ()
         return next((sums[:-1] / sums[-1] for sums in rows if sums[-1]), None)
 
     def has_inputs(self) -> bool:
-        """Whether a repair has something to fit from: a finite backward pass, or forward passes alone."""
+        """Tell whether repair has something to fit from: a finite backward pass, or forward passes alone."""
         if self.means() is not None:
             return True
         return bool(self.inputs and self.inputs.source is Source.FORWARD and self.inputs.correlations())

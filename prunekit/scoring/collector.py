@@ -1,4 +1,8 @@
-"""What the hooks read waits here, so that the work on many layers takes few operators."""
+"""A buffer between the hooks and the running statistics.
+
+Adding each layer's values separately would launch many small kernels, so they wait here and are added together, to
+`GradientStatistics` for the scores and to `InputStatistics` for repair.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,15 +19,15 @@ from .gradients import GradientStatistics
 from .input_statistics import InputStatistics, Rows, Source
 from .recent_inputs import RecentInputs
 
-MAX_WAITING = 1 << 21  # floats
+MAX_WAITING = 1 << 21  # floats in the buffer, which bounds the memory that scoring adds
 AxisUnits = Mapping[LayerAxis, np.ndarray]
 
 
 class _Entry(NamedTuple):
     units: Tensor
     values: Tensor  # [examples, channels], or [channels] where the examples cannot be told apart
-    turn: int
-    rows: Rows | None
+    call: int  # which forward pass it is from, where several share a backward pass
+    rows: Rows | None  # some of the layer's inputs, for repair
 
 
 def end_pass(gradients: GradientStatistics | None, inputs: InputStatistics | None, recent: RecentInputs | None) -> None:
@@ -36,7 +40,7 @@ def end_pass(gradients: GradientStatistics | None, inputs: InputStatistics | Non
 
 
 class Collector:
-    """One scoring window. Graphs hold it weakly, so that one which outlives the window feeds nothing."""
+    """It lives for one window. Autograd graphs hold it weakly, so a graph that outlives the window adds nothing."""
 
     def __init__(
         self,
@@ -52,32 +56,32 @@ class Collector:
         parts = together.split(list(map(len, units.values())))
         self.units = dict(zip(units, parts, strict=True))
         self._waiting: dict[LayerAxis, _Entry] = {}
-        self._floats, self._counts = 0, False
+        self._floats, self._is_training = 0, False
 
-    def add(self, axis: LayerAxis, repeat: int, values: Tensor, turn: int, training: bool, *seen: Tensor) -> None:
-        """`seen` is the layer's input and its gradient, if it has one."""
+    def add(self, axis: LayerAxis, repeat: int, values: Tensor, call: int, training: bool, *tensors: Tensor) -> None:
+        """Take one layer's sums of input x gradient. `tensors` are those two, unless weights were read instead."""
         # autograd.grad, as in a gradient penalty or a saliency map, need not be the loss's gradient.
-        counts = (training or self.any_mode) and accumulates_gradients()
-        if counts != self._counts or axis in self._waiting or self._floats > MAX_WAITING:
+        is_training = (training or self.any_mode) and accumulates_gradients()
+        if is_training != self._is_training or axis in self._waiting or self._floats > MAX_WAITING:
             self.flush()
         if not self._waiting:
             self.gradients.begin_pass()
             if self.recent:
                 self.recent.begin_backward()
-        self.backward_pass, self._counts, units = backward_pass_id(), counts, self.units[axis]
-        if values.shape[-1] != len(units):
+        self.backward_pass, self._is_training, units = backward_pass_id(), is_training, self.units[axis]
+        if values.shape[-1] != len(units):  # the layer has several entries for each channel
             values = values.unflatten(-1, (repeat, len(units), -1)).sum((-3, -1))
-        source = Source.TRAINING if counts else Source.OTHER_BACKWARD
-        rows = self.inputs.sample(axis.layer, source, *seen) if self.inputs and seen else None
-        self._waiting[axis] = _Entry(units, values, turn, rows)
+        source = Source.TRAINING if is_training else Source.OTHER_BACKWARD
+        rows = self.inputs.sample(axis.layer, source, *tensors) if self.inputs and tensors else None
+        self._waiting[axis] = _Entry(units, values, call, rows)
         self._floats += values.numel() + (rows.features.numel() if rows else 0)
 
     def flush(self) -> None:
         waiting, self._waiting, self._floats = self._waiting, {}, 0
         alike: dict[Any, list[_Entry]] = defaultdict(list)
         for entry in waiting.values():
-            _, values, turn, rows = entry
-            alike[turn, values.shape[:-1], values.dtype, values.device, rows and rows.kind].append(entry)
+            _, values, call, rows = entry
+            alike[call, values.shape[:-1], values.dtype, values.device, rows and rows.kind].append(entry)
         for entries in alike.values():
             self._add_together(entries)
 
@@ -90,8 +94,8 @@ class Collector:
     def _add_together(self, entries: Sequence[_Entry]) -> None:
         values = torch.cat([entry.values for entry in entries], -1)
         if self.inputs and (rows := [entry.rows for entry in entries if entry.rows]):
-            weights = self.inputs.add(rows)
+            weights = self.inputs.add(rows)  # below 1 for an example whose inputs are outliers
             if values.shape[:-1] == weights.shape[1:]:
                 pairs = zip(weights[..., None], entries, strict=True)
                 values.mul_(torch.cat([own.expand_as(entry.values) for own, entry in pairs], 1))
-        self.gradients.add(torch.cat([entry.units for entry in entries]), values, entries[0].turn, self._counts)
+        self.gradients.add(torch.cat([entry.units for entry in entries]), values, entries[0].call, self._is_training)

@@ -1,4 +1,4 @@
-"""Each unit's score once repair is counted.
+"""Estimates each unit's score once repair is counted, for the groups that `residual.py` cannot handle.
 
 Take a consumer's inputs from the best unit to the worst, and factor their correlation as L L^T. Column i of L is what
 input i adds to those before it, and L[j, i]^2 is the share of input j that only it can supply. Repair restores the
@@ -18,11 +18,11 @@ from .input_layout import InputLayout
 from .input_statistics import Correlation, to_host
 
 PASSES = 2  # the second takes the units in the order that the first found
-BATCH_FLOATS = 1 << 18  # few enough to stay in the cache
+BATCH_FLOATS = 1 << 18  # factored at a time, which is few enough to stay in the cache
 
 
 def discounted(scores: np.ndarray, graph: Graph, correlations: Mapping[InputLayout, Correlation]) -> np.ndarray:
-    """`scores` has an entry for every unit, and infinity for those that cannot go."""
+    """Discount the scores. `scores` has an entry for every unit, and infinity for those that cannot go."""
     can_go = np.isfinite(scores)
     each = np.where(can_go, scores, 0) / np.maximum(graph.consumer_counts, 1)
     largest = each.max() or 1  # the factors may be float32
@@ -49,7 +49,7 @@ def discounted(scores: np.ndarray, graph: Graph, correlations: Mapping[InputLayo
 
 
 def _batches(correlations: Mapping[InputLayout, Correlation]) -> Iterator[list[InputLayout]]:
-    """Layers whose blocks can be factored together. A grouped conv stays alone."""
+    """Yield the layers whose blocks can be factored together. A grouped conv stays alone."""
     alike: dict[Any, list[InputLayout]] = defaultdict(list)
     for layout, (matrix, *_) in correlations.items():
         kind = layout if layout.copies > 1 else (layout.size, matrix.dtype, matrix.device)
@@ -60,7 +60,7 @@ def _batches(correlations: Mapping[InputLayout, Correlation]) -> Iterator[list[I
 
 
 def _supplied(matrix: Tensor, order: np.ndarray, weights: np.ndarray) -> Tensor:
-    """By block and place in the order; the mean over the conv groups."""
+    """Give the score that each input supplies, by block and place in the order, as a mean over the conv groups."""
     blocks, size = order.shape
     index = torch.from_numpy(order).to(matrix.device)
     rows = index + size * torch.arange(blocks, device=matrix.device)[:, None]

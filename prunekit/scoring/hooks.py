@@ -1,4 +1,9 @@
-"""Read input x gradient at each consumer during the user's own backward passes, and the inputs themselves."""
+"""The hooks that read input x gradient at each consumer, during the user's own backward passes.
+
+A forward pre-hook wraps the consumer's input in `_Identity`. Its backward sums the product by example and channel, and
+hands that to the `Collector`. Where the input cannot be hooked, as inside a recurrent layer, weight x gradient is read
+instead. The `Calibrator` puts these hooks on and takes them off.
+"""
 
 import weakref
 from functools import partial
@@ -18,12 +23,20 @@ from .collector import AxisUnits, Collector
 from .input_statistics import Source
 from .traceable import TraceableIdentity, listen
 
-_CACHED = 1 << 19  # products at a time on the CPU, where a larger temporary would miss the cache
-_CASTING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+CPU_CHUNK = 1 << 19  # products at a time on the CPU, where a larger temporary would miss the cache
+_AUTOCAST_LAYERS = (
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 
 
 def pooled_units(graph: Graph) -> np.ndarray:
-    """The units with a consumer that cannot tell examples apart. Their sums run over the whole batch."""
+    """Mark the units with a consumer that cannot tell examples apart. Their sums run over the whole batch."""
     pooled = ~graph.whole()
     for consumer in graph.consumers:
         axes = [reading.axis for reading in consumer.readings if reading.example_dim is None]
@@ -35,16 +48,17 @@ def pooled_units(graph: Graph) -> np.ndarray:
 
 
 class ConsumerHooks:
-    """The hooks of one consumer."""
+    """The hooks of one consumer. `before` wraps its inputs, and `after` hooks any weights that are read instead."""
 
     def __init__(self, graph: Graph, consumer: Consumer) -> None:
         self.consumer = consumer
-        self.collector: Any = lambda: None
+        self.collector: Any = lambda: None  # a weak reference, while the hooks are on
         self.groups = {int(g) for x in self.units(graph, graph.whole()).values() for g in np.unique(graph.group_of[x])}
         self.readers = {(r.axis, r.port.where): _Reader(self, r) for r in consumer.readings}
+        # Compiled code finds a reader by the position or the name of its argument.
         self.keys = {where: reader.key for (_, where), reader in self.readers.items()}
         self.keys |= {name: self.keys[n] for n, name in enumerate(consumer.layer.arguments) if n in self.keys}
-        self.anchor = torch.zeros((), requires_grad=True, device="cpu")
+        self.anchor = torch.zeros((), requires_grad=True, device="cpu")  # makes autograd run our backward
 
     def units(self, graph: Graph, mask: np.ndarray) -> AxisUnits:
         return {axis: graph.present(axis, mask) % len(mask) for axis in self.consumer.axes}
@@ -57,7 +71,7 @@ class ConsumerHooks:
 
     def before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.compiler.is_compiling():
-            self._observe(module, args, kwargs)
+            self._record_forward(module, args, kwargs)
         if not torch.is_grad_enabled() or is_exporting():
             return None
         if torch.compiler.is_compiling():
@@ -71,13 +85,13 @@ class ConsumerHooks:
             return
         start = len(self.consumer.layer.name)
         weights = {id(get_attribute(module, s.key[start:].lstrip("."))): (axis, s) for axis, s in self.consumer.weights}
-        seen = {x.grad_fn for x in floats_in((args, kwargs))}
+        visited = {x.grad_fn for x in floats_in((args, kwargs))}
         nodes, found = [x.grad_fn for x in floats_in(result)], set()
         while nodes:
             node: Any = nodes.pop()
-            if node is None or node in seen:
+            if node is None or node in visited:
                 continue
-            seen.add(node)
+            visited.add(node)
             for slot, (source, _) in enumerate(node.next_functions):
                 nodes.append(source)
                 weight: Any = getattr(source, "variable", None)
@@ -92,11 +106,12 @@ class ConsumerHooks:
             self.skip("is frozen, and its weights are the only place to read gradients")
 
     def skip(self, why: str) -> None:
+        """Note that the groups which this layer reads get no complete scores."""
         if collector := self.collector():
             collector.gradients.unscored |= dict.fromkeys(self.groups, f"`{self.consumer.layer.name}` {why}")
 
-    def _observe(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        """The inputs of a forward pass, until a backward pass supplies them."""
+    def _record_forward(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        """Give repair the inputs of a forward pass, as long as no backward pass has supplied any."""
         inputs, name = getattr(self.collector(), "inputs", None), self.consumer.layer.name
         # A pass on stand-in weights, as in a count, a plot or a timing, is not the user's data.
         if inputs and inputs.wants_forward(name) and isinstance(module.weight, nn.Parameter) and not is_transforming():
@@ -106,6 +121,7 @@ class ConsumerHooks:
                 inputs.end_pass(None)
 
     def _begin(self) -> Collector | None:
+        """Give the collector, if this forward pass is scored. A new forward pass ends the last backward pass."""
         collector = self.collector()
         if collector is None or is_transforming():
             return None
@@ -126,7 +142,7 @@ class ConsumerHooks:
             return x
         kind = x.device.type
         autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        if autocast and x.dtype == torch.float32 and type(module) in _CASTING:
+        if autocast and x.dtype == torch.float32 and type(module) in _AUTOCAST_LAYERS:
             x = x.to(torch.get_autocast_dtype(kind))  # the copy that the layer would make and save
         elif not trains:
             x = x.clone()  # a frozen layer need not save its input, so the model may overwrite that
@@ -170,7 +186,7 @@ class BlockHooks(ConsumerHooks):
 
 
 class _Reader:
-    """One argument of one consumer."""
+    """Reduces input x gradient for one argument of one consumer, and hands it to the collector."""
 
     def __init__(self, hooks: ConsumerHooks, reading: ConsumerInput) -> None:
         self.hooks, self.reading = weakref.ref(hooks), reading
@@ -181,24 +197,25 @@ class _Reader:
         hooks = self.hooks()
         return hooks.collector() if hooks else None
 
-    def next_turn(self, collector: Collector) -> int:
-        return 0 if self.repeated else collector.gradients.turn(self.key)
+    def next_call(self, collector: Collector) -> int:
+        """A layer that one forward pass calls repeatedly adds all its calls to the same examples."""
+        return 0 if self.repeated else collector.gradients.next_call(self.key)
 
-    def add(self, collector: Collector, x: Tensor, gradient: Tensor, turn: int, training: bool) -> None:
+    def add(self, collector: Collector, x: Tensor, gradient: Tensor, call: int, training: bool) -> None:
         reading = self.reading
         dims = [(reading.port.dim or 0) % x.dim()]
         if reading.example_dim is not None and x.dim() == reading.dims:
             dims.insert(0, reading.example_dim)
         if x.numel():
             values = _sum_of_products(x, gradient, dims)
-            collector.add(reading.axis, reading.port.repeat, values, turn, training, x, gradient)
+            collector.add(reading.axis, reading.port.repeat, values, call, training, x, gradient)
 
     def report(self, x: Tensor, gradient: Tensor, training: bool) -> None:
-        """From compiled code, whose forward pass runs no Python to mark where a pass begins."""
+        """Take a gradient from compiled code, whose forward pass runs no Python that could end the last pass."""
         if collector := self.collector():
             if collector.backward_pass != backward_pass_id():
                 collector.end_pass()
-            self.add(collector, x, gradient, self.next_turn(collector), training)
+            self.add(collector, x, gradient, self.next_call(collector), training)
 
 
 class _Identity(torch.autograd.Function):
@@ -207,7 +224,7 @@ class _Identity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor | None, reader: _Reader, training: bool) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.reader, ctx.training, ctx.turn, ctx.collector = reader, training, None, weakref.ref(reader.collector())
+        ctx.reader, ctx.training, ctx.call, ctx.collector = reader, training, None, weakref.ref(reader.collector())
         return x.detach()
 
     @staticmethod
@@ -220,8 +237,8 @@ class _Identity(torch.autograd.Function):
                     raise
                 ctx.reader.hooks().skip("has its input overwritten in place before the backward pass")
             else:
-                ctx.turn = ctx.reader.next_turn(collector) if ctx.turn is None else ctx.turn
-                ctx.reader.add(collector, x.detach(), gradient.detach(), ctx.turn, ctx.training)
+                ctx.call = ctx.reader.next_call(collector) if ctx.call is None else ctx.call
+                ctx.reader.add(collector, x.detach(), gradient.detach(), ctx.call, ctx.training)
         return gradient if ctx.needs_input_grad[0] else None, None, None, None
 
 
@@ -234,12 +251,12 @@ def _report_weight(
 
 
 def _sum_of_products(x: Tensor, gradient: Tensor, keep: list[int]) -> Tensor:
-    """Summed over all but the `keep` dimensions, which come out in that order; in float32 or better."""
+    """Sum x * gradient, in float32 or better, over all but the `keep` dimensions, which come out in that order."""
     if x.is_cpu and keep == [0, 1] and x.dim() > 2 and _are_dense_rows(x, gradient):  # one pass, and no temporary
         sums = x.new_empty(x.shape[:2].numel(), 1, 1)
         return torch.bmm(x.view(len(sums), 1, -1), gradient.view(len(sums), 1, -1).mT, out=sums).view(x.shape[:2])
-    if x.is_cpu and keep[0] == 0 and len(x) > 1 and x.numel() > 2 * _CACHED:
-        rows = max(_CACHED * len(x) // x.numel(), 1)
+    if x.is_cpu and keep[0] == 0 and len(x) > 1 and x.numel() > 2 * CPU_CHUNK:
+        rows = max(CPU_CHUNK * len(x) // x.numel(), 1)
         pieces = zip(x.split(rows), gradient.split(rows), strict=True)
         return torch.cat([_sum_of_products(*piece, keep) for piece in pieces])
     products = widened(x) * gradient

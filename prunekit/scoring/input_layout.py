@@ -1,4 +1,8 @@
-"""The layers that can be refitted, and how their inputs and weights are laid out for it."""
+"""Finds the layers that repair can refit, and lays their inputs and weights out as matrices.
+
+An `InputLayout` tells `input_statistics.py` which positions of an input to sample, and `recovery/refit.py` which
+entries of the weight go with each feature.
+"""
 
 import math
 from collections import Counter
@@ -16,10 +20,10 @@ from ..runtime import get_attribute, is_stock, join
 from ..runtime.devices import from_host
 
 # A channel is fitted from the others in its block, which keeps memory and time linear in the width.
-LIGHT_BLOCK, FULL_BLOCK = 64, 1152  # features
-LIGHT_POSITIONS, FULL_POSITIONS, FULL_WINDOWS = 16, 64, 32  # the most that are sampled from one example
-MAX_TAPS = 27
-LIGHT_SHARE = 0.1  # of the layer's own forward MACs
+LIGHT_BLOCK, FULL_BLOCK = 64, 1152  # the most features in a block, for light and for detailed statistics
+LIGHT_POSITIONS, FULL_POSITIONS, FULL_WINDOWS = 16, 64, 32  # the most positions that are sampled from one example
+MAX_TAPS = 27  # a kernel with more positions than 3x3x3 gets one feature for each channel
+LIGHT_SHARE = 0.1  # light statistics cost about this share of the layer's own forward MACs
 _STOCK_CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -29,15 +33,15 @@ class InputLayout:
 
     layer: str
     reading: ConsumerInput
-    dim: int  # of the weight, along the inputs
-    run: int  # entries of that dimension that are positions of one flattened channel
-    units: np.ndarray  # of each channel in one conv group
-    taps: int
+    dim: int  # the weight's input dimension
+    run: int  # how many entries of that dimension one flattened channel takes
+    units: np.ndarray  # the unit of each channel in one conv group
+    taps: int  # weights per pair of channels: the kernel's positions, or the run
     spread: bool
-    blocks: int  # in one conv group
-    share: float  # of the positions that is sampled
-    most: int  # positions
-    bias: str | None
+    blocks: int  # how many blocks one conv group's channels are split into
+    share: float  # the share of the positions that is sampled
+    max_positions: int
+    bias: str | None  # its key, if repair may change it
     norm: str | None  # the BatchNorm that takes its output
     patch: nn.Module | None  # the conv whose windows are sampled
 
@@ -47,27 +51,27 @@ class InputLayout:
 
     @property
     def span(self) -> int:
-        """Features a channel."""
+        """The number of features per channel."""
         return self.taps if self.spread else 1
 
     @property
     def size(self) -> int:
-        """Features a block."""
+        """The number of features per block."""
         return math.ceil(len(self.units) / self.blocks) * self.span
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of its sums. Each block ends in a feature that is always 1, which gives the means and the count."""
+        """The shape of the sums. Each block ends in a feature that is always 1, which gives the means and the count."""
         return self.copies * self.blocks, self.size + 1, self.size + 1
 
     def by_feature(self, by_channel: np.ndarray, padding: float) -> np.ndarray:
-        """As [blocks, size]."""
+        """Expand one value per channel to [blocks, size]."""
         padded = np.full(self.blocks * self.size, padding, dtype=by_channel.dtype)
         padded[: len(by_channel) * self.span] = np.repeat(by_channel, self.span)
         return padded.reshape(self.blocks, self.size)
 
     def rows(self, x: Tensor, step: int) -> Tensor:
-        """[examples, positions, features]. All examples give the same positions, so batches can be split any way."""
+        """Sample [examples, positions, features]. All examples give the same positions, however batches are split."""
         if self.run > 1:
             x = x.reshape(-1, 1, x.shape[-1]) if self.spread else x.reshape(-1, len(self.units), self.run).mT
         elif self.patch is not None:
@@ -81,7 +85,7 @@ class InputLayout:
         return x[:, self._positions(x.shape[1], step)]
 
     def real_rows(self, gradient: Tensor, step: int) -> Tensor | None:
-        """[examples, positions, 1]: false for a token that is padding, which shows in that it gets no gradient."""
+        """Give a mask [examples, positions, 1] that is false for padding, which is known by its zero gradient."""
         if gradient.dim() != 3 or self.run > 1 or (self.reading.port.dim or 0) % 3 != 2:
             return None
         reached = gradient.sum(-1, keepdim=True) != 0
@@ -89,12 +93,12 @@ class InputLayout:
         return self.rows(reached | (reached.sum(int(not self.reading.example_dim), keepdim=True) <= 1), step)
 
     def matrix(self, weight: Tensor) -> Tensor:
-        """A view as [outputs, inputs, taps...]."""
+        """View the weight as [outputs, inputs, taps...]."""
         weight = weight.movedim(self.dim, 1)
         return weight.unflatten(1, (-1, self.run)) if self.run > 1 else weight
 
     def _positions(self, count: int, step: int) -> slice:
-        stride = math.ceil(max(count / self.most, min(1 / self.share, count)))
+        stride = math.ceil(max(count / self.max_positions, min(1 / self.share, count)))
         while math.gcd(stride, count) > 1 and stride < count:  # or every sample would lie in the same columns
             stride += 1
         return slice(step * 7919 % stride, None, stride)
@@ -116,7 +120,7 @@ def is_linear(module: nn.Module) -> bool:
 def windows(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], gaps: Sequence[int]
 ) -> Tensor:
-    """What a conv reads, as a view: [examples, *output positions, channels, *kernel]."""
+    """View what a conv reads as [examples, *output positions, channels, *kernel]."""
     x = F.pad(x.reshape(-1, *x.shape[-len(kernel) - 1 :]), [pad for pad in reversed(padding) for _ in range(2)])
     for axis, (size, step, gap) in enumerate(zip(kernel, stride, gaps, strict=True)):
         x = x.unfold(2 + axis, (size - 1) * gap + 1, step)[..., ::gap]
@@ -124,7 +128,7 @@ def windows(
 
 
 def refittable(model: nn.Module, graph: Graph) -> list[Consumer]:
-    """Those that are linear in their input, with a plain weight of their own."""
+    """List the consumers that are linear in their input, with a plain weight of their own."""
     uses = Counter(graph.canonical.values())
     found = []
     for consumer in graph.consumers:
@@ -132,7 +136,8 @@ def refittable(model: nn.Module, graph: Graph) -> list[Consumer]:
         linear = is_linear(module) or isinstance(module, nn.modules.conv._ConvNd)
         if linear and len(consumer.readings) == 1 and uses[key] == 1 and consumer.readings[0].axis.spec.exact:
             columns = [(span.key, span.repeat, span.inner) for span in consumer.readings[0].axis.spans_of("column")]
-            found += [consumer] if columns == [(key, 1, 1)] else []
+            if columns == [(key, 1, 1)]:
+                found.append(consumer)
     return found
 
 
@@ -175,10 +180,8 @@ def layouts_of(
         made = graph.layouts[join(name, "weight")].get(1 - dim)
         outputs = module.weight.shape[1 - dim] if made is None else int(mask[made].sum())
         work = outputs * taps / reading.port.repeat / math.prod(getattr(module, "stride", ()))
-        share, most = (
-            1 if detailed else LIGHT_SHARE * work * blocks / channels,
-            FULL_POSITIONS if full else LIGHT_POSITIONS,
-        )
+        share = 1 if detailed else LIGHT_SHARE * work * blocks / channels
+        most = FULL_POSITIONS if full else LIGHT_POSITIONS
         most = min(most, FULL_WINDOWS) if spread else most
         # Under a transposed conv a constant input is not a constant output.
         even = not getattr(module, "transposed", False)
@@ -191,6 +194,6 @@ def layouts_of(
 
 
 def _run(units: np.ndarray) -> int:
-    """How many inputs in a row each unit has, if that is the same for all."""
+    """Count how many inputs in a row each unit has, if that is the same for all."""
     run = len(units) // len(np.unique(units))
     return run if len(units) % run == 0 and (units.reshape(-1, run) == units[::run, None]).all() else 1

@@ -1,4 +1,8 @@
-"""Running sums of x x^T over each consumer's inputs, on its device, with no host sync."""
+"""Running sums of x x^T over each consumer's inputs, kept on its device with no host sync.
+
+The hooks add to them. At a prune they become correlations, from which `recovery/refit.py` predicts the removed inputs
+by those that stay, and from which `residual.py` and `discount.py` correct the scores.
+"""
 
 import base64
 import math
@@ -17,8 +21,10 @@ from ..runtime.devices import from_host
 from ..runtime.foreach import add_all, multiply_all
 from .input_layout import InputLayout
 
-MIN_RIDGE, SHARED_RIDGE = 1e-4, 0.5
-LARGEST_SIZE, FASTEST_GROWTH = 10.0, 4.0  # of an example's inputs over the usual ones, and of those from pass to pass
+MIN_RIDGE = 1e-4  # relative to a feature's variance, however many rows there are
+SHARED_RIDGE = 0.5  # how much of the block's typical variance joins each feature's own in its ridge
+MAX_SIZE_RATIO = 10.0  # an example whose inputs are more than this many times the usual size is weighted down
+MAX_GROWTH = 4.0  # the usual size may grow by this factor from one pass to the next
 
 
 class Source(IntEnum):
@@ -30,7 +36,7 @@ class Source(IntEnum):
 
 
 class Correlation(NamedTuple):
-    """Of one consumer's features, by block: [conv groups x blocks, size, ...]."""
+    """The correlation of one consumer's features, by block. Each tensor is [conv groups x blocks, size, ...]."""
 
     matrix: Tensor
     ridge: Tensor  # the part of each diagonal entry that was added
@@ -48,12 +54,12 @@ class Rows(NamedTuple):
 
     @property
     def kind(self) -> tuple[int, torch.dtype]:
-        """Those of one kind can be added together."""
+        """Rows of one kind can be added together."""
         return len(self.features), self.features.dtype
 
     @property
     def shape(self) -> Hashable:
-        """Those of one shape share their operators."""
+        """Rows of one shape share their operators."""
         _, positions, _, size = self.features.shape
         return positions, size, self.real is None
 
@@ -67,11 +73,11 @@ class _Batch:
         self.owners = from_host(np.repeat(places, self.counts), self.features.device)
 
     def mean_squares(self) -> Tensor:
-        """[blocks, examples]: the squared length of a row."""
+        """Give the mean squared length of a row, as [blocks, examples]."""
         return torch.linalg.vector_norm(self.features[..., :-1], dim=3).square_().mean(1).T
 
     def sums(self, weights: Tensor) -> dict[str, Tensor]:
-        """Of x x^T, by layer. `weights` is [places, examples]."""
+        """Sum x x^T for each layer. `weights` is [places, examples]."""
         scale = weights.index_select(0, self.owners).T[:, None]
         if real := [rows.real.expand(rows.features.shape[:3]) for rows in self.layers if rows.real is not None]:
             scale = scale * torch.cat(real, 2)
@@ -89,13 +95,13 @@ class InputStatistics:
     ) -> None:
         self.detailed = detailed
         self.layouts = {layout.layer: layout for layout in layouts}
-        self.steps = 0  # that had a backward pass; each samples other positions
+        self.steps = 0  # the steps that had a backward pass; each samples other positions
         self.source = Source.FORWARD if forward else Source.OTHER_BACKWARD
         self._model, self._ranks = model, ranks
-        self._sums: dict[str, Tensor] = {}  # this rank's, and the mean over the ranks once they are shared
-        self._staged: dict[str, Tensor] = {}  # those of the step that is under way
-        self._pass: dict[str, Tensor] = {}  # and of its latest pass
-        self._before_pass: dict[str, Tensor] = {}  # the usual sizes until then
+        self._sums: dict[str, Tensor] = {}  # this rank's sums, or the mean over the ranks once they are shared
+        self._staged: dict[str, Tensor] = {}  # the sums of the step that is under way
+        self._pass: dict[str, Tensor] = {}  # the sums of its latest pass
+        self._before_pass: dict[str, Tensor] = {}  # the usual sizes before that pass
         self._first_weights: dict[str, Tensor] = {}  # what the second pass says that the first should have weighed
         self._earlier: dict[str, Tensor] = {}  # the sums before the last step, until the next one begins
         self._staged_source = Source.FORWARD
@@ -106,7 +112,7 @@ class InputStatistics:
         return max(self.source, self._staged_source) is Source.FORWARD and layer in self.layouts
 
     def sample(self, layer: str, source: Source, x: Tensor, gradient: Tensor | None = None) -> Rows | None:
-        """A copy of what counts in this input, for `add`."""
+        """Copy the sampled positions of this input, for `add`. None means that the input does not count."""
         layout = self.layouts.get(layer)
         if layout is None or source < max(self.source, self._staged_source) or not x.numel():
             return None
@@ -125,7 +131,7 @@ class InputStatistics:
     @torch.inference_mode(False)
     @torch.no_grad()
     def add(self, layers: Sequence[Rows]) -> Tensor:
-        """Returns how much each example counted in each layer: 1, unless its inputs are far larger than the others'."""
+        """Add rows to the pass. Return each example's weight in each layer, which is 1 unless it is an outlier."""
         places: dict[Hashable, list[int]] = defaultdict(list)
         for place, rows in enumerate(layers):
             places[rows.shape].append(place)
@@ -140,7 +146,7 @@ class InputStatistics:
 
     @torch.inference_mode(False)
     def end_pass(self, is_finite: Tensor | None) -> None:
-        """None is for a forward pass."""
+        """Stage the pass if it was finite. `is_finite` is None for a forward pass."""
         if is_finite is not None and self._pass:
             multiply_all(list(self._pass.values()), is_finite)
             names = list(self._before_pass)
@@ -175,11 +181,12 @@ class InputStatistics:
         unknown = usual.new_full((), math.nan), 0
         known = [self._usual.get(name, unknown) for name in names]
         before, passes = torch.stack([size for size, _ in known]), [seen for _, seen in known]
-        # Earlier batches set a limit too, so that a whole wild one is noticed. The second batch judges the first.
+        # Earlier batches set a limit too, which catches a whole batch of outliers. The second batch judges the first.
         judged = _weights(before, usual.nan_to_num(math.inf)).square() if 1 in passes else before
-        usual = usual.fmin(before + math.log(FASTEST_GROWTH))
+        usual = usual.fmin(before + math.log(MAX_GROWTH))
         for name, (old, seen), weight, size in zip(names, known, judged, usual, strict=True):
-            self._first_weights |= {name: weight} if seen == 1 else {}
+            if seen == 1:
+                self._first_weights[name] = weight
             self._before_pass.setdefault(name, old)
             self._usual[name] = size, seen + 1
         return _weights(sizes, usual[:, None])
@@ -200,7 +207,7 @@ class InputStatistics:
         self._correlations = None
 
     def correlations(self) -> dict[InputLayout, Correlation]:
-        """For the consumers that saw any input."""
+        """Give the correlation of each consumer that has seen any input."""
         if self._correlations is None:
             seen = {layout: self._sums[name] for name, layout in self.layouts.items() if name in self._sums}
             counts = to_host([sums[:1, -1, -1] for sums in seen.values()]) * self._ranks
@@ -209,7 +216,7 @@ class InputStatistics:
         return self._correlations
 
     def held_out(self, layout: InputLayout, rows: float) -> tuple[Correlation, Tensor] | None:
-        """The correlation without the last step, and that step's sums. `rows` counts those of all steps."""
+        """Give the correlation without the last step, and that step's sums. `rows` counts those of all steps."""
         if (earlier := self._earlier.get(layout.layer)) is None:
             return None
         return _correlation(layout, earlier, rows * (1 - 1 / max(self.steps, 2))), self._sums[layout.layer] - earlier
@@ -251,12 +258,12 @@ def _accumulate(totals: dict[str, Tensor], parts: Mapping[str, Tensor]) -> None:
 
 
 def _weights(sizes: Tensor, usual: Tensor) -> Tensor:
-    """From logs. They fall with the square of the excess, so a wild example pulls less than a usual one."""
-    return (usual + math.log(LARGEST_SIZE) - sizes).mul_(2).clamp_(max=0).exp_().nan_to_num_(0)
+    """Weight examples by their log sizes. A weight falls with the square of the excess, so outliers pull least."""
+    return (usual + math.log(MAX_SIZE_RATIO) - sizes).mul_(2).clamp_(max=0).exp_().nan_to_num_(0)
 
 
 def to_host(parts: list[Tensor]) -> np.ndarray:
-    """End to end, with one wait for the device."""
+    """Concatenate tensors into one flat array, with one host sync."""
     return torch.cat([part.flatten().to(parts[0].device) for part in parts]).cpu().numpy() if parts else np.zeros(0)
 
 

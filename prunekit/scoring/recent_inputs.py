@@ -1,8 +1,10 @@
-"""The last few inputs of a training loop, kept as a calibration set."""
+"""Keeps the last few batches of a training loop, which `blocks=True` needs as a calibration set.
+
+The `Calibrator` says when passes and steps end, so that a batch with a NaN or from a skipped step is left out.
+"""
 
 import base64
 import io
-from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +19,7 @@ from ..runtime.wrappers import is_redirected
 from .attachment import Attachment
 from .samples import Sample
 
-MAX_EXAMPLES, MAX_BYTES = 512, 32 << 20
+MAX_EXAMPLES, MAX_BYTES = 512, 32 << 20  # beyond either, the oldest batches are dropped
 
 Call = tuple[str, tuple, dict[str, Any]]  # a module's path, and its arguments
 
@@ -25,20 +27,20 @@ Call = tuple[str, tuple, dict[str, Any]]  # a module's path, and its arguments
 @dataclass
 class _Entry:
     call: Call
-    is_finite: Tensor | None = None  # whether its backward pass was, once that has ended
+    is_finite: Tensor | None = None  # whether its backward pass was finite, once that has ended
 
 
 class RecentInputs:
-    """A trainer's module may call its network directly, so the largest child counts where the model is not called."""
+    """It also hooks the model's largest child, since a trainer's module may call its network and not itself."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._calls: deque[_Entry] = deque()
-        self._staged: list[_Entry] = []  # those of the step that is under way
-        self._in_backward: list[_Entry] = []  # and those that the latest backward pass belongs to
-        self._compiled: Call | None = None
+        self._calls: list[_Entry] = []  # the calls of the steps that have ended
+        self._staged: list[_Entry] = []  # the calls of the step that is under way
+        self._in_backward: list[_Entry] = []  # the staged calls that the latest backward pass belongs to
+        self._compiled: Call | None = None  # a call from compiled code, which is copied later
         self._attachments: list[Attachment] = []
-        self._inside = False
+        self._inside = False  # whether the model's own forward is running
 
     def attach(self) -> None:
         if not self._attachments:
@@ -64,29 +66,29 @@ class RecentInputs:
 
     def end_step(self, counts: bool) -> None:
         self.begin_backward()  # compiled code may have left a call
-        self._calls.extend(self._staged if counts else ())
-        self._calls, self._staged, self._in_backward = _bounded(self._calls), [], []
+        self._calls = _newest(self._calls + self._staged if counts else self._calls)
+        self._staged, self._in_backward = [], []
 
-    def _sound_calls(self) -> list[Call]:
+    def _finite_calls(self) -> list[Call]:
         return [entry.call for entry in self._calls if entry.is_finite is None or entry.is_finite]
 
     def samples(self) -> list[Sample]:
-        """Of those that are finite."""
-        calls = [call for call in self._sound_calls() if all(x.isfinite().all() for x in tensors_in(call))]
+        """Give the calls whose inputs and backward passes were finite."""
+        calls = [call for call in self._finite_calls() if all(x.isfinite().all() for x in tensors_in(call))]
         masks = (kwargs.get("attention_mask") for *_, kwargs in calls)
         padding = ([x.ne(0)] if isinstance(x, Tensor) and x.dim() == 2 else [] for x in masks)
         return [Sample(call[1:], mask, entry=call[0]) for call, mask in zip(calls, padding, strict=True)]
 
     def plain(self) -> str:
-        """As text, which a Trainer's JSON can hold. Objects of the user's own classes could not be loaded safely."""
+        """Encode the calls as text, for a Trainer's JSON. Calls with custom objects cannot load safely, so they go."""
         kinds = Tensor | int | float | str | None
-        calls = [c for c in self._sound_calls() if all(isinstance(x, kinds) for x in tree_leaves(c, _is_custom))]
+        calls = [c for c in self._finite_calls() if all(isinstance(x, kinds) for x in tree_leaves(c, _is_custom))]
         torch.save(calls, file := io.BytesIO())
         return base64.b64encode(file.getvalue()).decode()
 
     def adopt(self, text: str) -> None:
         device = next(self._model.parameters()).device
-        self._calls = deque(map(_Entry, torch.load(io.BytesIO(base64.b64decode(text)), device, weights_only=True)))
+        self._calls = list(map(_Entry, torch.load(io.BytesIO(base64.b64decode(text)), device, weights_only=True)))
 
     def _enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if (name and self._inside) or is_redirected(module):
@@ -97,7 +99,7 @@ class RecentInputs:
         if torch.compiler.is_compiling():
             self._compiled = name, args, kwargs
         elif backward_pass_id() < 0:
-            self._staged = list(_bounded(deque([*self._staged, _copied((name, args, kwargs))])))
+            self._staged = _newest([*self._staged, _copied((name, args, kwargs))])
 
     def _leave(self, *_: Any) -> None:
         self._inside = False
@@ -107,13 +109,13 @@ def _copied(call: Call) -> _Entry:
     return _Entry(map_tensors(lambda x: x.detach().clone(), call))
 
 
-def _bounded(calls: deque[_Entry]) -> deque[_Entry]:
-    """The oldest go first, and the last one always stays."""
+def _newest(calls: list[_Entry]) -> list[_Entry]:
+    """Keep the newest calls that fit the limits, and always the last one."""
     while len(calls) > 1 and (
         sum(Sample(entry.call[1:], ()).size for entry in calls) > MAX_EXAMPLES
         or sum(x.nbytes for x in tensors_in([entry.call for entry in calls])) > MAX_BYTES
     ):
-        calls.popleft()
+        calls = calls[1:]
     return calls
 
 

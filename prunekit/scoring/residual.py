@@ -1,4 +1,4 @@
-"""Each unit's score as the error that is left once the layers that read it are refitted.
+"""Scores each unit by the error that is left once the layers that read it are refitted, for `planning/ranking.py`.
 
 With H the covariance of a layer's inputs and W its weights, dropping the inputs r and refitting the others leaves the
 error tr(Wr^T inv(inv(H)rr) Wr). The cheapest unit goes, W and inv(H) are updated, and so on, which orders a group.
@@ -21,7 +21,7 @@ from .input_layout import InputLayout
 from .input_statistics import Correlation
 
 CHUNKS = 24  # a wide group's matrices are updated this many times, and only its candidates' in between
-HUGE = 10  # a unit weighs at most this many times what nine in ten of its group stay under
+MAX_ERROR_RATIO = 10  # a unit whose error is over this many times its group's 90th percentile is weighted down
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Block:
         return cls(F.pad(inverse, (0, 1, 0, 1)), F.pad(weight, (0, 0, 0, 1)), members, index.to(weight.device))
 
     def only(self, units: np.ndarray) -> "_Block":
-        """A copy in which dropping these units has the same effect on one another."""
+        """Give a copy in which dropping these units has the same effect on one another."""
         held = np.flatnonzero(np.isin(self.members, units))
         rows, features = take(self.features, 0, held).unique(return_inverse=True)
         return _Block(self.inverse[rows[:, None], rows], self.weight[rows], self.members[held], features)
@@ -68,9 +68,8 @@ class _Block:
 def residual_errors(
     inputs: ScoreInputs, number: int, scores: np.ndarray, correlations: Mapping[InputLayout, Correlation]
 ) -> np.ndarray | None:
-    """None if a norm mixes the group's channels, or a layer that reads it cannot be refitted."""
-    group = inputs.graph.groups[number]
-    units = group.start + np.flatnonzero(inputs.mask[group.units])
+    """Give a group's errors, or None if a norm mixes its channels or a layer that reads it cannot be refitted."""
+    group, units = inputs.graph.groups[number], inputs.units(number)
     readers = [layout for layout in correlations if (inputs.graph.group_of[layout.units] == number).any()]
     counts = sum((np.isin(units, layout.units) for layout in readers), np.zeros(len(units)))
     if not group.exact or not readers or not np.array_equal(counts, inputs.graph.consumer_counts[units]):
@@ -93,12 +92,13 @@ def residual_errors(
 
 def _loss_per_error(scores: np.ndarray, plain: np.ndarray) -> float:
     """A transformer has a few huge activations that the loss hardly feels. They would make their group look free."""
-    most = HUGE * np.quantile(plain[plain > 0], 0.9, method="lower")
-    return np.average(scores, weights=(weights := most / plain.clip(min=most))) / np.average(plain, weights=weights)
+    most = MAX_ERROR_RATIO * np.quantile(plain[plain > 0], 0.9, method="lower")
+    weights = most / plain.clip(min=most)
+    return np.average(scores, weights=weights) / np.average(plain, weights=weights)
 
 
 def _weights(model: nn.Module, layout: InputLayout, correlation: Correlation) -> Tensor:
-    """[conv groups x blocks, features, outputs], for features of unit variance and a result of unit variance."""
+    """Give the weight as [conv groups x blocks, features, outputs], for features and a result of unit variance."""
     weight = widened(layout.matrix(gathered(get_attribute(model, join(layout.layer, "weight")))))
     norm = get_attribute(model, layout.norm) if layout.norm else None
     if norm is not None and norm.running_var is not None:
@@ -113,7 +113,7 @@ def _weights(model: nn.Module, layout: InputLayout, correlation: Correlation) ->
 
 
 def _in_greedy_order(blocks: list[_Block], width: int) -> np.ndarray:
-    """Each unit's error when its turn comes, raised where needed so that the errors sort in that order."""
+    """Give each unit's error when its turn comes, raised where needed so that the errors sort in that order."""
     found, highest, chunk = np.full(width, np.nan), 0.0, max(width // CHUNKS, 8)
     while len(left := np.flatnonzero(np.isnan(found))):
         errors = np.sum([block.errors(width) for block in blocks], axis=0)
@@ -129,6 +129,7 @@ def _in_greedy_order(blocks: list[_Block], width: int) -> np.ndarray:
                 if unit in block.members:
                     block.drop([unit])
                     parts[row] = block.errors(width)
-        for block in (block for block in blocks if np.isin(block.members, gone).any()):
-            block.drop(gone)
+        for block in blocks:
+            if np.isin(block.members, gone).any():
+                block.drop(gone)
     return found

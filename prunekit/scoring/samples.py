@@ -1,4 +1,7 @@
-"""The calibration set of a reconstruction: calls of the model, and which of their positions are padding."""
+"""A `Sample` is one recorded call of the model, with masks for its padding, which `recovery` can run again.
+
+`prune_once` records its samples with `SampleRecorder`. In a training loop they come from `recent_inputs.py`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,8 +15,8 @@ from ..runtime import map_tensors, tensors_in, widened
 from ..runtime.devices import unless_it_fails
 from .input_layout import is_linear
 
-MAX_EXAMPLES = 32  # in one sample
-MIN_SAMPLES = 8
+MAX_EXAMPLES = 32  # in one sample, so that a step of refinement is quick
+MIN_SAMPLES = 8  # so that some can be held out for validation
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Sample:
 
 
 class SampleRecorder:
-    """Notes how a loss calls the model, and finds padding as the positions that get no gradient in any layer."""
+    """Records how a loss calls the model, and finds padding as the positions that get no gradient in any layer."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -74,12 +77,12 @@ class SampleRecorder:
 
 
 def real_rows(x: Tensor, masks: Sequence[Tensor]) -> Tensor | None:
-    """Which rows of a tensor of token vectors are no padding, flattened; None if it is not known to have any."""
+    """Give a flat mask of the token vectors in `x` that are not padding, or None if no padding is known."""
     return next((m.flatten().to(x.device) for m in masks if x.shape[:-1] in (m.shape, (m.numel(),))), None)
 
 
 def can_split(model: nn.Module, sample: Sample) -> bool:
-    """Whether the first dimension holds examples that the model treats one by one."""
+    """Test whether the first dimension holds examples that the model treats one by one."""
     if sample.call or sample.size < 2:
         return False
     half = sample.size // 2
@@ -96,6 +99,6 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
 
 
 def split(samples: Sequence[Sample]) -> list[Sample]:
-    """Small enough for a quick step, and many enough that some can be held out."""
+    """Split samples along their first dimension, into at least `MIN_SAMPLES` where there are enough examples."""
     size = min(max(sum(sample.size for sample in samples) // MIN_SAMPLES, 1), MAX_EXAMPLES)
     return [sample.part(slice(start, start + size)) for sample in samples for start in range(0, sample.size, size)]

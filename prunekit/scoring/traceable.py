@@ -1,4 +1,7 @@
-"""A hook that torch.compile can trace: its backward calls an operator, which calls back into Python."""
+"""The identity function of `hooks.py`, in a form that torch.compile can trace.
+
+Compiled code cannot hold a Python object, so the backward passes a key to a custom operator, which calls the listener.
+"""
 
 import itertools
 import weakref
@@ -13,7 +16,7 @@ _TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch
 
 
 def listen(listener: Any) -> int:
-    """The key under which `listener.report(x, gradient, training)` is called, for as long as it lives."""
+    """Give the key under which `listener.report(x, gradient, training)` is called, while the listener lives."""
     key = next(_keys)
     _listeners[key] = listener
     return key

@@ -1,4 +1,8 @@
-"""The interface of a cost: a polynomial in the groups' widths, and the target that asks for less of it."""
+"""The interface of a target. A `Target` is what the user passes as `keep`, and it builds a `Cost` for the model.
+
+A `Cost` is a polynomial in the groups' widths, so planning can price any widths without running the model. To add a
+target, subclass `Target`, set `measure` and `noun`, and define `_cost`. `Params` in `counts.py` is the shortest one.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,11 +20,9 @@ from ...graph.example import Example
 from ...graph.graph import Extent, Graph, Term
 from ...runtime.ranks import Ranks
 
-LARGEST_STEP = 0.02  # of the dense model's MACs
-
 
 class CostContext(NamedTuple):
-    """What a cost may be worked out from, when a pruner is constructed."""
+    """What a target may build its cost from, when a pruner is made."""
 
     model: nn.Module
     example: Example
@@ -30,7 +32,7 @@ class CostContext(NamedTuple):
 
 
 class Cost:
-    """A sum of terms, each a product of lengths."""
+    """A sum of terms. Each is a number times a product of tensor lengths, and each length is linear in the widths."""
 
     alignment: int | None = None  # the multiple of channels that the hardware favours, if that is known
     overhead: "Cost | None" = None  # what also takes time: it guides the choice of units, but is not in the budget
@@ -51,20 +53,23 @@ class Cost:
         return round(RunningCost(self, widths).total)
 
     def for_groups(self, numbers: Iterable[int]) -> "Cost":
-        """The cost when these are the groups that may shrink."""
+        """Adapt the cost to the groups that may shrink. Only `pk.Channels` depends on them."""
         return self
 
 
 class MeasuredCost(Cost, ABC):
-    """One whose terms only guide the planner. What counts is a measurement."""
+    """A cost whose terms are only a fit that guides the planner. A measurement decides whether the target is met."""
 
     @abstractmethod
     def total(self, widths: Sequence[int]) -> int:
-        """Measured by itself, once, for the dense model."""
+        """Measure the cost itself. This is called once, for the dense model."""
 
     @abstractmethod
     def share(self, widths: Sequence[int], reference: Sequence[int], careful: bool) -> float:
-        """Measured beside the reference. The same question must get the same answer, so that a preview holds."""
+        """Measure the cost as a share of that at the reference widths; with `careful`, take longer over it.
+
+        The same arguments must give the same result, so that `Pruner.plan` agrees with `Pruner.prune`.
+        """
 
 
 class RunningCost:
@@ -91,25 +96,12 @@ class RunningCost:
 
 
 def natural_multiple(channels: int, step: int | None) -> int:
-    """A power of two that leaves a group several widths to choose from. `step` is the device's, if it was measured."""
+    """Give a power of two that leaves a group several widths to take. `step` is the device's, if it was measured."""
     most = min(step, max(channels // 4, 16), channels // 2) if step else min(channels // 16, 16)
-    return 1 << max(most, 1).bit_length() - 1
+    return 2 ** (max(most, 1).bit_length() - 1)
 
 
-def kernel_multiples(graph: Graph, macs: Cost) -> list[int]:
-    """Kernels work on 8 channels at a time, so a narrow group moves by 8 too, unless that step is a large one.
-
-    A plan made of a few large steps fits the scores badly, and loses more accuracy than it gains time.
-    """
-    running, multiples = RunningCost(macs, graph.traced_widths), []
-    for number, group in enumerate(graph.groups):
-        a_channel = running.saving(number, 1) / group.channels_per_unit
-        steps = (step for step in (8, 4, 2) if 2 * step <= group.width * group.channels_per_unit)
-        multiples.append(next((step for step in steps if step * a_channel <= LARGEST_STEP * running.total), 1))
-    return multiples
-
-
-TARGETS: dict[str, type["Target"]] = {}
+TARGETS: dict[str, type["Target"]] = {}  # by `measure`
 
 
 @dataclass(frozen=True)
@@ -161,13 +153,13 @@ class Target:
 
     @staticmethod
     def _cost(context: CostContext) -> Cost:
-        """Each kind of target says what it measures."""
+        """Build the cost that this kind of target limits."""
         raise NotImplementedError
 
     def _amount(self, size: int) -> str:
-        """For messages, before `noun`."""
+        """Format a cost for a message, where `noun` follows it."""
         return f"{size:,}"
 
     def _event_fields(self, size: int) -> dict[str, Any]:
-        """What a PruneEvent says of this cost, beyond the counts that every event has."""
+        """Give the fields of a PruneEvent that report this cost, beyond the counts that every event has."""
         return {}

@@ -1,4 +1,4 @@
-"""The costs that are counted from the graph: MACs, parameters, bytes and units."""
+"""The targets whose cost is counted from the graph: MACs, parameters and units."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -36,7 +36,7 @@ class Macs(Target):
 
 
 def _memory_traffic(context: CostContext) -> Iterator[Term]:
-    """In MACs, how much longer than its arithmetic a layer waits for memory, as a depthwise or a thin 1x1 conv does."""
+    """Estimate in MACs how long a layer waits for memory beyond its arithmetic, as depthwise and thin 1x1 convs do."""
     graph = context.graph
     for key, macs in graph.weight_macs.items():
         weight, module = get_attribute(context.model, key), context.model.get_submodule(key.rpartition(".")[0])
@@ -44,8 +44,9 @@ def _memory_traffic(context: CostContext) -> Iterator[Term]:
             continue
         channels = len(weight), weight.shape[1] * (module.groups if isinstance(module, nn.modules.conv._ConvNd) else 1)
         waiting = macs * (MACS_PER_VALUE * sum(channels) / weight.numel() - 1)
-        for dim, length in enumerate(channels if waiting > 0 else ()):
-            if (units := layout.get(dim, layout.get(0) if weight.shape[1] == 1 else None)) is not None:
+        for dim, length in enumerate(channels):
+            units = layout.get(dim, layout.get(0) if weight.shape[1] == 1 else None)  # depthwise: both sides are dim 0
+            if waiting > 0 and units is not None:
                 extents = graph.extent(units), *factors(graph.blocks_of(key))
                 yield Term.scaled_to(waiting * length / sum(channels), extents, graph.traced_widths)
 
@@ -73,7 +74,7 @@ class Params(Target):
 
 
 def tensor_terms(context: CostContext, amount: Callable[[Tensor], float]) -> list[Term]:
-    """An amount for each parameter and buffer, proportional to its size. A tied tensor counts once."""
+    """Give each parameter and buffer a term that starts at `amount(tensor)` and shrinks with it. Ties count once."""
     graph, tensors = context.graph, stored_tensors(context.model).items()
     return [graph.tensor_term(amount(x), key) for key, x in tensors if graph.canonical[key] == key and amount(x)]
 
@@ -83,6 +84,8 @@ def stored_bytes(tensor: Tensor) -> int:
 
 
 class ChannelCost(Cost):
+    """The number of units in the open groups. It has no terms until `for_groups` says which those are."""
+
     graph: Graph | None = None
 
     def for_groups(self, numbers: Iterable[int]) -> Cost:

@@ -1,4 +1,8 @@
-"""Measured time: what each width costs on this device, and in what multiples."""
+"""The `pk.Latency` target.
+
+When the pruner is made, a stopwatch times each layer at three widths, and a cost is fitted to those times. It also
+finds the multiple of channels that the device favours. The fit guides planning, and measurements say when to stop.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,9 +19,9 @@ from .stopwatch import Stopwatch
 
 STOPWATCHES = {"torch": Stopwatch, "onnxruntime": OnnxStopwatch}
 STEPS = (8, 16, 32, 64)  # no vector unit is narrower, so a finer step could only win by noise
-TOLERANCE = 1.03
-MIN_SAVING = 0.1  # of a layer's time, as its widths go to zero
-CAREFUL = 3  # times the usual number of turns
+STEP_TOLERANCE = 1.03  # a finer step is chosen if it is at most this much slower than the best
+MIN_SAVING = 0.1  # the share of a layer's time that is taken to depend on its widths, at the least
+CAREFUL_EFFORT = 3  # a careful measurement takes this many times as long
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,9 +52,8 @@ class Latency(Target):
             raise PruneError(f"pk.Latency knows no runtime {self.runtime!r}. {closest(str(self.runtime), STOPWATCHES)}")
 
     def __repr__(self) -> str:
-        return (
-            super().__repr__() if self.runtime == "torch" else f"{super().__repr__()[:-1]}, runtime={self.runtime!r})"
-        )
+        text = super().__repr__()
+        return text if self.runtime == "torch" else f"{text[:-1]}, runtime={self.runtime!r})"
 
     def budget(self, dense: int) -> int:
         """Give the most that the pruned model may cost.
@@ -68,9 +71,10 @@ class Latency(Target):
         return math.floor(self.count * 1e6) if self.count else super().budget(dense)
 
     def _cost(self, context: CostContext) -> Cost:  # type: ignore[override]
-        stopwatch, graph, first = STOPWATCHES[self.runtime](*context[:3]), context.graph, context.ranks.first
-        cost = LatencyCost(terms_from_lists(first(_terms(stopwatch, graph))), stopwatch)
-        cost.alignment = first(_alignment(stopwatch, graph, cost))
+        model, example, graph, _, ranks = context
+        stopwatch = STOPWATCHES[self.runtime](model, example, graph)
+        cost = LatencyCost(terms_from_lists(ranks.first(_fit_terms(stopwatch, graph))), stopwatch)
+        cost.alignment = ranks.first(_alignment(stopwatch, graph, cost))
         return cost
 
     def _amount(self, size: int) -> str:
@@ -81,7 +85,7 @@ class Latency(Target):
 
 
 class LatencyCost(MeasuredCost):
-    """In nanoseconds."""
+    """The time of a forward pass, in nanoseconds."""
 
     def __init__(self, terms: Iterable[Term], stopwatch: Stopwatch) -> None:
         super().__init__(terms)
@@ -93,14 +97,14 @@ class LatencyCost(MeasuredCost):
 
     def share(self, widths: Sequence[int], reference: Sequence[int], careful: bool) -> float:
         pair = *widths, *reference
-        key = pair, careful or (pair, True) in self._shares
+        key = pair, careful or (pair, True) in self._shares  # a careful measurement also answers a quick question
         if key not in self._shares:
-            self._shares[key] = self._stopwatch.share(widths, reference, CAREFUL if careful else 1)
+            self._shares[key] = self._stopwatch.share(widths, reference, CAREFUL_EFFORT if careful else 1)
         return self._shares[key]
 
 
-def _terms(stopwatch: Stopwatch, graph: Graph) -> list[Term]:
-    """Nanoseconds as a function of the widths, from each layer's time at all, a half and an eighth of them."""
+def _fit_terms(stopwatch: Stopwatch, graph: Graph) -> list[Term]:
+    """Fit the time as a function of the widths, from each layer's time at full, half and an eighth of the width."""
     full = graph.traced_widths
     narrow = [[g.width if g.locked else max(g.width // part, g.least) for g in graph.groups] for part in (2, 8)]
     at_full, at_narrow = stopwatch.by_layer(full), [stopwatch.by_layer(widths) for widths in narrow]
@@ -108,12 +112,13 @@ def _terms(stopwatch: Stopwatch, graph: Graph) -> list[Term]:
     for name, seconds in at_full.items():
         extents = (graph.extent(graph.units[axis]) for axis in graph.layers[name].axes if axis in graph.units)
         varying = tuple(extent for extent in extents if extent.at(narrow[1]) < extent.at(full))
-        # The last channels of a kernel's block are free, so even a single width bends the curve.
-        curved, parts = varying * 2 if len(varying) == 1 else varying, [(1.0, tuple[Extent, ...]())]
+        parts: list[tuple[float, tuple[Extent, ...]]] = [(1.0, ())]
         if varying:
+            # The last channels of a kernel's block are free, so even a single width bends the curve.
+            curved = varying * 2 if len(varying) == 1 else varying
             shares = np.array([[extent.at(widths) / extent.at(full) for extent in curved] for widths in narrow])
             found = np.array([times.get(name, seconds) / (seconds or 1) for times in at_narrow])
-            arithmetic, traffic = _savings(shares, found)
+            arithmetic, traffic = _fit_layer(shares, found)
             parts = [(arithmetic, curved), (1 - arithmetic - traffic, ())]
             parts += [(traffic / len(varying), (extent,)) for extent in varying]
         present = factors(graph.blocks_of(name))
@@ -121,8 +126,8 @@ def _terms(stopwatch: Stopwatch, graph: Graph) -> list[Term]:
     return terms
 
 
-def _savings(shares: np.ndarray, found: np.ndarray) -> tuple[float, float]:
-    """The parts of a layer's time that follow the product of its widths (arithmetic) and each of them (traffic).
+def _fit_layer(shares: np.ndarray, found: np.ndarray) -> tuple[float, float]:
+    """Find the parts of a layer's time that follow the product of its widths (arithmetic) and their mean (traffic).
 
     `shares` has a row of relative widths for each relative time in `found`. The rest of the time is fixed.
     """
@@ -136,15 +141,15 @@ def _savings(shares: np.ndarray, found: np.ndarray) -> tuple[float, float]:
 
 
 def _alignment(stopwatch: Stopwatch, graph: Graph, cost: Cost) -> int:
-    """The finest multiple of channels that runs about as efficiently as any coarser one."""
+    """Find the finest multiple of channels that runs about as efficiently as any coarser one."""
     full = graph.traced_widths
     trials = {tuple(_odd_multiples(graph, step)): step for step in reversed(STEPS)}
     waste = {step: stopwatch.share(widths, full, effort=2) / max(cost.at(widths), 1) for widths, step in trials.items()}
-    return min(step for step in waste if waste[step] <= TOLERANCE * min(waste.values()))
+    return min(step for step in waste if waste[step] <= STEP_TOLERANCE * min(waste.values()))
 
 
 def _odd_multiples(graph: Graph, step: int) -> Sequence[int]:
-    """About three quarters of each width, on a multiple of this step and of no larger one."""
+    """Give about three quarters of each width, on a multiple of this step and of no larger one."""
     widths = []
     for group in graph.groups:
         channels = natural_multiple(group.width * group.channels_per_unit, step)
@@ -155,7 +160,7 @@ def _odd_multiples(graph: Graph, step: int) -> Sequence[int]:
 
 
 def slow_speedup_warning(time: float, macs: float, blocks: bool) -> str | None:
-    """Given what is left of each, a message if the time has fallen much less than the MACs."""
+    """Give a message if the time has fallen much less than the MACs. Both are shares of the dense model's."""
     if 1 - time >= (1 - macs) / 2 or time - macs < 0.2:
         return None
     remedy = "Time a larger batch, or another runtime" if blocks else "Remove whole blocks (blocks=True, or --blocks)"

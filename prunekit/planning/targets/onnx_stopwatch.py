@@ -1,4 +1,4 @@
-"""Time a model at any widths in ONNX Runtime, on the CPU."""
+"""Times a model at any widths in ONNX Runtime on the CPU, for `pk.Latency(..., runtime="onnxruntime")`."""
 
 import ast
 import json
@@ -40,7 +40,7 @@ class _Flat(nn.Module):
 
 
 class _Export:
-    """On disk for as long as this lives, since a model over 2 GB keeps its weights in a second file."""
+    """An exported model, which stays on disk while this object lives. One over 2 GB cannot be held as bytes."""
 
     def __init__(self, program: Any, inputs: dict[str, Tensor]) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="prunekit-"), "model.onnx")
@@ -50,7 +50,7 @@ class _Export:
 
 
 class OnnxStopwatch(Stopwatch):
-    """Each set of widths takes an export. The dense model's is kept, since every measurement is beside it."""
+    """Exports the model for each set of widths. It keeps the dense export, which every measurement compares with."""
 
     def __init__(self, model: nn.Module, example: Example, graph: Graph) -> None:
         super().__init__(model, example, graph)
@@ -62,7 +62,7 @@ class OnnxStopwatch(Stopwatch):
         return vars(self) | {"_dense": None}
 
     def by_layer(self, widths: Sequence[int]) -> dict[str, float]:
-        """From the runtime's profile. A node that it adds, such as a change of layout, counts with the one before."""
+        """Read the runtime's profile. A node that it adds, such as a change of layout, counts with the one before."""
         names, export = list(self._graph.layers), self._export(widths)
         with tempfile.TemporaryDirectory() as folder:
             session = self._session(export, Path(folder, "profile"))
@@ -91,14 +91,15 @@ class OnnxStopwatch(Stopwatch):
         inputs = {f"input_{number}": tensor for number, tensor in enumerate(tensors)}
         try:
             with sandbox(self._model, fused=True), torch.compiler.set_stance("default"):
-                self._at(widths)()
+                self._stand_ins(widths)()
                 for table in (module._parameters for module in self._model.modules()):  # the exporter insists
                     table.update({name: nn.Parameter(x, False) for name, x in table.items() if x is not None})
                 program = onnx_program(_Flat(self._model, self._example), tuple(tensors), input_names=list(inputs))
             self._tag(program.model.graph)
-            found = _Export(program, inputs)
+            export = _Export(program, inputs)
             if is_dense:
-                self._run(self._session(found), found)
+                self._run(self._session(export), export)  # so that a failure gets the message below
+                self._dense = export
         except OSError as error:
             raise PruneError(
                 f"pk.Latency cannot write its export ({brief(error)}). Set TMPDIR to a folder with room for two models."
@@ -108,11 +109,10 @@ class OnnxStopwatch(Stopwatch):
                 f"pk.Latency cannot export the model and run it in ONNX Runtime: {brief(error.__cause__ or error)}. "
                 "Make torch.onnx.export(model, example, dynamo=True) work, or leave out `runtime` to time PyTorch."
             ) from error
-        self._dense = found if is_dense else self._dense
-        return found
+        return export
 
     def _tag(self, graph: Any) -> None:
-        """A fused node is named after one of its parts or their results, so both get their layer's number."""
+        """Put the layer's number into the names of nodes and their outputs, since a fused node takes one of those."""
         numbers = {f"model.{name}".rstrip("."): number for number, name in enumerate(self._graph.layers)}
         number = 0
         for node in graph:

@@ -1,4 +1,7 @@
-"""Time a model at any widths, without cutting it."""
+"""Times a model at any widths in eager PyTorch, for `pk.Latency`.
+
+The model is not cut. It runs in eval mode on stand-in weights of the wanted shapes, whose values do not matter.
+"""
 
 import statistics
 import time
@@ -21,30 +24,26 @@ from ...surgery.apply import apply
 from ...surgery.blocks import restore_modules
 from ...surgery.plan import Cut, Plan, plan_between
 
-MIN_TURNS, MIN_SECONDS = 5, 0.15
-
-Setup = Callable[[], None]  # gives the model the stand-ins of one set of widths
+MIN_TURNS, MIN_SECONDS = 5, 0.15  # one measurement repeats the forward pass until it has reached both
 
 
 class Stopwatch:
-    """Runs the example in eval mode on stand-in weights. Time does not depend on their values."""
-
     def __init__(self, model: nn.Module, example: Example, graph: Graph) -> None:
         self._model, self._example, self._graph = model, example, graph
         self._devices = {parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"}
 
     def share(self, widths: Sequence[int], reference: Sequence[int], effort: int = 1) -> float:
-        """The two take turns, and the median of their ratios counts, so a busy moment slows both or is outvoted."""
-        with self._borrowed():
+        """Give the time at `widths` as a share of that at `reference`: the median over runs that alternate."""
+        with self._sandboxed():
             times = self._turns([widths, reference], effort)
         return statistics.median(ours / theirs for ours, theirs in times)
 
     def seconds(self, widths: Sequence[int]) -> float:
-        with self._borrowed():
+        with self._sandboxed():
             return statistics.median(taken for (taken,) in self._turns([widths], 2))
 
     def by_layer(self, widths: Sequence[int]) -> dict[str, float]:
-        """Seconds from each layer's start to the next one's, so that activations count with the layer before them."""
+        """Give the seconds from each layer's start to the next one's, so an activation counts with its layer."""
         marks: list[tuple[str, float]] = []
 
         def mark(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
@@ -52,10 +51,10 @@ class Stopwatch:
             return forward(*args, **kwargs)
 
         passes: list[dict[str, float]] = []
-        with self._borrowed():
+        with self._sandboxed():
             for name in self._graph.layers:
                 intercept(self._model.get_submodule(name), partial(mark, name))
-            setup = self._at(widths)
+            setup = self._stand_ins(widths)
             for _ in range(MIN_TURNS):
                 marks.clear()
                 self._time(setup)
@@ -66,7 +65,7 @@ class Stopwatch:
         return {name: min(times.get(name, least) for times in passes) for name, least in passes[0].items()}
 
     @contextmanager
-    def _borrowed(self) -> Iterator[None]:
+    def _sandboxed(self) -> Iterator[None]:
         try:
             with sandbox(self._model, fused=True):
                 self._model.eval()
@@ -79,16 +78,19 @@ class Stopwatch:
                 "device, and leave room there for two more copies of the weights; or use pk.Macs."
             ) from error
 
-    def _at(self, widths: Sequence[int]) -> Setup:
-        """Entries are repeated where a width exceeds the present one, as the dense reference's do after a prune."""
-        graph, cuts, sizes = self._graph, [], dict[str, Any]()
+    def _stand_ins(self, widths: Sequence[int]) -> Callable[[], None]:
+        """Build weights of these widths, and return a function that puts them into the model.
+
+        Entries are repeated where a width exceeds the present one, as the dense widths do after a prune.
+        """
+        graph, sizes = self._graph, dict[str, Any]()
         absent = [number for number in graph.blocks if not widths[number]]
         mask = ~np.isin(graph.group_of, absent)
         with sandbox(self._model, fused=True):
             for block in graph.blocks.values():
                 restore_modules(self._model, block.skips, block.tensors)
             graph, gone = graph.at(mask), plan_between(graph, graph.whole(), mask)
-            cuts += [cut._replace(length=get_attribute(self._model, cut.key).shape[cut.dim]) for cut in gone.cuts]
+            cuts = [cut._replace(length=get_attribute(self._model, cut.key).shape[cut.dim]) for cut in gone.cuts]
             for key, table, name in (*slots(self._model), *plain_slots(self._model)):
                 for dim, units in graph.layouts.get(key, {}).items():
                     length, wanted = table[name].shape[dim], round(graph.extent(units).at(widths))
@@ -104,9 +106,9 @@ class Stopwatch:
         return take_turns(list(map(self._timer, models)), MIN_TURNS * effort, MIN_SECONDS * effort, warm_up=2)
 
     def _timer(self, widths: Sequence[int]) -> Callable[[], float]:
-        return partial(self._time, self._at(widths))
+        return partial(self._time, self._stand_ins(widths))
 
-    def _time(self, setup: Setup) -> float:
+    def _time(self, setup: Callable[[], None]) -> float:
         setup()
         arguments = self._example.copied()
         start = self._now()
@@ -120,7 +122,7 @@ class Stopwatch:
 
 
 def take_turns(timers: Sequence[Callable[[], float]], turns: int, seconds: float, warm_up: int) -> list[list[float]]:
-    """One row of times a turn, so that a busy moment slows all alike."""
+    """Call the timers in turn, so that a busy moment slows all alike, and give one row of times for each turn."""
     for timer in list(timers) * warm_up:  # kernels are chosen and memory is claimed
         timer()
     times, end = list[list[float]](), time.perf_counter() + seconds

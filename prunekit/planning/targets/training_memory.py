@@ -1,4 +1,4 @@
-"""The bytes of a training step, as a function of the groups' widths."""
+"""The `pk.TrainingMemory` target. Weights, gradients and optimizer state are counted, and activations are measured."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -40,7 +40,7 @@ class TrainingMemory(Target):
 
     @staticmethod
     def _cost(context: CostContext) -> Cost:
-        copies: dict[Tensor, float] = defaultdict(lambda: 1.0)  # the gradient
+        copies: dict[Tensor, float] = defaultdict(lambda: 1.0)  # the gradient, plus the optimizer's state
         for optimizer in context.optimizers:
             for group in optimizer.param_groups:
                 ratio = _state_ratio(optimizer, group) if group["params"] else 0
@@ -48,7 +48,8 @@ class TrainingMemory(Target):
                     copies[parameter] += ratio
         terms = tensor_terms(context, stored_bytes)
         terms += tensor_terms(context, lambda x: stored_bytes(x) * copies[x] * _trains(x))
-        return Cost(terms_from_lists(context.ranks.first(terms + _activation_terms(*context[:3]))))
+        terms += _activation_terms(context.model, context.example, context.graph)
+        return Cost(terms_from_lists(context.ranks.first(terms)))
 
     def _event_fields(self, size: int) -> dict[str, Any]:
         return {"memory": {"training_step": size}}
@@ -60,7 +61,7 @@ def _trains(tensor: Tensor) -> bool:
 
 def _activation_terms(model: nn.Module, example: Example, graph: Graph) -> list[Term]:
     """Activations are linear in the widths, so the slopes can be measured on a very narrow, and so quick, model."""
-    saved = partial(_saved_bytes, model, replace(example, size=2), graph)  # BatchNorm trains, whatever the batch
+    saved = partial(_saved_bytes, model, replace(example, size=2), graph)  # BatchNorm needs two examples to train
     narrow = [max(group.width if group.locked else min(group.width - 1, 2), group.least) for group in graph.groups]
     terms = []
     try:
@@ -79,7 +80,7 @@ def _activation_terms(model: nn.Module, example: Example, graph: Graph) -> list[
 
 
 def _saved_bytes(model: nn.Module, example: Example, graph: Graph, widths: list[int]) -> int:
-    """Nothing is really saved, so this needs no more memory than inference."""
+    """Count the bytes that autograd would save. It saves none, so this needs no more memory than inference."""
     mask = graph.whole()
     for group, width in zip(graph.groups, widths, strict=True):
         mask[group.start + width : group.units.stop] = False
@@ -106,7 +107,7 @@ def _saved_bytes(model: nn.Module, example: Example, graph: Graph, widths: list[
 
 
 def _state_ratio(optimizer: Optimizer, group: dict[str, Any]) -> float:
-    """Bytes of state for each byte of weights. Before its first step, a twin takes one on a small matrix."""
+    """Give the bytes of state per byte of weights. If there is no state yet, a copy steps on a small matrix."""
     stepped = [(p, optimizer.state[p]) for p in group["params"] if optimizer.state.get(p)]
     if not stepped:
         like = group["params"][0]

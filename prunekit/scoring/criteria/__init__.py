@@ -1,4 +1,7 @@
-"""One file a family of criteria. Each gives a group's units scores that are comparable across groups."""
+"""The criteria that `score=` names. `criterion.py` has the interface, and shows how to add one.
+
+Every file here is imported with the package, so that its criteria register themselves.
+"""
 
 from ...runtime import import_submodules
 

@@ -1,4 +1,4 @@
-"""Criteria that need no backward pass."""
+"""The criteria that need no backward pass: "l1", "l2", "bn_scale" and "random"."""
 
 import zlib
 from collections.abc import Iterable
@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...graph.graph import ChannelGroup
 from ...layers.rules import LayerAxis, Span
 from ...runtime import get_attribute, widened
 from ...runtime.distributed import gathered
@@ -16,9 +15,8 @@ from .criterion import ScoreInputs, criterion
 
 
 def _filter_norms(power: int, inputs: ScoreInputs, number: int) -> np.ndarray:
-    group = inputs.graph.groups[number]
-    filters = ((axis, span) for axis in group.axes for span in axis.spans_of("filter"))
-    norms = _power_sums(inputs, group, filters, power) ** (1 / power)
+    filters = ((axis, span) for axis in inputs.graph.groups[number].axes for span in axis.spans_of("filter"))
+    norms = _power_sums(inputs, number, filters, power) ** (1 / power)
     return norms / (norms.sum() or 1)  # raw norms grow with fan-in; a share also rises as its group narrows
 
 
@@ -28,25 +26,22 @@ criterion("l2")(partial(_filter_norms, 2))
 
 @criterion("bn_scale", needs_layers=True)
 def _batch_norm_scale(inputs: ScoreInputs, number: int) -> np.ndarray | str:
-    group = inputs.graph.groups[number]
     scales = [
         (axis, span)
-        for axis in group.axes
+        for axis in inputs.graph.groups[number].axes
         for span in axis.spans
         if span.key.endswith(".weight")
         and isinstance(inputs.model.get_submodule(span.owner), nn.modules.batchnorm._BatchNorm)
     ]
     if not scales:
         return "it has no BatchNorm scale. Use another score for such groups, or pass them in `ignore`"
-    return _power_sums(inputs, group, scales, 1) / _power_sums(inputs, group, scales, 0)
+    return _power_sums(inputs, number, scales, 1) / _power_sums(inputs, number, scales, 0)  # the mean |scale|
 
 
 @torch.no_grad()
-def _power_sums(
-    inputs: ScoreInputs, group: ChannelGroup, places: Iterable[tuple[LayerAxis, Span]], power: int
-) -> np.ndarray:
-    """For each present unit, the sum of |weight| ** power over its entries."""
-    graph = inputs.graph
+def _power_sums(inputs: ScoreInputs, number: int, places: Iterable[tuple[LayerAxis, Span]], power: int) -> np.ndarray:
+    """Sum |weight| ** power over the entries of each present unit. A tied weight counts once."""
+    graph, group = inputs.graph, inputs.graph.groups[number]
     sums = np.zeros(group.width)
     once = {(graph.canonical[span.key], span.dim): (axis, span) for axis, span in places}
     for axis, span in once.values():
@@ -63,6 +58,5 @@ def _power_sums(
 
 @criterion("random")
 def _random(inputs: ScoreInputs, number: int) -> np.ndarray:
-    group = inputs.graph.groups[number]
-    generator = np.random.default_rng([*inputs.seed, zlib.crc32(group.name.encode())])
-    return generator.random(inputs.mask[group.units].sum())
+    group = inputs.view(number)
+    return np.random.default_rng([*inputs.seed, zlib.crc32(group.name.encode())]).random(group.width)

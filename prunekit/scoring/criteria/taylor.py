@@ -1,4 +1,8 @@
-"""First-order estimates of the change in loss, from input x gradient."""
+"""The Taylor criteria, of which "taylor" is the default.
+
+To first order, removing a unit changes the loss by input x gradient, summed over the layers that read it. The hooks
+have averaged the square or the absolute value of that, so little is left to do here.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,8 +22,7 @@ FLOPS_PENALTY = 1e-3
 @criterion("molchanov2019", statistic=Statistic(torch.square, per_example=False), scores_blocks=True)
 def _gradient_means(inputs: ScoreInputs, number: int) -> np.ndarray | str:
     assert inputs.means is not None
-    group = inputs.graph.groups[number]
-    means = inputs.means[group.units][inputs.mask[group.units]]
+    means = inputs.means[inputs.units(number)]
     if number in inputs.unscored or not means.any():
         why = inputs.unscored.get(number, "the loss does not depend on it")
         return f"no gradient reached it: {why}. Use score='l2' for such groups, or pass them in `ignore`"

@@ -1,6 +1,7 @@
-"""torch-pruning's importance objects as criteria. Each is shown a group in the form that it knows."""
+"""Lets `score=` take one of torch-pruning's importance objects, by presenting each group to it as a `tp.Group`."""
 
-from collections import Counter, defaultdict
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,14 +25,12 @@ _KINDS: dict[type[nn.Module], str] = {
 _UNKNOWN = "{} scores none of its layers. Use another score for such groups, or pass them in `ignore`"
 
 
-def is_importance(score: Any) -> bool:
-    """By name, since importing torch-pruning also imports timm and torchvision where they are installed."""
-    return any(
-        base.__name__ == "Importance" and base.__module__.startswith("torch_pruning") for base in type(score).__mro__
-    )
+def is_importance(kind: type) -> bool:
+    """Check by name, since importing torch-pruning also imports timm and torchvision where they are installed."""
+    return any(base.__name__ == "Importance" and base.__module__.startswith("torch_pruning") for base in kind.__mro__)
 
 
-def ask_importance(importance: Any, inputs: ScoreInputs, number: int) -> np.ndarray | str:
+def score_with_importance(importance: Any, inputs: ScoreInputs, number: int) -> np.ndarray | str:
     """A unit gets the sum of the scores of its channels in the group's first layer."""
     import torch_pruning as tp
 
@@ -48,8 +47,7 @@ def ask_importance(importance: Any, inputs: ScoreInputs, number: int) -> np.ndar
             return _UNKNOWN.format(kind)
         if not scores.isfinite().all():  # it divides by the mean, which zeroed gradients make 0
             raise ValueError("its scores are not finite")
-        width = int(inputs.mask[inputs.graph.groups[number].units].sum())
-        return np.bincount(root_units, scores.detach().cpu().double().numpy(), width)
+        return np.bincount(root_units, scores.detach().cpu().double().numpy(), len(inputs.units(number)))
     except Exception as error:
         raise PruneError(
             f"{kind} fails on `{inputs.graph.groups[number].name}` with {brief(error)}. If it reads gradients, prune "
@@ -58,10 +56,11 @@ def ask_importance(importance: Any, inputs: ScoreInputs, number: int) -> np.ndar
 
 
 def _members(inputs: ScoreInputs, number: int) -> Iterator[tuple[nn.Module, str, np.ndarray, np.ndarray]]:
-    """Each layer, the name of its pruning function, its channels in the group, and the present unit of each."""
-    graph, group = inputs.graph, inputs.graph.groups[number]
-    present = group.start + np.flatnonzero(inputs.mask[group.units])
-    for axis in (axis for axis in group.axes if axis.layer in graph.layers):
+    """Yield each layer, the name of its pruning function, its channels in the group, and the unit of each."""
+    graph, present = inputs.graph, inputs.units(number)
+    for axis in graph.groups[number].axes:
+        if axis.layer not in graph.layers:
+            continue
         module: Any = inputs.model.get_submodule(axis.layer)
         if function := _function(module, axis):
             port = [*axis.spec.outputs, *axis.spec.inputs][0]
@@ -80,11 +79,9 @@ def _function(module: nn.Module, axis: LayerAxis) -> str | None:
 
 
 def _root_indices(root_units: np.ndarray, units: np.ndarray) -> list[int]:
-    """A unit's channels take turns among those that it has in the first layer."""
-    places, seen, found = defaultdict(list), Counter[int](), []
+    """Map a layer's channels to those of the first layer. Each unit cycles through the channels that it has there."""
+    places = defaultdict(list)
     for index, unit in enumerate(root_units.tolist()):
         places[unit].append(index)
-    for unit in units.tolist():
-        found.append(places[unit][seen[unit] % len(places[unit])])
-        seen[unit] += 1
-    return found
+    cycles = {unit: itertools.cycle(indices) for unit, indices in places.items()}
+    return [next(cycles[unit]) for unit in units.tolist()]

@@ -1,0 +1,111 @@
+"""Works out the widths that each group may take, and explains why a group can get no narrower.
+
+The limits follow from `min_channels`, `round_to` and what the proof found. `SubModel.rules` holds them. Planning reads
+`limits`, a removal by hand is checked against `hard_limits`, and `floors.py` may raise the floors for one round.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..graph.graph import Graph
+from .selection import Limits
+from .settings import Settings
+from .targets.cost import Cost, RunningCost, natural_multiple
+
+MAX_STEP_MACS = 0.02  # the largest share of the dense MACs that one step of a kernel's multiple may remove
+
+
+class WidthRules:
+    """The arguments are the fields of `SubModel` that have the same names."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        settings: Settings,
+        open_groups: Sequence[int],
+        mask: np.ndarray,
+        dense_widths: Sequence[int],
+        alignment: int | None,
+        multiples: Sequence[int],
+    ) -> None:
+        self.graph, self.widths = graph, graph.widths(mask).tolist()
+        self.user_floors = _user_floors(graph, settings.min_channels, open_groups, dense_widths)
+
+        # One of these blocks must stay, or the output would be constant. Unless one is ignored, the last one does.
+        self.input_paths = [number for number in graph.input_paths if self.widths[number]]
+        self.kept_blocks = []
+        if self.input_paths and set(self.input_paths) <= set(open_groups):
+            self.kept_blocks = [self.input_paths[-1], *graph.around.get(self.input_paths[-1], ())]
+
+        self.hard_limits: dict[int, Limits] = {}
+        for number in open_groups:
+            group = graph.groups[number]
+            if not self.widths[number]:
+                continue  # it went with a block
+            if group.block:
+                self.hard_limits[number] = Limits(int(bool(group.locked) or number in self.kept_blocks), 1)
+            else:
+                natural = natural_multiple(dense_widths[number] * group.channels_per_unit, alignment)
+                default = max(natural, multiples[number]) if multiples else natural
+                self.hard_limits[number] = self._channel_limits(number, settings.round_to, default)
+
+        # Planning leaves colour channels alone, unless `min_channels` names their group.
+        named = self.user_floors if isinstance(settings.min_channels, Mapping) else ()
+        self.colours = [n for n in self.hard_limits if graph.groups[n].is_colour and n not in named]
+        self.limits = self.hard_limits | {n: self.hard_limits[n]._replace(floor=dense_widths[n]) for n in self.colours}
+
+    def _channel_limits(self, number: int, round_to: int | None, default_multiple: int) -> Limits:
+        group = self.graph.groups[number]
+        floor = math.ceil(self.user_floors.get(number, 1) / group.channels_per_unit)
+        floor = group.width if group.locked else max(floor, group.least)
+        if group.multiple > 1 and not round_to:
+            return Limits(floor, group.multiple)
+        channels = round_to or default_multiple
+        units = channels // math.gcd(channels, group.channels_per_unit)
+        return Limits(floor, math.lcm(units, group.multiple), strict=bool(round_to))
+
+    def explain(self, number: int) -> str:
+        """Say why a group gets no narrower."""
+        group, limits = self.graph.groups[number], self.limits.get(number)
+        if not self.widths[number]:
+            return "it is already removed"
+        if number in self.kept_blocks:
+            return "one block must carry the input to the output, which would otherwise be constant"
+        if number in self.colours:
+            return "a fixed transform takes its channels for colours. Name it in min_channels to prune it anyway"
+        if limits and limits.floor == group.least > 1:
+            return group.least_because
+        if limits and limits.least(group.width) == 1:
+            return "it keeps one unit"
+        if limits:
+            return "it is at the floor that min_channels and round_to set"
+        if group.locked:
+            return f"it is locked: {group.locked}"
+        return "it is in `ignore` or `min_channels`" if group.is_block else "it is in `ignore`"
+
+
+def _user_floors(
+    graph: Graph, min_channels: float | Mapping[str, float], open_groups: Sequence[int], dense_widths: Sequence[int]
+) -> dict[int, int]:
+    """Convert `min_channels` to a number of channels for each group that it covers."""
+    if isinstance(min_channels, Mapping):
+        floors = {graph.number(name, "min_channels"): floor for name, floor in min_channels.items()}
+    else:
+        floors = {} if min_channels == 1 else dict.fromkeys(open_groups, min_channels)
+    dense = {n: dense_widths[n] * graph.groups[n].channels_per_unit for n in floors}
+    return {n: math.ceil(round(floor * dense[n], 6) if floor < 1 else floor) for n, floor in floors.items()}
+
+
+def kernel_multiples(graph: Graph, macs: Cost) -> list[int]:
+    """Give each group a multiple of 8 channels, which kernels favour, or a smaller one if 8 would be a large step.
+
+    A plan made of a few large steps fits the scores badly, and loses more accuracy than it gains time.
+    """
+    running, multiples = RunningCost(macs, graph.traced_widths), []
+    for number, group in enumerate(graph.groups):
+        per_channel = running.saving(number, 1) / group.channels_per_unit
+        steps = (step for step in (8, 4, 2) if 2 * step <= group.width * group.channels_per_unit)
+        multiples.append(next((step for step in steps if step * per_channel <= MAX_STEP_MACS * running.total), 1))
+    return multiples

@@ -1,0 +1,95 @@
+"""The first step of a prune: a score for every unit that may go.
+
+`rank` asks the criterion. For a criterion that is `discounted`, `discount` then subtracts what repair will restore, and
+`rescale_blocks` corrects the residual blocks by measurement. `pruner/ranker.py` calls the three in that order, and
+`rounds.py` plans from the result.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import PruneError, some
+from ..runtime.ranks import Ranks
+from ..scoring.criteria.criterion import ScoreInputs
+from ..scoring.discount import discounted
+from ..scoring.input_statistics import InputStatistics
+from ..scoring.residual import residual_errors
+from .submodel import SubModel
+
+
+class Ranking(NamedTuple):
+    scores: dict[int, np.ndarray]  # by group number: the criterion's score of each present unit
+    skipped: dict[str, str]  # by group name: why it has no scores
+    discounted: dict[int, np.ndarray]  # the scores less what repair restores; planning uses these
+    estimated: Sequence[int] = ()  # the groups whose discount is an estimate
+    exact: Sequence[int] = ()  # the groups whose discounted scores are the error that repair leaves
+
+    def describe_skipped(self) -> str:
+        return some((f"`{name}`: {why}" for name, why in self.skipped.items()), 3, "; ")
+
+    def shared(self, ranks: Ranks) -> "Ranking":
+        """Give every process the ranking of the first, so that all make the same plan."""
+        if ranks.count == 1:
+            return self
+        both = [[(n, values.tolist()) for n, values in part.items()] for part in (self.scores, self.discounted)]
+        scores, discounted = ({n: np.array(values) for n, values in part} for part in ranks.first(both))
+        return Ranking(scores, ranks.first(self.skipped), discounted, *ranks.first([self.estimated, self.exact]))
+
+
+def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
+    ranking, widths, criterion = Ranking({}, {}, {}), submodel.widths(), submodel.settings.criterion
+    for number, limits in submodel.limits.items():
+        if number in submodel.graph.blocks and not criterion.scores_blocks:
+            scores = _sum_inside(submodel, ranking, number)
+        else:
+            scores = criterion.score(inputs, number)
+        if isinstance(scores, str):
+            if limits.step(widths[number]):  # a group at its floor needs no scores, and under BatchNorm has none
+                ranking.skipped[submodel.name(number)] = scores
+        elif np.isfinite(scores).all():
+            ranking.scores[number] = ranking.discounted[number] = scores
+        else:
+            raise PruneError(f"The scores of `{submodel.name(number)}` are not finite. Check its weights, or `score`.")
+    for block in ranking.scores.keys() & submodel.graph.blocks:
+        # The channels' effects on the loss may cancel in a block's own score, but each still disturbs the later layers.
+        if not isinstance(inside := _sum_inside(submodel, ranking, block), str):
+            ranking.discounted[block] = np.maximum(ranking.scores[block], inside)
+    return ranking
+
+
+def _sum_inside(submodel: SubModel, ranking: Ranking, block: int) -> np.ndarray | str:
+    """Sum the scores inside a block. Blocks are numbered after their inner groups, so those are already scored."""
+    sums = [ranking.scores[number].sum() for number in submodel.graph.inner[block] if number in ranking.scores]
+    return np.sum(sums, keepdims=True) if sums else "it has no channels of its own to score. Use score='taylor'"
+
+
+def discount(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs, statistics: InputStatistics) -> Ranking:
+    """Compute the error that repair leaves where the statistics are detailed enough, and estimate it elsewhere."""
+    correlations = statistics.correlations()
+    channels = {number: scores for number, scores in ranking.scores.items() if number not in submodel.graph.blocks}
+    exact, by_unit = {}, np.full(len(submodel.mask), np.inf)
+    for number, scores in channels.items():
+        by_unit[submodel.units(number)] = scores
+        if statistics.detailed and (errors := residual_errors(inputs, number, scores, correlations)) is not None:
+            exact[number] = errors
+    estimated = [number for number in channels if number not in exact]
+    if estimated:
+        by_unit = discounted(by_unit, submodel.present, correlations)
+    by_group = ranking.discounted | exact | {number: by_unit[submodel.units(number)] for number in estimated}
+    return ranking._replace(discounted=by_group, estimated=estimated, exact=list(exact))
+
+
+def rescale_blocks(submodel: SubModel, ranking: Ranking, errors: Mapping[int, float]) -> Ranking:
+    """Scale each block's score, and those inside it, in proportion to the error measured without that block.
+
+    The median block keeps its score, so that the groups outside any block can still be compared with them.
+    """
+    ratios = {block: error / score for block, error in errors.items() if (score := ranking.discounted[block][0]) > 0}
+    if not ratios:
+        return ranking
+    factors, median, inner = dict[int, float](), np.median(list(ratios.values())), submodel.graph.inner
+    for block in sorted(ratios, key=lambda block: -len(inner[block])):  # the innermost block comes last, and counts
+        factors |= dict.fromkeys([block, *inner[block]], ratios[block] / median)
+    return ranking._replace(discounted={n: scores * factors.get(n, 1) for n, scores in ranking.discounted.items()})
