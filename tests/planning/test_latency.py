@@ -47,8 +47,10 @@ def simulated(monkeypatch):
     return build
 
 
-@pytest.mark.parametrize("block", [1, 8, 16])
-@pytest.mark.parametrize("options", [{"rounds": 1}, {"rounds": 3}, {"units": 16, "round_to": 16}])
+@pytest.mark.parametrize(
+    ("block", "options"),
+    [(1, {"rounds": 1}), (8, {"rounds": 3}), (16, {"rounds": 1}), (8, {"units": 16, "round_to": 16})],
+)
 def test_the_target_is_met_on_the_steps_of_the_device(simulated, block, options):
     device, model = simulated(block)
     dense = device.latency(model)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Residual, Wired, assert_same, backward, chain, hook_count, images, widths
+from support import Residual, Wired, assert_same, backward, block, chain, conv, hook_count, images, widths
 from torch import nn
 
 import prunekit as pk
@@ -21,9 +21,18 @@ def finish(pruner):
     return pruner
 
 
-def measure(target, model, pruner):
+def measure(target, model):
+    if target is pk.Channels:
+        return sum(part[0].out_channels for part in (model.stem, model.inner, model.wide))
     count = pk.count(model, images())
-    return {pk.Macs: count.macs, pk.Params: count.params, pk.Channels: sum(widths(pruner).values())}[target]
+    return count.macs if target is pk.Macs else count.params
+
+
+def residual_at(widths):
+    model, stem, inner, wide = Residual(), widths["stem.0"], widths["inner.0"], widths["wide.0"]
+    model.stem, model.inner, model.back = block(3, stem), block(stem, inner), conv(inner, stem)
+    model.wide, model.head = block(stem, wide, stride=2), nn.Linear(wide * 3 * 3, 5)
+    return model
 
 
 @settings(max_examples=20)
@@ -38,21 +47,15 @@ def test_a_target_is_met_and_not_overshot(target, share, allocation, rounds):
     model = Residual()
     options = {"keep": target(share), "score": "l2", "allocation": allocation}
     pruner = pk.Pruner(model, None, images(), rounds=rounds, **options)
-    budget = share * measure(target, model, pruner)
+    budget = share * measure(target, model)
     finish(pruner)
-    assert measure(target, model, pruner) <= budget + 1e-6
+    assert measure(target, model) <= budget + 1e-6
     assert len(pruner.history) <= rounds
 
     # Giving back one unit of some group of the last round must break the budget.
-    def with_one_more(name):
-        twin = Residual()
-        other = pk.Pruner(twin, None, images())
-        for group, width in widths(pruner).items():
-            if extra := widths(other)[group] - width - (group == name):
-                other.remove(group, range(extra))
-        return measure(target, twin, other)
-
-    assert any(with_one_more(name) > budget for name in pruner.history[-1].removed)
+    left = widths(pruner)
+    wider = (residual_at(left | {name: left[name] + 1}) for name in pruner.history[-1].removed)
+    assert any(measure(target, twin) > budget for twin in wider)
 
 
 def test_rounds_are_geometric_and_events_are_true():
@@ -127,12 +130,12 @@ def test_an_unreachable_target_is_refused_when_the_scope_opens():
 def test_falling_short_or_having_nothing_to_do_warns():
     with (
         pytest.warns(pk.PruneWarning, match="before it reached"),
-        pk.Pruner(Residual(), None, images(), keep=pk.Macs(0.5)),
+        pk.Pruner(chain(4), None, images(), keep=pk.Macs(0.5)),
     ):
         pass
     with (
         pytest.warns(pk.PruneWarning, match="already"),
-        pk.Pruner(Residual(), None, images(), keep=pk.Params(count=1e9)),
+        pk.Pruner(chain(4), None, images(), keep=pk.Params(count=1e9)),
     ):
         pass
 
@@ -196,8 +199,9 @@ def test_bad_options_are_named(options, words):
 def test_default_widths_are_multiples_of_8_where_those_are_small_steps():
     def pruned(depth, share):
         model = chain(*[32] * depth)
-        pruner = finish(pk.Pruner(model, None, images(), keep=pk.Macs(share), score="l2"))
-        return list(widths(pruner).values()), pruner.history[-1].macs / pk.count(chain(*[32] * depth), images()).macs
+        dense = pk.count(model, images(2, size=3)).macs
+        pruner = finish(pk.Pruner(model, None, images(2, size=3), keep=pk.Macs(share), score="l2"))
+        return list(widths(pruner).values()), pruner.history[-1].macs / dense
 
     deep, shallow, harsh = pruned(30, 0.5), pruned(2, 0.5), pruned(30, 0.01)
     assert all(width % 8 == 0 or width in (1, 2, 4) for width in deep[0])

@@ -21,10 +21,12 @@ class Direct(Residual):
 
 @pytest.fixture
 def no_collector():
-    gc.collect()
+    """Only reference counts free objects, and `gc.get_objects` lists only those that the test makes."""
+    gc.freeze()
     gc.disable()
     yield
     gc.enable()
+    gc.unfreeze()
 
 
 def test_hooks_follow_the_window():
@@ -117,22 +119,17 @@ def test_activations_die_with_the_backward_pass(no_collector):
         assert loss.grad_fn and seen[-1]() is None
 
 
-def live_tensors():
-    return {id(x): x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter)}
-
-
-def live_bytes(earlier):
-    storages = (x.untyped_storage() for key, x in live_tensors().items() if key not in earlier)
+def live_bytes():
+    storages = (x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def test_live_tensor_bytes_never_rise(no_collector):
-    earlier = live_tensors()  # other tests' tracing may leave tensors that have no memory to read
     model = chain(16, 16)
     optimizer, sizes = torch.optim.Adam(model.parameters()), []
     with pk.Pruner(model, optimizer, images()) as pruner:
         for step in range(24):
             train_step(model, optimizer, step)
             if pruner.prune_every(2):
-                sizes.append(live_bytes(earlier))
+                sizes.append(live_bytes())
     assert len(sizes) == 12 and sizes == sorted(set(sizes), reverse=True)

@@ -47,6 +47,14 @@ def assert_close(got, want, tolerance=1e-5):
     torch.testing.assert_close(got, want, rtol=tolerance, atol=1e-14)
 
 
+@pytest.fixture(scope="module")
+def scored_residual():
+    """A model, and its scores from `backward`. Copy them before use."""
+    torch.manual_seed(0)
+    model = Residual().double()
+    return model, scores_of(model, lambda: backward(model))
+
+
 def normalised(values):
     return values / values.norm()
 
@@ -98,7 +106,7 @@ def test_weight_criteria():
 def test_random_scores_follow_the_seed_and_spare_the_random_state():
     def draw(seed):
         torch.manual_seed(seed)
-        pruner = pk.Pruner(Residual(), None, images(), score="random", units=5)
+        pruner = pk.Pruner(chain(8, 8), None, images(), score="random", units=5)
         state = torch.get_rng_state()
         assert pruner.plan().removed == pruner.prune().removed
         assert torch.equal(state, torch.get_rng_state())
@@ -158,22 +166,17 @@ def with_a_copy(model):
 
 
 @pytest.mark.parametrize("run", [penalised, with_validation, with_overflow, in_two_halves, with_saliency, with_a_copy])
-def test_only_the_loss_counts(run):
-    model = Residual().double()
-    assert_close(scores_of(model, lambda: run(model)), scores_of(model, lambda: backward(model)), 1e-9)
+def test_only_the_loss_counts(run, scored_residual):
+    model, want = copy.deepcopy(scored_residual)
+    assert_close(scores_of(model, lambda: run(model)), want, 1e-9)
 
 
-def test_eval_passes_in_a_training_loop_do_not_count():
-    def scores(validate):
-        torch.manual_seed(0)
-        model = Residual()
-        with pk.Pruner(model, None, images()) as pruner:
-            backward(model)
-            if validate:
-                backward(model.eval(), 1)
-            return pruner.scores()
-
-    assert_same(scores(True), scores(False))
+def test_eval_passes_in_a_training_loop_do_not_count(scored_residual):
+    model, want = copy.deepcopy(scored_residual)
+    with pk.Pruner(model, None, images().double()) as pruner:
+        backward(model)
+        backward(model.eval(), 1)
+        assert_same(pruner.scores(), want)
 
 
 def test_two_forward_passes_in_one_backward_are_separate_examples():
@@ -222,9 +225,8 @@ def test_half_precision_is_summed_in_float32():
     assert (got["0"] - want["0"]).norm() < 0.05 * want["0"].norm()
 
 
-def test_a_frozen_layer_is_scored_through_its_consumer():
-    model = Residual().double()
-    want = scores_of(model, lambda: backward(model))
+def test_a_frozen_layer_is_scored_through_its_consumer(scored_residual):
+    model, want = copy.deepcopy(scored_residual)
     model.stem.requires_grad_(False)
     assert_close(scores_of(model, lambda: backward(model))["wide.0"], want["wide.0"])
     model = chain(4, 4).double()
@@ -250,8 +252,7 @@ def test_a_group_without_gradient_is_skipped_not_ranked_as_zero():
 
 
 def test_no_scores_is_an_error_with_the_remedy():
-    model = Residual()
-    pruner = pk.Pruner(model, None, images())
+    pruner = pk.Pruner(chain(4), None, images())
     for ask in (pruner.prune, pruner.plan, pruner.scores):
         with pytest.raises(pk.PruneError, match=r"scoring\(\)"):
             ask()
@@ -261,7 +262,7 @@ def test_no_scores_is_an_error_with_the_remedy():
 
 
 def test_only_the_window_is_scored():
-    model = Residual()
+    model = chain(6, 4)
     twin = copy.deepcopy(model)
     with pk.Pruner(model, None, images(), window=2) as pruner:
         for step in range(6):
@@ -272,7 +273,7 @@ def test_only_the_window_is_scored():
 
 
 def test_a_step_that_overflows_postpones_the_prune():
-    model = Residual()
+    model = chain(4)
     optimizer = sgd(model)
     with pk.Pruner(model, optimizer, images()) as pruner:
         with pytest.warns(pk.PruneWarning, match="waited 25 steps"):
@@ -293,5 +294,5 @@ def test_large_inputs_are_summed_in_pieces_to_the_same_scores(monkeypatch):
         return pruner.scores()
 
     want = scores()
-    monkeypatch.setattr("prunekit.scoring.hooks._CACHED", 2 * 7 * 36)
+    monkeypatch.setattr("prunekit.scoring.hooks.CPU_CHUNK", 2 * 7 * 36)
     assert_same(scores(), want, 1e-6)

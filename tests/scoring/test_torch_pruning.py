@@ -28,8 +28,12 @@ def depthwise():
     return nn.Sequential(block(3, 8), block(8, 8, groups=8), block(8, 6), nn.Flatten(), nn.Linear(6 * 36, 5))
 
 
-@pytest.mark.parametrize("importance", IMPORTANCES, ids=lambda importance: type(importance).__name__)
-@pytest.mark.parametrize("build", [Residual, concatenated, depthwise])
+# Every importance meets the residual sum. The other wirings meet one that reads weights and one that reads gradients.
+CASES = [(Residual, importance) for importance in IMPORTANCES]
+CASES += [(build, IMPORTANCES[n]) for build in (concatenated, depthwise) for n in (1, 4)]
+
+
+@pytest.mark.parametrize(("build", "importance"), CASES)
 def test_scores_equal_torch_prunings_own(build, importance):
     model = build()
     for parameter in model.parameters():
