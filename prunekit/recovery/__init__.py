@@ -1,1 +1,18 @@
-"""Win back what a cut lost: refitting and distillation."""
+"""Wins back the accuracy that a cut costs, in three ways.
+
+**Repair** (`refit.py`) is part of every prune. It predicts a layer's removed inputs from its kept ones, and folds that
+into the layer's weights. It needs only the statistics that scoring gathered, and runs no forward pass.
+
+**Reconstruction** makes the whole pruned model imitate a copy of the dense one on unlabelled samples. `prune_once` ends
+with it, and a training loop uses it when blocks are removed (`in_loop.py`). Start at `reconstruction.py`, which runs:
+1. `layerwise_fit.py`: least squares for each layer in forward order, with `linear_ops.py` and `ridge.py`.
+2. `refinement.py`: a short run of Adam on the whole model, with more inputs from `augmentation.py`.
+3. `batch_norms.py`: new running statistics, so that the result also holds in train mode.
+
+**Distillation** adds a term to the user's own training loss. `distillation.py` has the public teacher and losses, and
+`distiller.py` is what `distill=True` turns on.
+
+Reconstruction and distillation compare two models by `distances.py`, at their outputs (`outputs.py`) and at inner
+feature maps (`features.py`). Two rankings use the same measure: `ablation.py` for blocks, and `output_loss.py` for
+`prune_once` without a loss. `stateless.py` protects a model's buffers from the many passes of `prune_once`.
+"""

@@ -1,10 +1,9 @@
-"""What each block is worth, measured by running the model without it.
+"""Measures what each residual block is worth, by running the model without it.
 
-A Taylor score overrates early blocks, whose loss the later layers can make up for, and underrates late ones. BatchNorm
-uses batch statistics here, which stands in for the fit that follows a removal.
+The ranker corrects the blocks' Taylor scores with these errors. Those scores overrate early blocks, which later layers
+can make up for. BatchNorm uses batch statistics here, which approximates the reconstruction that follows a removal.
 """
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -17,46 +16,50 @@ from ..graph.tracing.sandbox import intercept, sandbox, snapshot
 from ..runtime import full_precision
 from ..scoring.samples import Sample, can_split
 from ..surgery.proof.blocks import zeroed
-from .features import capturing, find_features
-from .matching import View, distances
+from .distances import Activations, distances
+from .features import find_features
 
-MAX_EXAMPLES, LARGEST_SHARE = 64, 1 / 8  # each block runs them once, so this costs about as much as scoring did
-MIN_BATCH = 4  # for batch statistics
+# The model runs once for each block, so these limits keep the cost near that of scoring.
+MAX_EXAMPLES, MAX_SHARE_OF_EXAMPLES = 64, 1 / 8
+MIN_BATCH = 4  # examples that batch statistics need
 
 
 def ablation_errors(
     model: nn.Module, graph: Graph, samples: Sequence[Sample], blocks: Iterable[int]
 ) -> dict[int, float]:
-    """How far the last feature map and the outputs move. A block that changes nothing is left out."""
+    """Return how far the last feature map and the outputs move without each block, unless they do not move."""
     errors = dict.fromkeys(blocks, 0.0)
     with sandbox(model, fused=True), full_precision(model):
-        samples = _few(model.eval(), samples)
+        samples = _latest_samples(model.eval(), samples)
         features = find_features(model, graph, samples[0].run)[-1:]
 
-        def view(sample: Sample, block: int | None) -> View:
+        def run_without(block: int, sample: Sample) -> Activations:
             with ExitStack() as stack:
-                captured = stack.enter_context(capturing(model, features))
-                for end in () if block is None else graph.blocks[block].ends:
+                for end in graph.blocks[block].ends:
                     module = model.get_submodule(end.module)
                     stack.callback(snapshot(module))
                     intercept(module, partial(zeroed, end.position))
-                return View.of(sample.run(model), captured)
+                return Activations.capture(model, features, sample.run)
 
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
                 module.training = min(sample.size for sample in samples) >= MIN_BATCH
         for sample in samples:
-            whole = view(sample, None)
+            whole = Activations.capture(model, features, sample.run)
             for block in errors:
-                outer, inner = distances(view(sample, block), whole, features, {}, sample.masks)
-                errors[block] += sample.size * float(outer + inner if whole.has_logits else inner or outer)
+                at_outputs, at_features = distances(run_without(block, sample), whole, features, {}, sample.masks)
+                error = at_outputs + at_features if whole.has_logits else at_features or at_outputs
+                errors[block] += sample.size * float(error)
     return {block: error for block, error in errors.items() if 0 < error < math.inf}
 
 
-def _few(model: nn.Module, samples: Sequence[Sample]) -> list[Sample]:
-    """The latest."""
-    wanted = min(max(round(LARGEST_SHARE * sum(sample.size for sample in samples)), 2 * MIN_BATCH), MAX_EXAMPLES)
+def _latest_samples(model: nn.Module, samples: Sequence[Sample]) -> list[Sample]:
+    share = round(MAX_SHARE_OF_EXAMPLES * sum(sample.size for sample in samples))
+    wanted = min(max(share, 2 * MIN_BATCH), MAX_EXAMPLES)
     if samples[-1].size > wanted and can_split(model, samples[-1]):
         return [samples[-1].part(slice(wanted))]
-    before = itertools.accumulate((sample.size for sample in reversed(samples)), initial=0)
-    return [sample for sample, count in zip(reversed(samples), before, strict=False) if count < wanted]
+    latest: list[Sample] = []
+    for sample in reversed(samples):
+        if sum(taken.size for taken in latest) < wanted:
+            latest.append(sample)
+    return latest

@@ -1,8 +1,8 @@
-"""Carry a reconstruction over to train mode.
+"""The last step of reconstruction, which makes its result hold in train mode too.
 
-It is done in eval mode, and leaves each BatchNorm with inputs whose mean and variance are not the running ones. Train
-mode would normalise that difference away. So the running statistics become the true ones, and the weight and bias take
-up the change: eval mode computes what it did, and train mode now computes the same.
+Reconstruction works in eval mode, and leaves each BatchNorm with inputs whose mean and variance are not the running
+ones. Train mode would normalise that difference away. So the running statistics become the true ones, and the weight
+and bias take up the change: eval mode computes what it did, and train mode now computes the same.
 """
 
 from collections import Counter, defaultdict
@@ -20,11 +20,11 @@ from ..scoring.samples import Sample
 
 Moments = Mapping[str, tuple[Tensor, Tensor]]  # the mean and variance of each norm's input, by its path
 
-MIN_VALUES = 16  # of one channel
+MIN_VALUES = 16  # a channel needs this many values for its moments to be used
 
 
 def adjustable_norms(model: nn.Module, frozen: Collection[str]) -> list[str]:
-    """The BatchNorms that have running statistics, and a weight and a bias of their own that are not frozen."""
+    """Name the BatchNorms that have running statistics, and a weight and a bias that are not shared or frozen."""
     holders = Counter(stored_tensors(model).values())
     return [
         name
@@ -37,34 +37,35 @@ def adjustable_norms(model: nn.Module, frozen: Collection[str]) -> list[str]:
 
 @torch.no_grad()
 def input_moments(model: nn.Module, norms: Sequence[str], samples: Sequence[Sample]) -> Moments:
-    """The model is in eval mode."""
-    seen: dict[str, list[tuple[int, Tensor, Tensor]]] = defaultdict(list)
+    """Measure the inputs of the named norms over the samples. The model must be in eval mode."""
+    batches: dict[str, list[tuple[int, Tensor, Tensor]]] = defaultdict(list)
 
-    def note(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+    def record(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         x = widened(floats_in((args, kwargs))[0])
         if x.numel() and x.shape[1] == get_attribute(model, name).num_features:  # a subclass may take channels last
-            seen[name].append((x[:, 0].numel(), *torch.batch_norm_update_stats(x, None, None, 0)))
+            batches[name].append((x[:, 0].numel(), *torch.batch_norm_update_stats(x, None, None, 0)))
         return forward(*args, **kwargs)
 
     with sandbox(model, fused=True):
         for name in norms:
-            intercept(model.get_submodule(name), partial(note, name))
+            intercept(model.get_submodule(name), partial(record, name))
         for sample in samples:
             sample.run(model)
-    return {name: _pooled(parts) for name, parts in seen.items() if sum(part[0] for part in parts) >= MIN_VALUES}
+    return {name: _pooled(parts) for name, parts in batches.items() if sum(part[0] for part in parts) >= MIN_VALUES}
 
 
 @torch.no_grad()
 def adopt_moments(model: nn.Module, moments: Moments) -> None:
+    """Make these the running statistics, and change each weight and bias so that eval mode computes the same."""
     for name, (mean, variance) in moments.items():
         norm: Any = model.get_submodule(name)
         mean, variance = (x.to(norm.running_mean) for x in (mean, variance))
         slope = norm.weight * (widened(norm.running_var) + norm.eps).rsqrt()
         weight = slope * (widened(variance) + norm.eps).sqrt()
         bias = norm.bias + slope * (widened(mean) - norm.running_mean)
-        sound = (weight + bias).isfinite()
+        is_finite = (weight + bias).isfinite()
         for key, new in {"weight": weight, "bias": bias, "running_mean": mean, "running_var": variance}.items():
-            getattr(norm, key).copy_(torch.where(sound, new, getattr(norm, key)))
+            getattr(norm, key).copy_(torch.where(is_finite, new, getattr(norm, key)))
 
 
 def _pooled(parts: Sequence[tuple[int, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,7 @@
-"""A frozen teacher, and distillation losses that stay small in memory."""
+"""The parts that `prunekit.distill` offers for a distillation of the user's own: a teacher and two losses.
+
+`distiller.py` and reconstruction also copy the dense model with `Teacher`.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -42,21 +45,21 @@ class Teacher:
             raise PruneError(f"dtype must be a floating-point type such as torch.bfloat16, not {dtype!r}.")
         self._device, self._dtype = device, dtype
         # Each tensor is copied straight to its place, so the student's device never holds a second model.
-        moved: dict[int, Any] = {}
+        memo: dict[int, Any] = {}
         for module in wrappers.model.modules():
             held = [value for value in vars(module).values() if isinstance(value, Tensor | dict | list | tuple)]
             for tensor in tensors_in(held):
-                if id(tensor) not in moved:
-                    twin = self._moved(tensor.detach(), copy=True)
-                    moved[id(tensor)] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
-        self.model = copy.deepcopy(wrappers.model, moved).eval()
+                if id(tensor) not in memo:
+                    clone = self._moved(tensor.detach(), copy=True)
+                    memo[id(tensor)] = nn.Parameter(clone, False) if isinstance(tensor, nn.Parameter) else clone
+        self.model = copy.deepcopy(wrappers.model, memo).eval()
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        home = next((tensor.device for tensor in tensors_in((args, kwargs))), None)
+        device = next((tensor.device for tensor in tensors_in((args, kwargs))), None)
         args, kwargs = map_tensors(self._moved, (args, kwargs))
         result = self.model(*args, **kwargs)
-        return map_tensors(lambda x: widened(x.to(home)) if x.is_floating_point() else x.to(home), result)
+        return map_tensors(lambda x: widened(x.to(device)) if x.is_floating_point() else x.to(device), result)
 
     def _moved(self, tensor: Tensor, copy: bool = False) -> Tensor:
         return tensor.to(device=self._device, dtype=self._dtype if tensor.is_floating_point() else None, copy=copy)
@@ -89,7 +92,7 @@ def kl_loss(student: Any, teacher: Any, temperature: float = 4.0, dim: int = 1) 
             raise PruneError(
                 f"Shape {tuple(ours.shape)} has no classes along dim={dim}. Pass the logits alone, and their dim."
             )
-        losses.append(divergence(widened(ours) / temperature, widened(theirs) / temperature, dim))
+        losses.append(kl_divergence(widened(ours) / temperature, widened(theirs) / temperature, dim))
     if not losses:
         raise PruneError("The two outputs share no floating-point tensor. Pass the student's and the teacher's logits.")
     return torch.stack(losses).mean() * temperature**2
@@ -133,18 +136,21 @@ def class_centre_loss(student: Tensor, teacher: Tensor, labels: Tensor, ignore_i
             if kept.any():
                 centres, cosines = _centres_and_cosines(widened(ours), members, counts, kept)
                 their_centres, their_cosines = _centres_and_cosines(widened(theirs), members, counts, kept)
-                total = total + divergence(centres, their_centres, 0) + F.mse_loss(cosines, their_cosines.to(cosines))
+                total = total + kl_divergence(centres, their_centres, 0)
+                total = total + F.mse_loss(cosines, their_cosines.to(cosines))
     return total / len(student)
 
 
 def _centres_and_cosines(logits: Tensor, members: Tensor, counts: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-    """[C, centres] and [centres, positions]. One matrix product replaces a broadcast over positions x centres x C."""
+    """Return the centres as [classes, centres], and their cosines with each position as [centres, positions]."""
     centres = (logits.new_zeros(len(logits), len(counts)).index_add(1, members, logits) / counts)[:, kept]
     lengths = torch.linalg.vector_norm(logits, dim=0).clamp_min(1e-8)
+    # A matrix product needs far less memory than a broadcast over positions x centres x classes.
     return centres, F.normalize(centres, dim=0, eps=1e-8).T @ logits / lengths
 
 
-def divergence(student: Tensor, teacher: Tensor, dim: int) -> Tensor:
+def kl_divergence(student: Tensor, teacher: Tensor, dim: int) -> Tensor:
+    """KL(teacher ‖ student) from logits, averaged over every dimension but `dim`."""
     is_masked = teacher.isneginf().all(dim, keepdim=True)  # a row with no class left has no distribution
     student, teacher = student.masked_fill(is_masked, 0), teacher.masked_fill(is_masked, 0)
     target = teacher.softmax(dim)
@@ -154,7 +160,7 @@ def divergence(student: Tensor, teacher: Tensor, dim: int) -> Tensor:
 
 
 def _pairs(student: Any, teacher: Any, where: str) -> Iterator[tuple[Tensor, Tensor]]:
-    """Keys that only one has, such as a head that runs only in training, are passed over."""
+    """Pair the floating-point tensors of two outputs. Keys that only one has, such as a training head, are skipped."""
     if isinstance(student, Tensor) and isinstance(teacher, Tensor):
         if student.shape != teacher.shape:
             raise PruneError(
@@ -168,5 +174,5 @@ def _pairs(student: Any, teacher: Any, where: str) -> Iterator[tuple[Tensor, Ten
     elif isinstance(student, list | tuple) and isinstance(teacher, list | tuple) and len(student) == len(teacher):
         for number, (ours, theirs) in enumerate(zip(student, teacher, strict=True)):
             yield from _pairs(ours, theirs, f"{where}[{number}]")
-    elif teacher is not None and any(True for _ in tensors_in(student)):
+    elif teacher is not None and list(tensors_in(student)):
         raise PruneError(f"At {where} the student and the teacher differ in structure. Pass the parts to compare.")

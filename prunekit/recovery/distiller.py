@@ -1,8 +1,12 @@
-"""The dense model as a teacher inside the user's loop: what `distill=True` holds."""
+"""Distillation inside the user's training loop, which `Pruner(distill=True)` turns on.
+
+Hooks record the outputs and features of the model's latest forward pass. `pruner.distillation_loss(x)` then runs a copy
+of the dense model on the same input, and returns the distance between the two. The engine updates `kept` at each cut,
+so that each feature is compared with the teacher's channels that it still has.
+"""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,17 +27,17 @@ from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan, plan_between
 from ..surgery.size_buffers import forget_sizes, sizes_in
 from ..surgery.unsaved import make_persistent
+from .distances import Activations, distances
 from .distillation import Teacher
-from .features import Feature, capturing, kept_after
-from .matching import View, distances
+from .features import Feature, kept_after
 
-VERSION = 1
-OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 8.0
-WITH_BLOCKS = 4  # times the features' weight, since the blocks that stay must learn the work of those that go
+VERSION = 1  # of the format of `Distiller.state`
+OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 8.0  # these suit a task loss of the size of cross-entropy
+FEATURE_FACTOR_WITH_BLOCKS = 4  # the blocks that stay must learn the work of those that go
 
 
 class Distiller:
-    """Hooks note what the model's last forward pass gave. Like the scoring hooks, they are in no copy of the model."""
+    """Holds the teacher and the hooks. Copies and pickles of the model do not inherit those hooks."""
 
     def __init__(self, model: nn.Module, graph: Graph, features: Sequence[Feature]) -> None:
         self.model, self.graph, self.features = model, graph, features
@@ -50,17 +54,18 @@ class Distiller:
         self.detach()
 
     def follow(self, is_open: bool, is_closed: bool, started: bool) -> None:
-        """The teacher is copied when the scope opens. One that closes unused leaves none, as training may follow."""
+        """Follow the pruner's phase: copy the teacher when it opens, and remove the hooks when it closes."""
         if is_closed:
             self.detach()
-            self.teacher = self.teacher if started else None
+            if not started:  # the model may be trained further before pruning starts
+                self.teacher = None
         else:
             self.attach()
         if is_open:
             self.copy_teacher()
 
     def adopt(self, mask: np.ndarray, dense_params: float) -> None:
-        """Go on from these units, with the teacher that there is or else the model as it is now."""
+        """Resume a saved run that had no teacher, and that kept the units in `mask`."""
         teacher = self.copy_teacher().model
         if sum(parameter.numel() for parameter in teacher.parameters()) < dense_params:
             warn(
@@ -68,48 +73,46 @@ class Distiller:
                 "load that into a pk.distill.Teacher."
             )
         plan = plan_between(self.graph, self.graph.whole(), mask)
-        whole = [cut for cut in plan.cuts if get_attribute(teacher, cut.key).shape[cut.dim] == cut.length]
-        self.kept = kept_after(plan._replace(cuts=whole), self.features, {})
+        uncut = [cut for cut in plan.cuts if get_attribute(teacher, cut.key).shape[cut.dim] == cut.length]
+        self.kept = kept_after(plan._replace(cuts=uncut), self.features, {})
 
     def attach(self) -> None:
         if self._attachments:
             return
-        # A trainer's module may call its network directly, so the children are entries too.
+        # A trainer's module may call its network directly, so the children are hooked too.
         for name, module in [("", self.model), *self.model.named_children()]:
             hooks = partial(self._last.enter, name), partial(self._last.leave, name)
             self._attachments.append(Attachment(module, *hooks, hooked=True))
         for feature in self.features:
-            note = partial(self._last.note, feature.module)
-            self._attachments.append(Attachment(self.model.get_submodule(feature.module), None, note, hooked=True))
+            record = partial(self._last.record_feature, feature.module)
+            self._attachments.append(Attachment(self.model.get_submodule(feature.module), None, record, hooked=True))
         for attachment in self._attachments:
             attachment.attach()
 
     def detach(self) -> None:
         while self._attachments:
             self._attachments.pop().detach()
-        self.forget()
-
-    def forget(self) -> None:
         self._last.clear()
 
     def end_step(self) -> None:
         self._stepped = True
-        self.forget()
+        self._last.clear()
 
     def warn_if_unused(self) -> None:
         if self._stepped and not self._taught:
             warn("Nothing was distilled. Add pruner.distillation_loss(x) to the loss, or leave out distill=True.")
 
     def copy_teacher(self) -> Teacher:
+        """Return the teacher. The first call copies it from the model."""
         self.teacher = self.teacher or Teacher(self.model)
         return self.teacher
 
     def loss(self, example: Example | None) -> Tensor:
-        """Without an example, the teacher gets the arguments that the model got."""
-        calls, ours, teacher = list(self._last.calls), dict(self._last.features), self.copy_teacher().model
-        differentiable, self._taught = self._last.differentiable, True
-        self.forget()
-        if not calls and not ours:
+        """Compare the latest pass with the teacher's on `example`, or else on the arguments that the model got."""
+        calls, features, differentiable = self._last.calls, self._last.features, self._last.differentiable
+        self._last.clear()
+        teacher, self._taught = self.copy_teacher().model, True
+        if not calls and not features:
             raise PruneError(
                 "distillation_loss needs a forward pass of the model first, and one more for each further call. "
                 "Call it right after model(x), while the pruner is not closed."
@@ -127,38 +130,43 @@ class Distiller:
         name, args, kwargs, result = calls[-1] if calls else ("", (), {}, None)
         if example and not example.forward and not name and _differs(example.value, (args, kwargs)):
             raise PruneError("x is not what the model got in its last forward pass. Pass that batch, right after it.")
-        with torch.no_grad(), capturing(teacher, self.features) as theirs, _explained():
-            taught = (
-                example.call(teacher, example.copied()) if example else teacher.get_submodule(name)(*args, **kwargs)
-            )
+
+        @torch.no_grad()
+        def repeat_call(model: nn.Module) -> Any:
+            return example.call(model, example.copied()) if example else model.get_submodule(name)(*args, **kwargs)
+
+        try:
+            target = Activations.capture(teacher, self.features, repeat_call)
+        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+            raise PruneError(f"The teacher does not run ({brief(error)}). Pass the x that the model got.") from error
         mask = kwargs.get("attention_mask")
         masks = [mask.ne(0)] if isinstance(mask, Tensor) and mask.dim() == 2 else []
-        outer, inner = distances(View.of(result, ours), View.of(taught, theirs), self.features, self.kept, masks)
-        if not isinstance(outer + inner, Tensor):
+        at_outputs, at_features = distances(Activations.of(result, features), target, self.features, self.kept, masks)
+        if not isinstance(at_outputs + at_features, Tensor):
             raise PruneError("The teacher's results have other shapes than the model's. Pass the x that the model got.")
-        weight = FEATURE_WEIGHT * (WITH_BLOCKS if self.graph.blocks else 1)
+        weight = FEATURE_WEIGHT * (FEATURE_FACTOR_WITH_BLOCKS if self.graph.blocks else 1)
         # The logarithm bounds the gradient where the model is far from its teacher.
-        return OUTPUT_WEIGHT * as_scalar(outer).log1p() + weight * as_scalar(inner).log1p()
+        return OUTPUT_WEIGHT * as_scalar(at_outputs).log1p() + weight * as_scalar(at_features).log1p()
 
     def state(self) -> dict[str, Any]:
-        teacher = self.teacher and self.teacher.model
-        keys = (
-            [*stored_tensors(teacher), *(key for key, *_ in plain_slots(teacher) if key in self.graph.layouts)]
-            if teacher
-            else []
-        )
-        paths = (path for axis in self.graph.units for path in axis.attributes)
+        tensors = sizes = None
+        if self.teacher:
+            teacher = self.teacher.model
+            keys = [*stored_tensors(teacher), *(key for key, *_ in plain_slots(teacher) if key in self.graph.layouts)]
+            tensors = {key: get_attribute(teacher, key).detach() for key in keys}
+            paths = (path for axis in self.graph.units for path in axis.attributes)
+            sizes = {path: size for path in paths if (size := find_size(teacher, path)) is not None}
         return {
             "version": VERSION,
             "features": [list(feature) for feature in self.features],
             "kept": copy.deepcopy(self.kept),
-            "teacher": teacher and {key: get_attribute(teacher, key).detach() for key in keys},
-            "sizes": teacher and {path: size for path in paths if (size := find_size(teacher, path)) is not None},
+            "teacher": tensors,
+            "sizes": sizes,
         }
 
     @classmethod
     def restored(cls, model: nn.Module, graph: Graph, state: Mapping[str, Any]) -> "Distiller":
-        """The model may be narrower than the teacher was, so its copy grows to the saved shapes."""
+        """Rebuild a distiller from `state()`. The teacher is a copy of the model, grown back to the saved shapes."""
         if state["version"] != VERSION:
             raise PruneError(f"The saved teacher has format version {state['version']!r}. Upgrade prunekit.")
         distiller = cls(model, graph, [Feature(*feature) for feature in state["features"]])
@@ -169,7 +177,7 @@ class Distiller:
             restore_modules(teacher, removed, {key: (x.shape, x.dim_order()) for key, x in saved.items()})
             forget_sizes(teacher)
             make_persistent(Journal(), teacher, saved)
-            cuts = [
+            cuts = [  # repeating index 0 gives the saved length, and `set_values` then fills it
                 Cut(key, dim, old, [0] * new)
                 for key, tensor in stored_tensors(teacher).items()
                 for dim, (old, new) in enumerate(zip(tensor.shape, saved[key].shape, strict=True))
@@ -189,47 +197,38 @@ def _differs(given: Any, received: Any) -> bool:
     return False
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
-        raise PruneError(f"The teacher does not run ({brief(error)}). Pass the x that the model got.") from error
-
-
 class _LastPass:
-    """Apart from the distiller, so that the model's hooks do not keep that alive."""
+    """What the hooks recorded. It is an object of its own, so that the hooks do not keep the distiller alive."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[Any, tuple, dict[str, Any], Any]] = []
+        self.calls: list[tuple[Any, tuple, dict[str, Any], Any]] = []  # module name, args, kwargs, result
         self.features: dict[str, Tensor] = {}
         self.inside_model = self.differentiable = False
-        self.redirected: tuple | None = None  # the arguments of a call that is no forward pass
+        self.redirected: tuple | None = None  # the arguments with which Lightning runs `training_step` as `forward`
 
     def clear(self) -> None:
         self.calls, self.features, self.inside_model, self.differentiable = [], {}, False, False
 
-    def ignores(self) -> bool:
-        """A pass for a metric does not replace the one that trains."""
+    def is_metric_pass(self) -> bool:
+        """Whether this pass runs without gradients after one with them, which it must not replace."""
         return self.differentiable and not torch.is_grad_enabled()
 
     def enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if is_redirected(module):
             self.redirected = args
-            return self.clear()
-        if self.ignores():
-            return None
-        if not name or (not self.inside_model and any(call[0] in ("", name) for call in self.calls)):
-            self.clear()  # another pass begins
-        self.inside_model |= not name
+            self.clear()
+        elif not self.is_metric_pass():
+            if not name or (not self.inside_model and any(call[0] in ("", name) for call in self.calls)):
+                self.clear()  # another pass begins
+            self.inside_model |= not name
 
     def leave(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         if args is self.redirected:
             self.redirected = None
-        elif (not name or not self.inside_model) and not self.ignores():
+        elif (not name or not self.inside_model) and not self.is_metric_pass():
             self.calls.append((name, args, kwargs, result))
             self.inside_model, self.differentiable = False, torch.is_grad_enabled()
 
-    def note(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-        if not self.ignores():
+    def record_feature(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        if not self.is_metric_pass():
             self.features[name] = next(tensors_in(result))

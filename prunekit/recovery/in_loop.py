@@ -1,4 +1,8 @@
-"""Reconstruction inside a training loop, from its last few inputs."""
+"""Reconstruction inside a training loop, which the engine wraps around a cut that removes blocks.
+
+Repair cannot make up for a missing block, so the layers are refitted on the loop's last few inputs. There is no
+refinement, since training goes on.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,9 +33,9 @@ def reconstructing(
     plan: Plan,
     fits_frozen: bool,
 ) -> Iterator[Journal]:
-    """Apply the plan inside, and write to the journal, which takes the cut back if the reconstruction fails.
+    """Copy the model on entry, and refit it to that copy on exit. The caller applies the plan in between.
 
-    The model from before the cut is the target, and its copy lasts only this long.
+    The cut must go through the journal that this yields, so that it is undone if the reconstruction fails.
     """
     model = wrappers.model
     if not samples:
@@ -40,7 +44,7 @@ def reconstructing(
             "refitted. Fine-tune it."
         )
     frozen = () if fits_frozen else frozen_parameters(model)
-    with _quietly(model):
+    with _isolated(model):
         reconstruction = prepare(model, graph, samples, frozen) if samples else None
     journal = Journal(wrappers)
     if reconstruction:
@@ -48,8 +52,8 @@ def reconstructing(
     try:
         yield journal
         before = host_copy(model) if followers else {}
-        with _quietly(model):
-            if reconstruction:
+        if reconstruction:
+            with _isolated(model):
                 reconstruction.run(plan, steps=0, warns=False)
     except Exception:
         undo_all(wrappers, journal)
@@ -58,11 +62,12 @@ def reconstructing(
         journal.forget()
     tensors = stored_tensors(model)
     wrappers.ranks.broadcast(tensors.values())
-    with torch.no_grad():
-        for key, tensor in (item for follower in followers.values() for item in stored_tensors(follower).items()):
+    for follower in followers.values():  # a follower, such as an EMA, moves by as much as the model did
+        for key, tensor in stored_tensors(follower).items():
             if tensor.is_floating_point():
-                tensor.add_((tensors[key].cpu() - before[key]).to(tensor.device))
-    with _quietly(model):
+                with torch.no_grad():
+                    tensor.add_((tensors[key].cpu() - before[key]).to(tensor.device))
+    with _isolated(model):
         changed = wrappers.ranks.first(reconstruction.align_norms() if reconstruction else [])
     wrappers.ranks.broadcast(tensors.values())
     moments = {name: (tensors[join(name, "running_mean")], tensors[join(name, "running_var")]) for name in changed}
@@ -71,6 +76,7 @@ def reconstructing(
 
 
 @contextmanager
-def _quietly(model: nn.Module) -> Iterator[None]:
+def _isolated(model: nn.Module) -> Iterator[None]:
+    """Run in eval mode and full precision, and leave the training loop's random state alone."""
     with kept_random_state(model), full_precision(model), evaluating(model):
         yield

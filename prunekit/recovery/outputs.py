@@ -1,4 +1,7 @@
-"""A model's floating-point outputs, and the scale on which each is compared with the dense model's."""
+"""Finds a model's floating-point outputs, and the scale on which each is compared with the dense model's.
+
+Without such scales, an output in large units would swamp the others. `distances.py` and `output_loss.py` share them.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,9 +12,9 @@ from torch import Tensor
 
 from ..runtime import tensors_in, widened
 
-MASKED = -1e4  # logits are masked with -inf, or with a number that is at least this low
-MIXED_UNITS = 16  # how many times a column's variance the whole tensor's may be, before the columns count one by one
-SCALE_PASSES = 16  # of the dense model, to find the columns in
+MAX_MASKED_LOGIT = -1e4  # models mask logits with -inf, or with a number that is at least this low
+MAX_VARIANCE_RATIO = 16  # of a whole output to its flattest column; above it, each column gets its own scale
+SCALE_PASSES = 16  # of the dense model, from which those scales are estimated
 MIN_ROWS = 8  # to estimate a column's variance from
 
 
@@ -21,7 +24,7 @@ class Output(NamedTuple):
 
 
 def outputs_of(result: Any) -> list[Output]:
-    """All but the scalars, such as a loss."""
+    """Return the floating-point tensors in a model's result, except scalars such as a loss."""
     logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
     tensors = (torch.view_as_real(x) if x.is_complex() else x for x in tensors_in(result))
     floats = (x for x in tensors if x.is_floating_point() and x.dim())
@@ -29,23 +32,23 @@ def outputs_of(result: Any) -> list[Output]:
 
 
 def is_unmasked(x: Tensor) -> Tensor:
-    """False for the entries that a mask has filled in, which say nothing about the weights."""
+    """Mark the entries that no mask has overwritten. The others say nothing about the weights."""
     finite = x.isfinite()
-    return finite & ((x > MASKED) | (x > torch.where(finite, x, math.inf).min()))
+    return finite & ((x > MAX_MASKED_LOGIT) | (x > torch.where(finite, x, math.inf).min()))
 
 
-def filled(x: Tensor, like: Tensor, counted: Tensor) -> Tensor:
-    """With the mean of `like` in the entries that do not count."""
-    return torch.where(counted, x, torch.where(counted, like, 0).sum() / counted.sum().clamp(min=1))
+def fill_masked(x: Tensor, like: Tensor, unmasked: Tensor) -> Tensor:
+    """Replace the masked entries of `x` with the mean of the unmasked entries of `like`."""
+    return torch.where(unmasked, x, torch.where(unmasked, like, 0).sum() / unmasked.sum().clamp(min=1))
 
 
-def scale_of(x: Tensor) -> Tensor:
-    """The variance, which a squared error is divided by."""
+def error_scale(x: Tensor) -> Tensor:
+    """Return what a squared error in `x` is divided by: its variance, kept above zero."""
     return x.var(correction=0).clamp(min=1e-10 * x.square().mean() + 1e-30)
 
 
 def logits_scale(logits: Tensor) -> Tensor:
-    """What a KL divergence is divided by beside other outputs: the distance from a uniform guess, up to one nat."""
+    """Return what a KL divergence is divided by beside other outputs: that from a uniform guess, up to one nat."""
     classes, p = is_unmasked(logits).sum(-1).clamp(min=1), logits.softmax(-1).nan_to_num(0)
     return (classes.log() + torch.xlogy(p, p).sum(-1)).mean().clamp(1e-4, 1)
 
@@ -60,47 +63,49 @@ class Columns(NamedTuple):
         return x.dim() > 1 and x.shape[self.dim] == len(self.deviations)
 
     def standardised(self, x: Tensor) -> Tensor:
-        """With the columns last."""
+        """Move the columns to the last dimension, and divide each by its standard deviation."""
         return x.movedim(self.dim, -1) / self.deviations
 
 
 def find_columns(passes: Iterable[Sequence[Output]]) -> dict[int, Columns]:
-    """From some passes of the dense model: the outputs whose columns need scales of their own, by position."""
+    """From some passes of the dense model, find the outputs whose columns need scales of their own, by position."""
     moments: dict[tuple[int, int, int], list[Tensor]] = {}
-    for position, (x, is_logits) in (item for outputs in passes for item in enumerate(outputs)):
-        # Channels come first or last.
-        for dim in () if is_logits or not x.numel() else (-1, 1)[: x.dim() - 1]:
-            moments.setdefault((position, dim, x.shape[dim]), []).append(_moments(x.detach().movedim(dim, -1)))
+    for outputs in passes:
+        for position, (x, is_logits) in enumerate(outputs):
+            if x.numel() and not is_logits:
+                for dim in (-1, 1)[: x.dim() - 1]:  # channels come last or first
+                    moments.setdefault((position, dim, x.shape[dim]), []).append(_moments(x.detach().movedim(dim, -1)))
     candidates = [(position, dim, *_deviations(torch.stack(parts))) for (position, dim, _), parts in moments.items()]
-    return {
+    return {  # of an output's two dimensions, the one with the greater ratio wins
         position: Columns(dim, deviations)
         for position, dim, deviations, ratio in sorted(candidates, key=lambda candidate: candidate[3])
-        if ratio > MIXED_UNITS
+        if ratio > MAX_VARIANCE_RATIO
     }
 
 
 def _moments(x: Tensor) -> Tensor:
-    """For each entry of the last dimension: its count, mean, variance, least and greatest value, and any exact zero."""
+    """Stack each column's count, mean, variance, minimum, maximum, and whether it holds an exact zero."""
     x = widened(x).reshape(-1, x.shape[-1])
-    counted = is_unmasked(x)
-    count = counted.sum(0).to(x.dtype)
-    mean = torch.where(counted, x, 0).sum(0) / count.clamp(min=1)
-    x = torch.where(counted, x, mean)
+    unmasked = is_unmasked(x)
+    count = unmasked.sum(0).to(x.dtype)
+    mean = torch.where(unmasked, x, 0).sum(0) / count.clamp(min=1)
+    x = torch.where(unmasked, x, mean)
     variance = (x - mean).square().sum(0) / count.clamp(min=1)
     return torch.stack([count, mean, variance, x.amin(0), x.amax(0), (x == 0).any(0).to(x.dtype)])
 
 
 def _deviations(parts: Tensor) -> tuple[Tensor, float]:
-    """Each column's, and how many times the smallest variance that of the whole tensor is."""
+    """Pool `_moments` into each column's deviation, and the ratio of the whole variance to the smallest column's."""
     counts, means, variances, lows, highs, zeros = parts.unbind(1)
     shares = counts / counts.sum(0).clamp(min=1)
     mean = (shares * means).sum(0)
     variance = (shares * (variances + (means - mean).square())).sum(0)
     whole = variance.mean() + mean.var(correction=0)
     # Probabilities share a unit, however seldom one of them rises.
-    is_share = (lows.amin(0) >= 0) & (highs.amax(0) <= 1)
-    variance = torch.where(is_share, (variance * is_share).sum() / is_share.sum().clamp(min=1), variance)
+    is_probability = (lows.amin(0) >= 0) & (highs.amax(0) <= 1)
+    shared = (variance * is_probability).sum() / is_probability.sum().clamp(min=1)
+    variance = torch.where(is_probability, shared, variance)
     # A column that is constant, or that a ReLU switches off, does not show its unit.
-    shows = (counts.sum(0) >= MIN_ROWS) & (highs.amax(0) > lows.amin(0)) & (zeros.sum(0) == 0) & (variance > 0)
-    variance = torch.where(shows, variance, whole)
+    is_reliable = (counts.sum(0) >= MIN_ROWS) & (highs.amax(0) > lows.amin(0)) & (zeros.sum(0) == 0) & (variance > 0)
+    variance = torch.where(is_reliable, variance, whole)
     return variance.sqrt(), float((whole / variance.min()).nan_to_num(0))

@@ -1,12 +1,14 @@
-"""Bring a pruned model back towards the dense one, with no labels: fit, refine, and keep what does best."""
+"""Makes a pruned model imitate the dense one on unlabelled samples.
 
-import itertools
+`prepare` copies the model before the cut. After the cut, `Reconstruction.run` fits the layers one by one and then
+refines the whole model, and keeps each stage only if it helps on validation samples. `align_norms` comes last.
+"""
+
 import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,143 +24,152 @@ from ..surgery.apply import set_values, trial
 from ..surgery.plan import Plan
 from .augmentation import augmented, harmless_augmentations, is_running_text, recombined
 from .batch_norms import adjustable_norms, adopt_moments, input_moments
+from .distances import Activations, distances
 from .distillation import Teacher
-from .features import capturing, find_features, kept_after
-from .fit import fit_in_order
-from .matching import View, distances
+from .features import find_features, kept_after
+from .layerwise_fit import fit_in_order
 from .outputs import SCALE_PASSES, find_columns, outputs_of
-from .refine import refine
+from .refinement import refine
 
 _log = logging.getLogger("prunekit")
 
-HELD_OUT, MIN_ROWS = 16, 4  # one sample in this many, and the fewest rows in them that can judge a stage
-OUTPUT_WEIGHT, LOGITS_WEIGHT = 0.5, 1.0  # in refinement, beside the features' weight of 1
-MIN_STEPS = 32
-# The default refinement: its most steps and, on a CPU, the most MACs that the dense model would need for them.
+VALIDATION_STRIDE = 16  # one sample in this many is held out
+MIN_VALIDATION_ROWS = 4  # with fewer, no stage can be judged, and the model is only cut
+OUTPUT_WEIGHT, LOGITS_WEIGHT = 0.5, 1.0  # in refinement's loss, beside the features' weight of 1
+# Refinement's default budget: the most steps and, on a CPU, the most MACs that the dense model would need for them.
 # Augmented images bear more steps before they are overfitted, but each step also runs the dense model.
 BUDGET, AUGMENTED_BUDGET = (300, 2e12), (900, 1.2e12)
-WITHOUT_BLOCKS = 3  # times those MACs once blocks have gone, since the others then have more to learn
-MOMENT_SAMPLES, ROUNDING = 16, 1e-3  # the latter is a relative squared error, and allows for half precision
-CACHED_BYTES = 1 << 30  # of the dense model's results
+MACS_FACTOR_WITHOUT_BLOCKS = 3  # once blocks have gone, the others have more to learn
+MIN_STEPS = 32  # however large the model is
+MAX_CACHED_BYTES = 1 << 30  # of the dense model's activations, which save refinement a forward pass a step
+MOMENT_SAMPLES = 16  # from which BatchNorm's new statistics are measured
+MAX_ALIGNMENT_ERROR = 1e-3  # the relative squared error that those may cause, which allows for half precision
 _ONLY_CUT = "To cut without reconstructing, pass repair=False"
 
 
 class Reconstruction:
-    """Make it while the model is dense and in eval mode. It holds a copy of that model.
-
-    The tensors named in `frozen` keep their values.
-    """
+    """Holds a copy of the model, which must still be dense and in eval mode. Tensors in `frozen` keep their values."""
 
     def __init__(self, model: nn.Module, graph: Graph, samples: Sequence[Sample], frozen: Collection[str] = ()) -> None:
         self.model, self.dense = model, Teacher(model).model
         with torch.no_grad():
             samples = split(samples) if can_split(self.dense, samples[0]) else samples
             self.columns = find_columns(outputs_of(sample.run(self.dense)) for sample in samples[:SCALE_PASSES])
-        self.unseen = samples[::HELD_OUT]
-        self.seen = [sample for n, sample in enumerate(samples) if n % HELD_OUT]
+        self.validation = samples[::VALIDATION_STRIDE]
+        self.train = [sample for n, sample in enumerate(samples) if n % VALIDATION_STRIDE]
         # The two models may send other rows to an expert, so its results cannot be compared.
         self.frozen, self.unfitted = frozen, {*frozen, *(key for key in stored_tensors(model) if graph.is_routed(key))}
         self.features = find_features(model, graph, samples[0].run)
-        self.kept: dict[str, list[int]] = {}
-        self.steps = 0  # of refinement
-        self._targets: dict[int, View] = {}
+        self.kept: dict[str, list[int]] = {}  # the dense channels that each feature still has
+        self.steps = 0  # how many refinement took
+        self._targets: dict[int, Activations] = {}
 
     @torch.no_grad()
     def run(self, plan: Plan, steps: int | None, warns: bool = True) -> None:
-        """`plan` is the one that takes the dense model to the pruned one.
+        """Fit and refine the model, which `plan` has cut and repaired. With `steps=None`, the budget sets the steps.
 
-        A stage stands only if it does better on the held-out samples than what stood before it. The repair has seen
-        those samples, which flatters it, so the fit need only beat the plain cut.
         `warns` says whether the user chose the samples, and so should hear if a layer needs more.
         """
         self.kept = kept_after(plan, self.features, {})
-        targets = [self._view(self.dense, sample) for sample in self.unseen]
+        targets = [self._activations(self.dense, sample) for sample in self.validation]
         with trial(plan, self.dense):
-            least = plain = self._error(self.dense, targets)
+            best_error = plain_cut_error = self._validation_error(self.dense, targets)
             best = host_copy(self.dense)
-        if not self.seen or sum(map(self._rows, targets)) < MIN_ROWS:
+        if not self.train or sum(map(self._count_rows, targets)) < MIN_VALIDATION_ROWS:
             set_values(self.model, best)
             remedy = "Pass hundreds" if warns else "Score more of them before a prune"
-            return warn(f"The batches hold too few examples to test a fit on, so the model is only cut. {remedy}.")
+            warn(f"The batches hold too few examples to test a fit on, so the model is only cut. {remedy}.")
+            return
+        fit = partial(fit_in_order, self.model, self.dense, plan, self.train, self.validation, warns, self.unfitted)
         stages: dict[str, Callable[[], None]] = {
-            "repair": lambda: None,
-            "fit": partial(fit_in_order, self.model, self.dense, plan, self.seen, self.unseen, warns, self.unfitted),
-            "refinement": partial(self._refine, steps, WITHOUT_BLOCKS if plan.skips else 1),
+            "repair": lambda: None,  # the cut has done it
+            "fit": fit,
+            "refinement": partial(self._refine, steps, MACS_FACTOR_WITHOUT_BLOCKS if plan.skips else 1),
         }
         for name, stage in stages.items():
             try:
                 with explaining(f"The reconstruction's {name}", _ONLY_CUT):
                     stage()
-                    error, bar = self._error(self.model, targets), plain if name == "fit" else least
-                _log.info("held-out error after %s: %.4g, against %.4g", name, error, bar)
-                least, best = (error, host_copy(self.model)) if error <= bar else (least, best)
+                    error = self._validation_error(self.model, targets)
+                # The repair has seen the validation samples, which flatters it, so the fit need not beat it.
+                to_beat = plain_cut_error if name == "fit" else best_error
+                _log.info("held-out error after %s: %.4g, against %.4g", name, error, to_beat)
+                if error <= to_beat:
+                    best_error, best = error, host_copy(self.model)
             finally:
                 set_values(self.model, best)
 
     @torch.no_grad()
     def align_norms(self) -> list[str]:
-        """Make train mode compute what eval mode does. Returns the BatchNorms that changed."""
+        """Make train mode compute what eval mode does, and return the names of the BatchNorms that changed."""
         if not (norms := adjustable_norms(self.model, self.unfitted)):
             return []
-        before, target = host_copy(self.model), self._view(self.model, self.unseen[0])
-        moments = input_moments(self.model, norms, [*self.unseen, *self.seen][:MOMENT_SAMPLES])
+        before, target = host_copy(self.model), self._activations(self.model, self.validation[0])
+        moments = input_moments(self.model, norms, [*self.validation, *self.train][:MOMENT_SAMPLES])
         adopt_moments(self.model, moments)
-        if sum(self._distances(self.model, self.unseen[0], target, {})) < ROUNDING:
+        if sum(self._distances(self.model, self.validation[0], target, {})) < MAX_ALIGNMENT_ERROR:
             return list(moments)
         # A subclass normalises in a way of its own.
         set_values(self.model, before)
         return []
 
-    def _refine(self, steps: int | None, effort: int) -> None:
+    def _refine(self, steps: int | None, macs_factor: int) -> None:
         # A few examples reach a few rows of an embedding, and would fit those to themselves.
         fixed = {m.weight for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
         fixed |= {tensor for key, tensor in stored_tensors(self.model).items() if key in self.frozen}
         parameters = [p for p in self.model.parameters() if p.is_floating_point() and p.numel() and p not in fixed]
         if steps == 0 or not parameters:
             return
-        changes = harmless_augmentations(self.dense, self.seen[0])
-        most, macs = AUGMENTED_BUDGET if changes else BUDGET
+        augmentations = harmless_augmentations(self.dense, self.train[0])
+        max_steps, max_macs = AUGMENTED_BUDGET if augmentations else BUDGET
         if steps is None and next(self.model.parameters()).is_cpu:
             with FlopCounterMode(display=False) as counter:
-                self.seen[0].run(self.dense)
-            steps = min(max(int(2 * effort * macs / (counter.get_total_flops() or 1)), MIN_STEPS), most)
-        generator = torch.Generator().manual_seed(0)
-        orders = (torch.randperm(len(self.seen), generator=generator, device="cpu").tolist() for _ in itertools.count())
-        samples = (augmented(self.seen[n], changes, generator) for order in orders for n in order)
-        view = self._view(self.dense, self.seen[0])
-        if is_text := is_running_text(self.seen[0], view) and not any(sample.masks for sample in self.seen):
-            samples = (recombined(self.seen, generator) for _ in itertools.count())
-        steps = self.steps = steps or most
+                self.train[0].run(self.dense)
+            affordable = int(2 * macs_factor * max_macs / (counter.get_total_flops() or 1))  # a MAC is two FLOPs
+            steps = min(max(affordable, MIN_STEPS), max_steps)
+        self.steps = steps or max_steps
+        first = self._activations(self.dense, self.train[0])
+        is_text = is_running_text(self.train[0], first) and not any(sample.masks for sample in self.train)
+
+        def samples() -> Iterator[Sample]:
+            generator = torch.Generator().manual_seed(0)
+            while True:
+                if is_text:
+                    yield recombined(self.train, generator)
+                else:
+                    for n in torch.randperm(len(self.train), generator=generator, device="cpu").tolist():
+                        yield augmented(self.train[n], augmentations, generator)
+
         # A transformer needs many steps to recover from the noise of a high rate.
-        rate_scale = 1 if changes else min(steps / most, 1) ** 0.5
-        refine(parameters, partial(self._loss, cached=not changes and not is_text), samples, steps, rate_scale)
+        rate_scale = 1 if augmentations else min(self.steps / max_steps, 1) ** 0.5
+        loss = partial(self._refinement_loss, cached=not augmentations and not is_text)
+        refine(parameters, loss, samples(), self.steps, rate_scale)
 
-    def _rows(self, view: View) -> int:
-        """How many examples or positions it holds."""
-        rows = [x.numel() // x.shape[f.dim] for f in self.features if (x := view.features.get(f.module)) is not None]
-        return max(rows + [x.shape[:-1].numel() for x, _ in view.outputs], default=0)
+    def _count_rows(self, target: Activations) -> int:
+        """Count the examples or positions in the largest output or feature."""
+        rows = [x.numel() // x.shape[f.dim] for f in self.features if (x := target.features.get(f.module)) is not None]
+        return max(rows + [x.shape[:-1].numel() for x, _ in target.outputs], default=0)
 
-    def _view(self, model: nn.Module, sample: Sample) -> View:
-        with capturing(model, self.features) as features:
-            return View.of(sample.run(model), features)
+    def _activations(self, model: nn.Module, sample: Sample) -> Activations:
+        return Activations.capture(model, self.features, sample.run)
 
-    def _distances(self, model: nn.Module, sample: Sample, target: View, kept: dict[str, list[int]]) -> tuple[Any, Any]:
-        return distances(self._view(model, sample), target, self.features, kept, sample.masks, self.columns)
+    def _distances(self, model: nn.Module, sample: Sample, target: Activations, kept: dict[str, list[int]]) -> tuple:
+        return distances(self._activations(model, sample), target, self.features, kept, sample.masks, self.columns)
 
-    def _error(self, model: nn.Module, targets: list[View]) -> float:
-        """Features count only where the outputs cannot be compared."""
-        pairs = zip(self.unseen, targets, strict=True)
+    def _validation_error(self, model: nn.Module, targets: list[Activations]) -> float:
+        """Sum the distances at the outputs. The features count only where the outputs cannot be compared."""
+        pairs = zip(self.validation, targets, strict=True)
         errors = [self._distances(model, sample, target, self.kept) for sample, target in pairs]
-        total = float(sum(outer or inner for outer, inner in errors))
+        total = float(sum(at_outputs or at_features for at_outputs, at_features in errors))
         return math.inf if math.isnan(total) else total
 
-    def _loss(self, sample: Sample, cached: bool) -> Tensor:
+    def _refinement_loss(self, sample: Sample, cached: bool) -> Tensor:
         with torch.no_grad():
-            target = self._targets.get(id(sample)) or self._view(self.dense, sample)
-        if cached and (len(self._targets) + 1) * sum(x.nbytes for x in tensors_in(target)) <= CACHED_BYTES:
+            target = self._targets.get(id(sample)) or self._activations(self.dense, sample)
+        if cached and (len(self._targets) + 1) * sum(x.nbytes for x in tensors_in(target)) <= MAX_CACHED_BYTES:
             self._targets[id(sample)] = target
-        outer, inner = self._distances(self.model, sample, target, self.kept)
-        return as_scalar((LOGITS_WEIGHT if target.has_logits else OUTPUT_WEIGHT) * outer + inner)
+        at_outputs, at_features = self._distances(self.model, sample, target, self.kept)
+        return as_scalar((LOGITS_WEIGHT if target.has_logits else OUTPUT_WEIGHT) * at_outputs + at_features)
 
 
 def host_copy(model: nn.Module) -> dict[str, Tensor]:
@@ -168,8 +179,9 @@ def host_copy(model: nn.Module) -> dict[str, Tensor]:
 def prepare(
     model: nn.Module, graph: Graph, samples: Sequence[Sample], frozen: Collection[str] = ()
 ) -> Reconstruction | None:
-    """None for a sharded model, which cannot be copied."""
-    if (wrappers := Wrappers(model)).sharded:
+    """Start a reconstruction before the cut. A sharded model cannot be copied, so it gets a warning and None."""
+    wrappers = Wrappers(model)
+    if wrappers.sharded:
         warn("A sharded model is not reconstructed, so each layer is repaired by itself. Prune before fully_shard.")
         return None
     with explaining("Making the dense copy that reconstruction learns from", _ONLY_CUT):
@@ -178,7 +190,7 @@ def prepare(
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """In eval mode, eagerly, and with gradients for every weight."""
+    """Run the model in eval mode, uncompiled, and with gradients for every weight. All is restored on exit."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -197,4 +209,4 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _set_trainable(parameter: Tensor, trains: bool) -> None:
-    parameter.requires_grad_(trains and parameter.numel() > 0)  # a removed block's stay frozen
+    parameter.requires_grad_(trains and parameter.numel() > 0)  # the empty weights of a removed block stay frozen

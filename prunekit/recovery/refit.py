@@ -1,4 +1,8 @@
-"""Regress the removed inputs on the kept ones, and fold the fit into each consumer."""
+"""Repair: makes up for a layer's removed inputs by predicting them from the kept ones.
+
+Scoring has gathered the correlations of each layer's inputs. The engine wraps every cut in `refitting`, which regresses
+the removed inputs on the kept ones, and folds the result into the layer's weight and bias.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,14 +21,14 @@ from ..scoring.input_statistics import Correlation, InputStatistics
 from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan
 
-MAX_REFINEMENTS = 3
-SAFE_ROWS_A_FEATURE = 32  # with this many, a fit does as well on new rows as on its own
+MAX_DEBIAS_STEPS = 3  # iterations that take the ridge's bias out of a solution
+SAFE_ROWS_PER_FEATURE = 32  # with this many, a fit does as well on new rows as on its own, so it is not validated
 
 
 class Fit(NamedTuple):
-    """In each block: target features = slopes @ the block's features + constant.
+    """Predicts a layer's removed input features, the targets, as `slopes @ features + constant`.
 
-    Every block has as many targets as the one that loses most. Those that it does not need are all zeros.
+    The features are fitted in blocks. Each block is padded with zeros to as many targets as the one that loses most.
     """
 
     targets: np.ndarray  # [blocks x targets], among the layer's features
@@ -35,18 +39,19 @@ class Fit(NamedTuple):
 
 @contextmanager
 def refitting(journal: Journal, models: list[nn.Module], inputs: InputStatistics | None, plan: Plan) -> Iterator[None]:
-    """Apply the plan inside. The fit needs the columns that the cut drops, and is folded into those that stay."""
+    """Wrap a cut: read the weight columns that `plan` drops on entry, and fold them into the kept ones on exit."""
     folds, by_key = [], plan.by_key()
-    for layout, correlation in inputs.correlations().items() if inputs else ():
+    correlations = inputs.correlations() if inputs else {}
+    for layout, correlation in correlations.items():
         cuts = by_key.get(join(layout.layer, "weight"), {})
         if layout.dim not in cuts or not cuts[layout.dim].keep:
             continue
         stays = np.bincount(cuts[layout.dim].keep, minlength=cuts[layout.dim].length) > 0
         fit, rows = _fit(layout, correlation, stays[:: layout.run]), correlation.rows_a_feature
-        if inputs and rows < SAFE_ROWS_A_FEATURE and (split := inputs.held_out(layout, rows * layout.size)):
-            holds = _beats_a_plain_cut(_fit(layout, split[0], stays[:: layout.run]), split[1])
-            constant = fit.constant.unflatten(1, (layout.blocks, -1)) * holds
-            fit = fit._replace(slopes=fit.slopes * holds, constant=constant.flatten(1, 2))
+        if inputs and rows < SAFE_ROWS_PER_FEATURE and (split := inputs.held_out(layout, rows * layout.size)):
+            is_better = _beats_a_plain_cut(_fit(layout, split[0], stays[:: layout.run]), split[1])
+            constant = fit.constant.unflatten(1, (layout.blocks, -1)) * is_better
+            fit = fit._replace(slopes=fit.slopes * is_better, constant=constant.flatten(1, 2))
         for model in models:
             weight = gathered(get_attribute(model, join(layout.layer, "weight")))
             folds.append((model, layout, _target_columns(layout, weight, cuts.get(1 - layout.dim), fit), fit))
@@ -56,9 +61,9 @@ def refitting(journal: Journal, models: list[nn.Module], inputs: InputStatistics
 
 
 def _fit(layout: InputLayout, correlation: Correlation, stays: np.ndarray) -> Fit:
-    kept, gone = layout.by_feature(stays, False), layout.by_feature(~stays, False)
-    targets = np.argsort(~gone, axis=1, kind="stable")[:, : gone.sum(1).max()]
-    needed = np.take_along_axis(gone, targets, 1)
+    kept, removed = layout.by_feature(stays, False), layout.by_feature(~stays, False)
+    targets = np.argsort(~removed, axis=1, kind="stable")[:, : removed.sum(1).max()]
+    needed = np.take_along_axis(removed, targets, 1)
     matrix, ridge, deviation, mean = (part.unflatten(0, (layout.copies, layout.blocks)) for part in correlation[:4])
     index = torch.from_numpy(targets).to(matrix.device).expand(layout.copies, -1, -1)
     mask = torch.from_numpy(kept).to(matrix.device)[..., None]
@@ -68,7 +73,7 @@ def _fit(layout: InputLayout, correlation: Correlation, stays: np.ndarray) -> Fi
     factor, failed = torch.linalg.cholesky_ex(system)
     solution = solve_with_factor(factor, covariances)
     # With rows to spare, take the ridge's bias out again, so that an exact copy is restored exactly.
-    for _ in range(min(int(correlation.rows_a_feature / 2) - 1, MAX_REFINEMENTS)):
+    for _ in range(min(int(correlation.rows_a_feature / 2) - 1, MAX_DEBIAS_STEPS)):
         solution = solve_with_factor(factor, covariances + ridge[..., None] * solution)
 
     usable = torch.from_numpy(needed).to(matrix.device)[..., None] & (failed == 0)[..., None, None]
@@ -80,7 +85,7 @@ def _fit(layout: InputLayout, correlation: Correlation, stays: np.ndarray) -> Fi
 
 
 def _beats_a_plain_cut(fit: Fit, sums: Tensor) -> Tensor:
-    """[conv groups, blocks, 1, 1], on rows that the fit did not see. A plain cut takes each target for zero."""
+    """Whether the fit predicts held-out rows better than zeros do, as [conv groups, blocks, 1, 1]."""
     copies, blocks, targets, size = fit.slopes.shape
     predicted = torch.cat([fit.slopes, fit.constant.view(copies, blocks, targets, 1)], 3)
     index = torch.from_numpy(fit.targets % size).to(sums.device).view(blocks, targets)
@@ -90,7 +95,7 @@ def _beats_a_plain_cut(fit: Fit, sums: Tensor) -> Tensor:
 
 
 def _target_columns(layout: InputLayout, weight: Tensor, outputs: Cut | None, fit: Fit) -> Tensor:
-    """[conv groups, outputs that stay (x taps, unless those are features), targets]."""
+    """Return the targets' weights as [conv groups, kept outputs (x taps, unless those are features), targets]."""
     matrix = layout.matrix(weight)
     columns = take(matrix.flatten(1) if layout.spread else matrix, 1, fit.targets)
     columns = columns if outputs is None else take(columns, 0, np.array(outputs.keep))
@@ -98,6 +103,7 @@ def _target_columns(layout: InputLayout, weight: Tensor, outputs: Cut | None, fi
 
 
 def _fold(journal: Journal, model: nn.Module, layout: InputLayout, columns: Tensor, fit: Fit) -> None:
+    """Add `columns @ slopes` to the cut weight, and `columns @ constant` to the bias or the norm that follows."""
     weight = get_attribute(model, join(layout.layer, "weight"))
     outputs, taps = weight.shape[1 - layout.dim], (layout.run,) if layout.run > 1 else weight.shape[2:]
 

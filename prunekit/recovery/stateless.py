@@ -1,7 +1,7 @@
-"""Calibrate a stateful model without moving its state.
+"""Keeps the many forward passes of `prune_once` from changing a stateful model.
 
-Some models update a buffer or a counter in every forward pass, even in eval mode. `prune_once` makes thousands of
-passes, so each of them must start from the state that the user left, and put that back when it ends.
+Some models update a buffer or a counter in every pass, even in eval mode. Each pass must then start from the state that
+the user left, and put that back when it ends.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,19 +16,19 @@ from ..runtime import get_attribute, join
 
 
 def state_paths(model: nn.Module, example: Example) -> list[str]:
-    """The paths of the buffers and attributes that a pass in eval mode replaces or writes to."""
+    """Return the paths of the buffers and attributes that a pass in eval mode replaces or writes to."""
 
-    def held() -> dict[str, Any]:
+    def attributes() -> dict[str, Any]:
         tables = ((path, vars(module) | module._buffers) for path, module in model.named_modules())
         return {join(path, name): value for path, table in tables for name, value in table.items()}
 
     with sandbox(model), Deterministic(model):
         model.eval()
-        before = held()
+        before = attributes()
         versions = {path: value._version for path, value in before.items() if isinstance(value, Tensor)}
         example.run(model, training=False)
         written = {path for path, version in versions.items() if before[path]._version != version}
-        return [path for path, value in held().items() if before.get(path, value) is not value or path in written]
+        return [path for path, value in attributes().items() if before.get(path, value) is not value or path in written]
 
 
 @contextmanager
@@ -37,21 +37,17 @@ def stateless(model: nn.Module, paths: Sequence[str]) -> Iterator[None]:
     if not paths:
         yield
         return
-    keeper = _StateKeeper(paths)
-    with model.register_forward_pre_hook(keeper.set_aside), model.register_forward_hook(keeper.put_back):
+    saved: dict[str, Any] = {}
+
+    def set_aside(module: nn.Module, args: Any) -> None:
+        saved.update({path: get_attribute(module, path) for path in paths})
+        _set(module, {path: value.clone() for path, value in saved.items() if isinstance(value, Tensor)})
+
+    def put_back(module: nn.Module, args: Any, result: Any) -> None:
+        _set(module, saved)
+
+    with model.register_forward_pre_hook(set_aside), model.register_forward_hook(put_back):
         yield
-
-
-class _StateKeeper:
-    def __init__(self, paths: Sequence[str]) -> None:
-        self.paths, self.saved = paths, dict[str, Any]()
-
-    def set_aside(self, model: nn.Module, args: Any) -> None:
-        self.saved = {path: get_attribute(model, path) for path in self.paths}
-        _set(model, {path: value.clone() for path, value in self.saved.items() if isinstance(value, Tensor)})
-
-    def put_back(self, model: nn.Module, args: Any, result: Any) -> None:
-        _set(model, self.saved)
 
 
 def _set(model: nn.Module, values: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """The scripts in recipes/ that have a loop of their own."""
 
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -20,20 +19,17 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 
-
-def printed_by(recipe):
-    command = [sys.executable, Path(__file__).parents[2] / "recipes" / recipe]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+RECIPES = Path(__file__).parents[2] / "recipes"
 
 
-def test_own_loop():
-    printed = printed_by("own_loop.py")
+def test_own_loop(run_script):
+    printed = run_script(RECIPES / "own_loop.py")
     assert printed.count("removed") == 30 and float(printed.split()[-1].rstrip("%")) > 95
     assert set(re.findall(r"removed {'(\d+)'", printed)) <= {"0", "3", "7", "10"}  # the convs
 
 
-def test_the_leak_is_found():
-    printed = printed_by("find_a_leak.py")
+def test_the_leak_is_found(run_script):
+    printed = run_script(RECIPES / "find_a_leak.py")
     assert "in `activations` (48)" in printed
     assert "keeps rising" in printed or sys.platform != "linux"
 

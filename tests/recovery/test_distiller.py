@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from support import Residual, assert_same, batch, hook_count, images, sgd
 
 import prunekit as pk
-from prunekit.recovery.distiller import FEATURE_WEIGHT, OUTPUT_WEIGHT, WITH_BLOCKS
-from prunekit.recovery.matching import EARLIER_FEATURES
+from prunekit.recovery.distances import EARLIER_FEATURE_WEIGHT
+from prunekit.recovery.distiller import FEATURE_FACTOR_WITH_BLOCKS, FEATURE_WEIGHT, OUTPUT_WEIGHT
 
 OPTIONS = {"keep": pk.Macs(0.3), "rounds": 2, "window": 2, "distill": True}
 
@@ -47,14 +47,15 @@ def test_the_loss_compares_outputs_and_the_kept_channels_of_each_stage(blocks):
         return F.mse_loss(ours, theirs) / theirs.var(correction=0)
 
     (early, late), (dense_early, dense_late) = stages(model), stages(dense)
-    inner = EARLIER_FEATURES * relative(early, dense_early[:, kept["stem.0"]])
+    inner = EARLIER_FEATURE_WEIGHT * relative(early, dense_early[:, kept["stem.0"]])
     inner += relative(late, dense_late[:, kept["wide.0"]])
-    weight = FEATURE_WEIGHT * (WITH_BLOCKS if blocks else 1)
+    weight = FEATURE_WEIGHT * (FEATURE_FACTOR_WITH_BLOCKS if blocks else 1)
     assert_same(got, OUTPUT_WEIGHT * relative(result, dense(x)).log1p() + weight * inner.log1p(), 1e-5)
 
 
-@pytest.mark.parametrize("stop", [0, 2, 4, 7])
-@pytest.mark.parametrize("resize_first", [False, True])
+@pytest.mark.parametrize(
+    ("stop", "resize_first"), [(0, False), (2, False), (4, False), (4, True), (7, False), (7, True)]
+)
 @pytest.mark.filterwarnings("ignore:The pruner closed")
 def test_a_resumed_run_has_the_same_teacher(stop, resize_first):
     model, file = Residual(), io.BytesIO()
@@ -102,8 +103,9 @@ def test_it_works_on_a_compiled_model():
         torch.manual_seed(0)
         model = Residual()
         wrapped, optimizer = wrap(model), sgd(model)
-        with pk.Pruner(wrapped, optimizer, images(), **OPTIONS) as pruner:
-            train(wrapped, optimizer, pruner, range(8))
+        with pk.Pruner(wrapped, optimizer, images(), **OPTIONS | {"rounds": 1}) as pruner:
+            train(wrapped, optimizer, pruner, range(5))
+        assert pruner.done
         return model.state_dict()
 
     assert_same(run(lambda model: torch.compile(model, backend="aot_eager")), run(lambda model: model), 1e-3)

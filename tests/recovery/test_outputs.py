@@ -8,7 +8,7 @@ from support import Wired, assert_same
 from torch import nn
 
 import prunekit as pk
-from prunekit.recovery.matching import View, distances
+from prunekit.recovery.distances import Activations, distances
 from prunekit.recovery.outputs import find_columns, outputs_of
 
 X = torch.randn(1024, 12, generator=torch.Generator().manual_seed(0))
@@ -44,18 +44,19 @@ def test_no_output_swamps_another(name):
         assert (ours(x) - theirs(x)).square().mean() < 0.1 * theirs(x).var(0).mean()
 
 
-@pytest.mark.parametrize("fill", [-torch.inf, -1e9, torch.finfo(torch.float32).min])
 @pytest.mark.parametrize("key", ["logits", "scores"])
-def test_masked_logits_are_ordinary(fill, key):
-    def pruned(is_masked):
+def test_masked_logits_are_ordinary(key):
+    def error(fill=None):
         torch.manual_seed(0)
         net = nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, 6))
-        model = Wired(lambda m, x: {key: m.net(x).masked_fill(is_masked & (x[:, :6] > 1), fill)}, net=net)
+        model = Wired(lambda m, x: {key: m.net(x).masked_fill(x[:, :6] > 1, fill) if fill else m.net(x)}, net=net)
         want = net(X).detach()
-        pk.prune_once(model, X[:2], X.split(128), keep=pk.Macs(0.5), rounds=1, refine=10)
+        pk.prune_once(model, X[:2], X.split(256), keep=pk.Macs(0.5), rounds=1, refine=10)
         return (net(X) - want).square().mean()
 
-    assert pruned(True) < 1.3 * pruned(False)
+    unmasked = error()
+    for fill in (-torch.inf, -1e9, torch.finfo(torch.float32).min):
+        assert error(fill) < 1.3 * unmasked, fill
 
 
 def test_a_masked_entry_adds_no_distance_and_no_gradient():
@@ -63,7 +64,7 @@ def test_a_masked_entry_adds_no_distance_and_no_gradient():
     mask = torch.rand(16, 5) < 0.3
     mask[0] = True
     for key in ("logits", "scores"):
-        views = [View.of({key: x.masked_fill(mask, -torch.inf)}, {}) for x in (got, want)]
+        views = [Activations.of({key: x.masked_fill(mask, -torch.inf)}, {}) for x in (got, want)]
         (gradient,) = torch.autograd.grad(distance := distances(*views, [], {}, [])[0], got)
         assert 0 < distance < 10 and gradient.isfinite().all() and not gradient[mask].any()
 

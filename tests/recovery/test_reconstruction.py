@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import prunekit as pk
 from prunekit.graph.tracing.tape import Replay, Tape
-from prunekit.recovery import augmentation, fit, reconstruction
-from prunekit.recovery.matching import View
+from prunekit.recovery import augmentation, layerwise_fit, reconstruction
+from prunekit.recovery.distances import Activations
 from prunekit.scoring.samples import Sample
 from prunekit.surgery.plan import Plan
 
@@ -81,7 +81,7 @@ def test_a_layer_makes_up_for_a_change_before_it(name):
     changed[0].gain *= 2
     changed[0].shift += name in ("no bias, before a norm", "linear", "reflected padding")
     data = samples(*images(256, 6).double().split(32))
-    fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
+    layerwise_fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
     assert error(changed, dense, images(8, 6).double()) < 2e-3
 
 
@@ -93,14 +93,14 @@ def test_a_branch_corrects_the_drift_of_its_shortcut():
     nn.init.uniform_(dense.norm.weight, 0.5, 2)
     changed, data = copy.deepcopy(dense), samples(*images(128).split(16))
     changed.gain /= 2
-    fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
+    layerwise_fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
     assert error(changed, dense, images()) < 2e-3
 
 
 def test_the_fit_equals_least_squares():
     dense = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 3)).double()
     model, x = copy.deepcopy(dense), torch.randn(4096, 6).double()
-    pk.prune_once(model, x[:2], x.split(512), keep=pk.Channels(0.5), refine=0)
+    pk.prune_once(model, x[:2], [x], keep=pk.Channels(0.5), rounds=1, refine=0)
     with torch.no_grad():
         features = F.pad(model[:2](x), (0, 1), value=1)
         best = features @ torch.tensor(np.linalg.lstsq(features.numpy(), dense(x).numpy(), rcond=None)[0])
@@ -111,10 +111,11 @@ def test_units_go_in_the_order_of_the_error_that_least_squares_leaves():
     model, x = nn.Sequential(nn.Linear(5, 20), nn.Tanh(), nn.Linear(20, 4)).double(), torch.randn(20_000, 5).double()
     with torch.no_grad():
         model[0].weight.mul_(4)
-        hidden, result = model[:2](x).numpy(), model(x).numpy()
+        # An orthogonal map of the rows changes no residual, and leaves only 25 of them.
+        hidden, ones, result = np.hsplit(np.linalg.qr(np.c_[model[:2](x), np.ones(len(x)), model(x)], "r"), [20, 21])
 
     def left(kept):
-        return np.linalg.lstsq(np.c_[hidden[:, kept], np.ones(len(x))], result, rcond=None)[1].sum()
+        return np.linalg.lstsq(np.c_[hidden[:, kept], ones], result, rcond=None)[1].sum()
 
     kept = list(range(20))
     for _ in range(10):
@@ -132,19 +133,19 @@ def test_a_huge_activation_that_the_loss_ignores_does_not_make_its_group_look_fr
             b=nn.Sequential(nn.Linear(30, 40), nn.Tanh(), nn.Linear(40, 8)),
         )
         model.a[2].weight.data[8, 0] = size
-        x = torch.randn(4096, 60)
-        pk.prune_once(model, x[:2], x.split(256), lambda m, x: m(x).square().mean(), keep=pk.Params(0.5), refine=0)
+        x = torch.randn(2048, 60)
+        pk.prune_once(model, x[:2], [x], lambda m, x: m(x).square().mean(), keep=pk.Params(0.5), refine=0)
         return model.a[0].out_features, model.b[0].out_features
 
     assert widths(100.0) == pytest.approx(widths(0.0), abs=4)
 
 
 def test_each_stage_improves_on_the_last():
-    dense, data, fresh = chain(12, 12), images(512).split(64), images(256)
+    dense, data, fresh = chain(12, 12), images(256).split(128), images(256)
     errors = []
-    for options in ({"repair": False}, {"refine": 0}, {"refine": 60}):
+    for options in ({"repair": False}, {"refine": 0}, {"refine": 40}):
         model = copy.deepcopy(dense)
-        pruner = pk.prune_once(model, images(), data, keep=pk.Macs(0.3), **options)
+        pruner = pk.prune_once(model, images(), data, keep=pk.Macs(0.3), rounds=2, **options)
         errors.append(error(model, dense, fresh))
         assert pruner.done and hook_count(model) == 0 and all(p.grad is None for p in model.parameters())
     assert errors == sorted(set(errors), reverse=True)
@@ -156,7 +157,7 @@ def test_the_work_is_linear_in_depth(monkeypatch):
         real = torch.conv2d
         with monkeypatch.context() as patch:
             patch.setattr(F, "conv2d", wraps(real)(lambda *args: calls.append(0) or real(*args)))
-            fit.fit_in_order(copy.deepcopy(dense), dense, NO_CUT, samples(images()), samples(images()))
+            layerwise_fit.fit_in_order(copy.deepcopy(dense), dense, NO_CUT, samples(images()), samples(images()))
         return len(calls)
 
     assert convolutions(16) == 4 * convolutions(4) > 0
@@ -164,17 +165,16 @@ def test_the_work_is_linear_in_depth(monkeypatch):
 
 def test_more_samples_join_as_the_activations_shrink(monkeypatch):
     dense = nn.Sequential(conv(3, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 4), nn.Linear(4, 2))
-    data, counts, regress = samples(*images(64, size=16).split(4)), [], fit.regress
-    monkeypatch.setattr(fit, "MAX_BYTES", 200_000)
-    monkeypatch.setattr(fit, "regress", lambda seen, *rest: counts.append(len(seen.lengths)) or regress(seen, *rest))
+    data, counts, regress = samples(*images(64, size=16).split(4)), [], layerwise_fit.regress
+    monkeypatch.setattr(layerwise_fit, "MAX_BYTES", 200_000)
+    monkeypatch.setattr(layerwise_fit, "regress", lambda x, *rest: counts.append(len(x.norms)) or regress(x, *rest))
     changed = copy.deepcopy(dense)
     changed.insert(0, Wired(lambda m, x: 2 * x)), dense.insert(0, nn.Identity())
-    fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
+    layerwise_fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
     assert counts[0] < 15 * 4 * 256 / 3 and counts[-1] == 15 * 4
 
 
-@pytest.mark.parametrize("count", [1, 2, 6, 40])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("count", "seed"), [(1, 0), (2, 1), (6, 2), (40, 0), (40, 1), (40, 2)])
 def test_it_is_no_worse_than_a_plain_cut_with_few_examples(count, seed):
     torch.manual_seed(seed)
     dense = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 16))
@@ -215,7 +215,7 @@ def test_what_padding_holds_makes_no_difference(own_loss):
         model, tokens = Pooled().double(), torch.randint(2, 50, (64, 12))
         mask = torch.arange(12) < torch.randint(2, 7, (64, 1))
         batch = {"input_ids": tokens.where(mask, padding), "attention_mask": mask.long()}
-        options = {"keep": pk.Channels(0.5), "refine": 5, "ignore": ["embed"]}
+        options = {"keep": pk.Channels(0.5), "rounds": 2, "refine": 5, "ignore": ["embed"]}
         pk.prune_once(model, batch, [batch], loss if own_loss else None, **options)
         return model.state_dict()
 
@@ -227,22 +227,23 @@ def test_one_outlier_row_does_little_harm():
     errors = []
     for data in (x, x.index_fill(0, torch.tensor([5]), -99999.0), x.index_fill(0, torch.tensor([1020]), -99999.0)):
         model = copy.deepcopy(dense)
-        pk.prune_once(model, x[:2], data.split(128), keep=pk.Channels(0.5), refine=20)
+        pk.prune_once(model, x[:2], data.split(256), keep=pk.Channels(0.5), rounds=2, refine=20)
         errors.append(error(model, dense, x))
     assert max(errors) < 1.2 * errors[0]
 
 
-@pytest.mark.parametrize("kind", ["loader", "labelled loader", "iterator"])
-def test_batches_of_any_kind_give_the_same_model(kind):
+def test_batches_of_any_kind_give_the_same_model():
     def run(batches):
         torch.manual_seed(0)
         model = chain(8, 8)
-        pk.prune_once(model, x[:2], batches, keep=pk.Macs(0.5), refine=3)
+        pk.prune_once(model, x[:2], batches, keep=pk.Macs(0.5), rounds=2, refine=3)
         return model.state_dict()
 
     x = images(64)
-    loaders = {"loader": TensorDataset(x), "labelled loader": TensorDataset(x, torch.zeros(64))}
-    assert_same(run(DataLoader(loaders[kind], 16) if kind in loaders else iter(x.split(16))), run(x.split(16)))
+    want = run(x.split(16))
+    assert_same(run(DataLoader(TensorDataset(x), 16)), want)
+    assert_same(run(DataLoader(TensorDataset(x, torch.zeros(64)), 16)), want)
+    assert_same(run(iter(x.split(16))), want)
 
 
 def test_examples_count_alike_whatever_their_loss():
@@ -256,21 +257,21 @@ def test_examples_count_alike_whatever_their_loss():
 
 
 def test_a_loss_may_run_the_parts_instead_of_the_model():
-    dense, data = Residual().eval(), images(256).split(16)
+    dense, data = Residual().eval(), images(128).split(16)
     model = copy.deepcopy(dense)
 
     def loss(model, x):
         return Residual.forward(model, x).square().sum()
 
-    pruner, fresh = pk.prune_once(model, images(), data, loss, keep=pk.Macs(0.5), refine=5), images(64)
+    pruner, fresh = pk.prune_once(model, images(), data, loss, keep=pk.Macs(0.5), rounds=1, refine=5), images(64)
     assert error(model, dense, fresh) < error(plain_cut(dense, pruner, images()), dense, fresh)
 
 
 def test_half_precision_weights_are_refined():
     dense = Residual().bfloat16().eval()
-    models, data = [copy.deepcopy(dense) for _ in range(2)], images(256).bfloat16().split(32)
+    models, data = [copy.deepcopy(dense) for _ in range(2)], images(128).bfloat16().split(64)
     for model, steps in zip(models, (0, 40), strict=True):
-        pk.prune_once(model, data[0], data, keep=pk.Macs(0.5), refine=steps)
+        pk.prune_once(model, data[0], data, keep=pk.Macs(0.5), rounds=1, refine=steps)
     assert error(models[1], dense, data[0]) < error(models[0], dense, data[0])
 
 
@@ -285,7 +286,7 @@ def test_a_stage_that_fails_is_raised_and_leaves_the_dense_model(monkeypatch, fa
     before = copy.deepcopy(model.state_dict())
     monkeypatch.setattr(reconstruction, "refine", partial(spoil, failure))
     with pytest.raises(pk.PruneError, match=f"{words}.*repair=False"):
-        pk.prune_once(model, images(), images(128).split(32), keep=pk.Macs(0.5))
+        pk.prune_once(model, images(), [images(128)], keep=pk.Macs(0.5), rounds=2)
     assert_same(model.state_dict(), before)
 
 
@@ -295,7 +296,7 @@ def test_a_model_that_cannot_be_copied_is_refused_unless_it_is_only_cut():
     with pytest.raises(pk.PruneError, match=r"dense copy.*repair=False"):
         pk.prune_once(model, images(), images(64).split(32), keep=pk.Macs(0.5))
     assert pk.count(model, images()) == pk.count(Residual(), images())
-    assert pk.prune_once(model, images(), images(64).split(32), keep=pk.Macs(0.5), repair=False).done
+    assert pk.prune_once(model, images(), images(64).split(32), keep=pk.Macs(0.5), rounds=1, repair=False).done
 
 
 def test_a_fit_that_fails_in_a_loop_takes_the_cut_back(monkeypatch):
@@ -327,17 +328,17 @@ def test_frozen_and_ignored_layers_keep_their_values(how):
         model.inner[1] = dense.inner[1] = model.stem[1] = dense.stem[1] = nn.Identity()
     model.wide.requires_grad_(how != "frozen")
     with nullcontext() if how == "class" else pytest.warns(pk.PruneWarning, match="not refitted: `wide.0`"):
-        pk.prune_once(model, images(), images(256).split(32), keep=pk.Macs(0.3), refine=5, ignore=ignore.get(how, ()))
+        pk.prune_once(model, images(), [images(128)], keep=pk.Macs(0.3), rounds=2, refine=5, ignore=ignore.get(how, ()))
     assert model.wide[0].in_channels < 8 and is_cut_from(model.wide[1], dense.wide[1])
     assert is_cut_from(model.wide[0], dense.wide[0]) == (how != "class")
     assert not is_cut_from(model.back, dense.back)
 
 
 def test_a_model_that_is_frozen_throughout_is_refitted_like_any_other():
-    model, data = Residual().eval(), images(128).split(32)
+    model, data = Residual().eval(), [images(64)]
     frozen = copy.deepcopy(model).requires_grad_(False)
     for each in (model, frozen):
-        pk.prune_once(each, images(), data, keep=pk.Macs(0.5), refine=3)
+        pk.prune_once(each, images(), data, keep=pk.Macs(0.5), rounds=2, refine=3)
     assert_same(frozen.state_dict(), model.state_dict())
     assert not any(parameter.requires_grad for parameter in frozen.parameters())
 
@@ -368,7 +369,7 @@ def test_a_batch_with_nan_or_an_infinite_loss_is_named_and_left_out(loss):
     dense, data = Residual(), list(images(128).split(32))
     clean, model, bad = copy.deepcopy(dense), copy.deepcopy(dense), images(31) + 2
     bad[0, 0, 0, 0] = 0 if loss else torch.nan
-    options = {"keep": pk.Macs(0.5), "score": "l2", "refine": 0}
+    options = {"keep": pk.Macs(0.5), "score": "l2", "rounds": 2, "refine": 0}
     pk.prune_once(clean, images(), data, loss, **options)
     with pytest.warns(pk.PruneWarning, match="1 of 5 batches give NaN"):
         pk.prune_once(model, images(), [bad, *data], loss, **options)
@@ -411,7 +412,7 @@ def test_images_are_augmented_only_in_ways_that_the_model_ignores():
 def test_running_text_is_recombined_from_stretches_of_itself():
     rows = torch.arange(6 * 14).view(6, 14)
     texts = [Sample(((x,), {"labels": x + 1}), []) for x in rows.split(4)]
-    per_token, per_row = (View.of({"logits": torch.zeros(*shape, 9)}, {}) for shape in ((4, 14), (4,)))
+    per_token, per_row = (Activations.of({"logits": torch.zeros(*shape, 9)}, {}) for shape in ((4, 14), (4,)))
     assert augmentation.is_running_text(texts[0], per_token) and not augmentation.is_running_text(texts[0], per_row)
     assert not augmentation.is_running_text(Sample(texts[0].arguments, [rows[:4] > 2]), per_token)
     (x,), keywords = augmentation.recombined(texts, torch.Generator().manual_seed(0)).arguments

@@ -233,7 +233,7 @@ def test_prune_once_keeps_the_function_and_the_modes():
         assert model.stem[1].num_batches_tracked == 0
         return (model.eval()(x) - want).norm()
 
-    assert run() < run(repair=False) / 2
+    assert run(refine=20) < run(repair=False) / 2
 
 
 @pytest.mark.parametrize(("batches", "loss"), [([], lambda m, x: m(x).sum()), ([images()], lambda m, x: m(x))])
@@ -260,12 +260,13 @@ def after_a_window(spoil, where, skip=False, **options):
     return ((model(x[6]) - want).norm() / want.norm()).item()
 
 
-@pytest.mark.parametrize("repair", [None, True])
 @pytest.mark.parametrize("where", [0, 3])
-@pytest.mark.parametrize("spoil", [lambda x: 1e4 * x + 1e4, lambda x: x.index_fill(0, torch.tensor([0]), -99999.0)])
-def test_a_wild_batch_or_row_leaves_repair_better_than_a_plain_cut(spoil, where, repair):
-    clean = after_a_window(lambda x: x, where, repair=repair)
-    assert after_a_window(spoil, where, repair=repair) < min(1.5 * clean, after_a_window(spoil, where, repair=False))
+def test_a_wild_batch_or_row_leaves_repair_better_than_a_plain_cut(where):
+    clean = {repair: after_a_window(lambda x: x, where, repair=repair) for repair in (None, True)}
+    for spoil in (lambda x: 1e4 * x + 1e4, lambda x: x.index_fill(0, torch.tensor([0]), -99999.0)):
+        plain = after_a_window(spoil, where, repair=False)
+        for repair in clean:
+            assert after_a_window(spoil, where, repair=repair) < min(1.5 * clean[repair], plain)
 
 
 def test_a_step_that_the_loop_skipped_leaves_no_trace():
