@@ -1,4 +1,8 @@
-"""Prune under a Lightning Trainer."""
+"""The callback that prunes under a Lightning Trainer.
+
+It opens a `Pruner` when training starts, and calls `prune_every` after each optimizer step. The rest lets Lightning
+load pruned checkpoints, and keeps `ModelCheckpoint` and `EarlyStopping` from comparing models of different sizes.
+"""
 
 import math
 import sys
@@ -12,7 +16,7 @@ from ..errors import PruneError, positive_integer
 from ..pruner import Pruner
 from ..runtime import is_a, map_tensors, require
 from ..surgery.followers import as_list
-from .best import is_short_of_target
+from .best_model import is_short_of_target
 from .loading import resize_on_load
 
 # Lightning comes under two names, and a Trainer takes only callbacks of its own.
@@ -43,11 +47,11 @@ class PruningCallback(_Callback):
     def __init__(self, example: Any, every: int, **options: Any) -> None:
         self.pruner: Pruner | None = None
         self._example, self._every, self._options = example, positive_integer("every", every), options
-        self._saved: dict[str, Any] = {}
+        self._state_to_resume: dict[str, Any] = {}
         self._step = 0
-        self._resizing = ExitStack()
-        self._thresholds: dict[Any, float] = {}  # those of EarlyStopping, set aside until the target is met
-        self._stale_metrics: dict[str, Tensor] = {}  # as they were logged before the last prune
+        self._load_hooks = ExitStack()
+        self._thresholds: dict[Any, float] = {}  # EarlyStopping's thresholds, set aside until the target is met
+        self._stale_metrics: dict[str, Tensor] = {}  # the metrics that were logged before the last prune
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage == "fit" and is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
@@ -55,29 +59,29 @@ class PruningCallback(_Callback):
                 "Under ddp_spawn, ddp_fork and ddp_notebook, Lightning ends by loading the weights into the dense "
                 "model of the first process, where pruned ones do not fit. Use strategy='ddp' in a script."
             )
-        if self.pruner and not _continues(self.pruner, module):
-            self.pruner, self._saved = None, {}
+        if self.pruner and not _is_same_model(self.pruner, module):
+            self.pruner, self._state_to_resume = None, {}
         # The weights are loaded before any callback sees the checkpoint. An average that a later callback makes is a
         # copy of the module, and so has the hook too.
-        self._resizing.close()
-        for model in (module, *_averages(trainer)):
-            self._resizing.enter_context(resize_on_load(model))
+        self._load_hooks.close()
+        for model in (module, *_averaged_models(trainer)):
+            self._load_hooks.enter_context(resize_on_load(model))
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        self._resizing.close()
+        self._load_hooks.close()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._resizing.close()
+        self._load_hooks.close()
         example = map_tensors(lambda tensor: tensor.to(module.device), self._example)
         example = map_tensors(trainer.precision_plugin.convert_input, example)
         options = {"scaler": getattr(trainer.precision_plugin, "scaler", None), **self._options}
-        options["followers"] = [*as_list(options.get("followers")), *_averages(trainer)]
+        options["followers"] = [*as_list(options.get("followers")), *_averaged_models(trainer)]
         pruner = Pruner(trainer.strategy.model, trainer.optimizers, example, **options)
         if state := self.state_dict():
             pruner.load_state_dict(state)
-        self.pruner, self._saved = pruner.__enter__(), {}
+        self.pruner, self._state_to_resume = pruner.__enter__(), {}
         self._step, self._stale_metrics = trainer.global_step, {}
-        self._hold_back_monitors(trainer)
+        self._suspend_monitors(trainer)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
         if self.pruner and self.pruner.engine.distiller:
@@ -98,11 +102,11 @@ class PruningCallback(_Callback):
                     _forget_scores(callback)
                     if is_a(callback, "ModelCheckpoint"):
                         callback.best_model_path = ""
-        self._hold_back_monitors(trainer)
+        self._suspend_monitors(trainer)
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if self._is_open:
-            self._hold_back_monitors(trainer)
+            self._suspend_monitors(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._restore_thresholds()
@@ -110,32 +114,32 @@ class PruningCallback(_Callback):
             self.pruner.close()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self._resizing.close()
+        self._load_hooks.close()
         self._restore_thresholds()
         if self.pruner:
             self.pruner.__exit__(type(exception))
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        """Every rank comes here, and one of them saves."""
+        """Gather the recent inputs of all ranks. Every rank runs this hook, though only one of them saves."""
         if self.pruner and trainer.world_size > 1 and self.state_key in checkpoint.get("callbacks", ()):
             self.pruner.engine.calibrator.share_inputs()
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved or (self.pruner.state_dict() if self.pruner else {})
+        return self._state_to_resume or (self.pruner.state_dict() if self.pruner else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.pruner and self._is_open:  # a tuner has tried some steps, and takes them back
             self.pruner.load_state_dict(state)
         else:
-            self._saved = state
+            self._state_to_resume = state
 
     @property
     def _is_open(self) -> bool:
         return bool(self.pruner and self.pruner.schedule.phase.is_open)
 
-    def _hold_back_monitors(self, trainer: Any) -> None:
-        """The metric of a larger model must neither choose the best checkpoint nor stop the run."""
+    def _suspend_monitors(self, trainer: Any) -> None:
+        """Keep the metric of a larger model from choosing the best checkpoint or stopping the run."""
         is_short = is_short_of_target(self.pruner)
         self._restore_thresholds()
         for callback in _monitors(trainer):
@@ -151,13 +155,13 @@ class PruningCallback(_Callback):
             callback.stopping_threshold = threshold
 
 
-def _continues(pruner: Pruner, module: nn.Module) -> bool:
+def _is_same_model(pruner: Pruner, module: nn.Module) -> bool:
     """Whether this is the pruner's model, or one loaded from it. A new one, as for the next fold, starts afresh."""
     shapes = [[parameter.shape for parameter in model.parameters()] for model in (pruner.engine.model, module)]
     return pruner.engine.model is module or (bool(pruner.history) and shapes[0] == shapes[1])
 
 
-def _averages(trainer: Any) -> list[nn.Module]:
+def _averaged_models(trainer: Any) -> list[nn.Module]:
     callbacks = [x for x in trainer.callbacks if is_a(x, "WeightAveraging") or is_a(x, "StochasticWeightAveraging")]
     return [callback._average_model for callback in callbacks if callback._average_model is not None]
 
@@ -167,7 +171,7 @@ def _monitors(trainer: Any) -> list[Any]:
 
 
 def _forget_scores(callback: Any) -> None:
-    """Checkpoints keep their entries with the worst score, so that ModelCheckpoint replaces their files as usual."""
+    """Reset a callback's best score. Saved checkpoints get the worst score, so that later ones replace their files."""
     worst = torch.tensor(math.inf if callback.mode == "min" else -math.inf, device="cpu")
     if is_a(callback, "EarlyStopping"):
         callback.best_score, callback.wait_count = worst, 0

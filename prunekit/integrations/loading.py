@@ -17,8 +17,8 @@ from ..runtime import find_attribute
 from ..runtime.wrappers import Wrappers
 from ..surgery.blocks import skips_in
 from ..surgery.loading.resizing import load_resized
-from .huggingface.config_updates import SavedConfig
-from .huggingface.folders import Saved, read_json
+from .huggingface.checkpoints import Checkpoint, read_json
+from .huggingface.saved_config import SavedConfig
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -63,18 +63,17 @@ def load_state_dict(
     """
     if forward is not None and (example is None or not callable(forward)):
         raise PruneError("forward must be a function forward(model, example), and needs `example` too.")
-    load_saved(model, Saved.read(state), None if example is None else Example(example, forward), key)
+    load_checkpoint(model, Checkpoint.read(state), None if example is None else Example(example, forward), key)
     return model
 
 
-def load_saved(
-    model: nn.Module, saved: Saved, example: Example | None = None, entry: str | None = None, undo: bool = True
+def load_checkpoint(
+    model: nn.Module, saved: Checkpoint, example: Example | None = None, entry: str | None = None, undo: bool = True
 ) -> None:
-    extras = SavedConfig(read_json(saved.config) if saved.config else None)
+    config = SavedConfig(read_json(saved.config) if saved.config else {})
     with saved.naming_files():
-        load_resized(
-            model, saved.for_model(Wrappers(model).model), extras, example, entry, undo, whole=bool(saved.files)
-        )
+        state = saved.state_for(Wrappers(model).model)
+        load_resized(model, state, config, example, entry, undo, whole=bool(saved.files))
 
 
 def resize_on_load(model: nn.Module) -> RemovableHandle:
@@ -85,7 +84,8 @@ def resize_on_load(model: nn.Module) -> RemovableHandle:
 def _resize_hook(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     own = model.state_dict(keep_vars=True)
     state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    held = {key for key in state if key in own or isinstance(find_attribute(model, key), Tensor)}
-    state = {key: value for key, value in state.items() if key in held or skips_in([key]) or SIZE_PREFIX in key}
+    # Leave unknown keys to torch, which reports them or not as `strict` says.
+    known = {key for key in state if key in own or isinstance(find_attribute(model, key), Tensor)}
+    state = {key: value for key, value in state.items() if key in known or skips_in([key]) or SIZE_PREFIX in key}
     if any(key not in own or (isinstance(x, Tensor) and x.shape != own[key].shape) for key, x in state.items()):
-        load_resized(model, state, SavedConfig(None), copies=False, whole=True)
+        load_resized(model, state, SavedConfig({}), copies=False, whole=True)

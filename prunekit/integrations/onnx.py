@@ -1,4 +1,4 @@
-"""Export a classifier to ONNX, and check the file in ONNX Runtime."""
+"""Export a classifier to ONNX for the command line's `--onnx`. The file is kept only if it gives torch's logits."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,11 +13,11 @@ from ..runtime.exporting import onnx_program
 
 
 def export(model: nn.Module, example: Tensor, path: Path, description: str = "") -> None:
-    """A file that takes `images` in batches of any size and gives `logits`.
+    """Write a file that takes `images` in batches of any size and gives `logits`.
 
     A protobuf holds at most 2 GB, so the weights of a large model go beside it, under its name and `.data`.
     """
-    batch = torch.cat([example, example[:1]])  # of another size, since the exporter may fix the size in silence
+    batch = torch.cat([example, example[:1]])  # not the example's size: the exporter may fix the size in silence
     with TemporaryDirectory(prefix=".onnx-", dir=path.parent) as folder:
         got = _exported_logits(model, example, batch, Path(folder, path.name), description)
         with torch.no_grad():

@@ -1,6 +1,7 @@
-"""Prune under Ultralytics' trainer.
+"""Prune under Ultralytics' trainer. ultralytics is under the AGPL, and only this module imports it.
 
-ultralytics is under the AGPL. It is an optional extra that only this module imports.
+`attach` replaces `yolo.train` with a function that mixes `_PruningMixin` into the task's trainer. The mixin runs the
+`Pruner`, and keeps the trainer from rebuilding a pruned model at the dense widths of its YAML.
 """
 
 import copy
@@ -18,16 +19,18 @@ from ..layers.removed import running_modules
 from ..planning.settings import check_options
 from ..pruner import Pruner
 from ..runtime import find_attribute, require
-from .best import is_short_of_target
+from ..surgery.followers import as_list
+from .best_model import is_short_of_target
 
 _engine, _utils, _callbacks, _files = (
     require(f"ultralytics.{name}", "ultralytics")
     for name in ("engine.model", "utils", "utils.callbacks", "utils.files")
 )
 
-# A checkpoint is the pickled average of the model. What it holds under these names is plain data.
-STATE, FIRST_LAYER = "prunekit_state", "prunekit_first_layer"
-# Ultralytics builds a dense model from the YAML before it trains. It quotes this when it finds no such layer.
+# A checkpoint is the pickled EMA model. prunekit adds only plain data to it, so that it loads without prunekit.
+STATE = "prunekit_state"  # the attribute that holds the pruner's state, as JSON
+FIRST_LAYER = "prunekit_first_layer"  # the key in the model's YAML that holds the real type of its first layer
+# This replaces that type. Plain Ultralytics then fails and quotes it, where it would rebuild and train a dense model.
 GUARD = "This model is pruned. Call prunekit.integrations.ultralytics.attach(yolo) before yolo.train()."
 
 
@@ -61,18 +64,16 @@ def attach(yolo: Any, every: int | None = None, **options: Any) -> None:
         raise PruneError(
             "attach takes no distill, followers or scaler: Ultralytics' trainer has its own. Leave it out."
         )
-    if not all(isinstance(name, str) for name in _listed(options.get("ignore"))):
+    ignore = options.get("ignore")
+    if not all(isinstance(name, str) for name in (ignore if isinstance(ignore, set) else as_list(ignore))):
         raise PruneError("Ultralytics builds its model anew to train, so `ignore` takes names, such as 'model.0'.")
     yolo.train = partial(_train, yolo, None if every is None else positive_integer("every", every), options)
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]
-
-
 def _train(yolo: Any, every: int | None, options: dict[str, Any], /, trainer: Any = None, **arguments: Any) -> Any:
+    """Stands in for `yolo.train`. Afterwards it leaves `yolo` attached with no options."""
     base, model = trainer or yolo.task_map[yolo.task]["trainer"], yolo.model
-    kind = type(base.__name__, (_Pruning, base), {"every": every, "options": options, "attached": True})
+    kind = type(base.__name__, (_PruningMixin, base), {"every": every, "options": options, "attached": True})
     loaded = (yolo.ckpt or {}).get("ema") or (yolo.ckpt or {}).get("model")
     if FIRST_LAYER in getattr(loaded, "yaml", ()) and FIRST_LAYER not in model.yaml:
         arguments.setdefault("pretrained", yolo.ckpt_path)  # `YOLO(yaml).load(file)` took only the weights that fit
@@ -85,28 +86,28 @@ def _train(yolo: Any, every: int | None, options: dict[str, Any], /, trainer: An
     return result
 
 
-class _Pruning:
-    """Goes in front of a task's trainer. For several GPUs, Ultralytics pickles the class with these options."""
+class _PruningMixin:
+    """Overrides methods of any task's trainer. Its options are class attributes, which reach other GPUs by pickle."""
 
     every: int | None = None
     options: Mapping[str, Any] = {}
     attached = False
     pruner: Pruner | None = None
-    _saved: dict[str, Any] | None = None
-    _was_pruning = False  # when this epoch began, which is when last.pt was written
-    _best_is_foreign = False  # whether a best.pt can only be an earlier run's
+    _state_to_resume: dict[str, Any] | None = None
+    _was_pruning = False  # whether prunes remained when this epoch began and last.pt was written
+    _best_is_from_earlier_run = False  # whether an existing best.pt can only be an earlier run's
 
     def get_model(self: Any, cfg: Any = None, weights: Any = None, verbose: bool = True) -> nn.Module:
         build, source = super().get_model, getattr(weights, "yaml", {})  # type: ignore[misc]
         if self.resume:
-            self._saved = _state_in(weights)
+            self._state_to_resume = _state_in(weights)
         if FIRST_LAYER in source or (self.attached and source and _is_narrower(weights)):
-            return _with_layers_of(weights, build(cfg=_buildable(source), weights=None, verbose=False), verbose)
-        return build(cfg=_buildable(cfg), weights=weights, verbose=verbose)
+            return _with_layers_of(weights, build(cfg=_without_guard(source), weights=None, verbose=False), verbose)
+        return build(cfg=_without_guard(cfg), weights=weights, verbose=verbose)
 
     def run_callbacks(self: Any, event: str) -> None:
         if event == "on_train_start":
-            self._open()
+            self._open_pruner()
         elif event == "on_train_epoch_start":
             self._was_pruning = bool(self.pruner and not self.pruner.done)
         elif event == "on_train_epoch_end" and self.pruner:
@@ -129,15 +130,15 @@ class _Pruning:
         if not nn.utils.get_total_norm(model.parameters()).isfinite():  # the epoch will be repeated from last.pt
             return
         if event := self.pruner.prune_every(self.every):
-            self.ema._pairs = None  # its views of the old tensors
-            model.yaml = _guarded(model.yaml)
+            self.ema._pairs = None  # the EMA caches views of the old tensors
+            model.yaml = _with_guard(model.yaml)
             self._forget_best()
             _utils.LOGGER.info(f"\nprunekit: {event.params:,} parameters and {event.macs:,} MACs remain")
 
     def save_model(self: Any) -> Any:
-        if self._best_is_foreign and self.best.exists():  # it misses the target, but may be the only copy
+        if self._best_is_from_earlier_run and self.best.exists():  # it misses the target, but may be the only copy
             self.best.rename(_files.increment_path(self.best.with_stem("best-before-pruning")))
-        self._best_is_foreign = False
+        self._best_is_from_earlier_run = False
         if is_short_of_target(self.pruner):
             self._forget_best()
         return super().save_model()  # type: ignore[misc]
@@ -148,11 +149,11 @@ class _Pruning:
         super()._build_train_pipeline()  # type: ignore[misc]
 
     def _handle_nan_recovery(self: Any, epoch: int) -> bool:
-        """Ultralytics loads last.pt into the model, which may be narrower by now, and then the rest of the state."""
+        """Skip Ultralytics' loading of last.pt, which may be wider than the model. The next method does that."""
         if not self._was_pruning:
             return super()._handle_nan_recovery(epoch)  # type: ignore[misc]
         attributes = vars(self.pruner.engine.model)
-        attributes["load_state_dict"] = lambda state: attributes.pop("load_state_dict")  # see the next method
+        attributes["load_state_dict"] = lambda state: attributes.pop("load_state_dict")  # a no-op, for one call
         try:
             return super()._handle_nan_recovery(epoch)  # type: ignore[misc]
         finally:
@@ -166,11 +167,11 @@ class _Pruning:
             self.pruner.engine.wrappers.rebuild()
         super()._load_checkpoint_state(ckpt)  # type: ignore[misc]
         if self._was_pruning:
-            self._saved = _state_in(ckpt["ema"])
-            self._open()
+            self._state_to_resume = _state_in(ckpt["ema"])
+            self._open_pruner()
 
-    def _open(self: Any) -> None:
-        saved = self._saved
+    def _open_pruner(self: Any) -> None:
+        saved = self._state_to_resume
         if self.every is None and saved is None:
             return
         if self.args.get("distill_model") or self.args.get("quantize") == 8:
@@ -183,15 +184,15 @@ class _Pruning:
         pruner = Pruner(self.model, self.optimizer, example, **options)
         if saved:
             pruner.load_state_dict(saved)
-        self._require_steps(pruner)
-        self.pruner, self._best_is_foreign = pruner.__enter__(), is_short_of_target(pruner)
+        self._require_enough_steps(pruner)
+        self.pruner, self._best_is_from_earlier_run = pruner.__enter__(), is_short_of_target(pruner)
 
-    def _require_steps(self: Any, pruner: Pruner) -> None:
-        """The count is an upper bound: during the warm-up, at most every batch is a step."""
-        batches, progress = len(self.train_loader) * (self.epochs - self.start_epoch), pruner.schedule
+    def _require_enough_steps(self: Any, pruner: Pruner) -> None:
+        """Refuse a run that is too short for its prunes, even if every batch of the warm-up is a step."""
+        batches = len(self.train_loader) * (self.epochs - self.start_epoch)
         warming = min(math.ceil(self.args.warmup_epochs * len(self.train_loader)), batches)
         steps = warming + math.ceil((batches - warming) / self.accumulate)
-        needed = (pruner.engine.settings.rounds or 1) * self.every - progress.step
+        needed = (pruner.engine.settings.rounds or 1) * self.every - pruner.schedule.step
         if steps < needed and not pruner.done and not self.args.time:
             raise PruneError(
                 f"This run takes at most {steps} optimizer steps, and its prunes need {needed}. A step takes "
@@ -213,7 +214,7 @@ def _restore_layers(model: Any, optimizer: torch.optim.Optimizer, saved: Any) ->
     old, layers = dict(model.named_parameters()), dict(model.model.named_modules())
     is_channels_last = not all(parameter.is_contiguous() for parameter in old.values())
     model.model, model.yaml = copy.deepcopy(saved.model).float().train(), saved.yaml
-    _copy_records(saved, model)
+    _copy_size_buffers(saved, model)
     # A loss may hold a layer, as that of pose holds its flow model.
     replaced = {id(layers[path]): layer for path, layer in model.model.named_modules()}
     model.criterion = copy.deepcopy(model.criterion, replaced)
@@ -227,16 +228,16 @@ def _restore_layers(model: Any, optimizer: torch.optim.Optimizer, saved: Any) ->
     optimizer.state.clear()
 
 
-def _copy_records(source: nn.Module, model: nn.Module) -> None:
-    """A prune may leave a record on the model itself, and Ultralytics loads its state dicts strictly."""
+def _copy_size_buffers(source: nn.Module, model: nn.Module) -> None:
+    """Copy the buffers in which a prune records sizes on the model itself, since Ultralytics loads strictly."""
     model._buffers = copy.deepcopy(source._buffers)
     vars(model).pop("_version", None)
-    if "_version" in vars(source):  # it says that there are records
+    if "_version" in vars(source):  # it says that there are such buffers
         model._version = source._version
 
 
 def _predictions(model: nn.Module, images: Tensor) -> Any:
-    """The head also returns its inputs, as "feats". The loss reads only their height and width, so they may shrink."""
+    """Run the model, and drop the head's "feats". The loss reads only their height and width, so they may shrink."""
 
     def without_features(value: Any) -> Any:
         if isinstance(value, dict):
@@ -252,14 +253,14 @@ def _leave_removed_unfused(model: nn.Module) -> None:
         vars(module).update({name: tuple for name in ("fuse", "fuse_convs") if hasattr(module, name)})  # a no-op
 
 
-def _guarded(yaml: dict[str, Any]) -> dict[str, Any]:
+def _with_guard(yaml: dict[str, Any]) -> dict[str, Any]:
     yaml = copy.deepcopy(yaml)
     yaml.setdefault(FIRST_LAYER, yaml["backbone"][0][2])
     yaml["backbone"][0][2] = GUARD
     return yaml
 
 
-def _buildable(yaml: Any) -> Any:
+def _without_guard(yaml: Any) -> Any:
     if isinstance(yaml, dict) and FIRST_LAYER in yaml:
         yaml = copy.deepcopy(yaml)
         yaml["backbone"][0][2] = yaml.pop(FIRST_LAYER)
@@ -267,7 +268,7 @@ def _buildable(yaml: Any) -> Any:
 
 
 def _is_narrower(model: Any) -> bool:
-    """Whether it was pruned elsewhere, as by pk.prune_once. The class branch's width may differ for other reasons."""
+    """Whether a model is narrower than its YAML, as after pk.prune_once. The class branch may be so without pruning."""
     with torch.random.fork_rng([]):
         dense = type(model)(copy.deepcopy(model.yaml), verbose=False).state_dict()
     head = f"model.{len(model.model) - 1}."
@@ -276,37 +277,44 @@ def _is_narrower(model: Any) -> bool:
 
 
 def _with_layers_of(pruned: Any, fresh: Any, verbose: bool) -> nn.Module:
-    """The model that the trainer built for its data, with all the pruned layers but those that give classes."""
+    """Put copies of the pruned layers into the model that the trainer built, adapted to its number of classes."""
     if fresh.yaml.get("channels", 3) != pruned.yaml.get("channels", 3) or pruned.is_fused():
         raise PruneError(
             "This pruned checkpoint is fused, or takes images with other channels than this data set's. "
             "Load the checkpoint again, or prune the dense model on this data."
         )
     layers, trainable = copy.deepcopy(pruned.model), dict(fresh.model.named_parameters())
-    old, new, head = pruned.yaml["nc"], fresh.yaml["nc"], layers[-1]
-    for path, layer in head.named_modules() if old != new else ():
-        other = find_attribute(fresh.model[-1], path)
-        gives_classes = isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None
-        if gives_classes and other is not None and (len(layer.weight), len(other.weight)) == (old, new):
-            inputs = layer.weight.shape[1]
-            if inputs > other.weight.shape[1]:
-                other.weight.data = nn.init.kaiming_uniform_(torch.empty(new, *layer.weight.shape[1:]), math.sqrt(5))
-            layer.weight.data, layer.bias.data = other.weight.data[:, :inputs].clone(), other.bias.data
-            setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", new)
+    head = layers[-1]
+    if pruned.yaml["nc"] != fresh.yaml["nc"]:
+        _replace_class_layers(head, fresh.model[-1], pruned.yaml["nc"], fresh.yaml["nc"])
     for name in ("nc", "no"):
         if hasattr(head, name):
             setattr(head, name, getattr(fresh.model[-1], name))
     for key, parameter in layers.named_parameters():
         parameter.requires_grad_(key not in trainable or trainable[key].requires_grad)
-    fresh.model, fresh.yaml = layers.train(), _guarded(fresh.yaml)
-    _copy_records(pruned, fresh)
+    fresh.model, fresh.yaml = layers.train(), _with_guard(fresh.yaml)
+    _copy_size_buffers(pruned, fresh)
     fresh.load(pruned, verbose=verbose)  # it matches the classes by name
     return fresh
 
 
+def _replace_class_layers(head: nn.Module, fresh_head: nn.Module, old: int, new: int) -> None:
+    """Give each layer that outputs `old` classes the fresh head's weights for `new` classes, at its pruned width."""
+    for path, layer in head.named_modules():
+        other = find_attribute(fresh_head, path)
+        if not isinstance(layer, nn.Conv2d | nn.Linear) or layer.bias is None or other is None:
+            continue
+        if (len(layer.weight), len(other.weight)) == (old, new):
+            inputs = layer.weight.shape[1]
+            if inputs > other.weight.shape[1]:
+                other.weight.data = nn.init.kaiming_uniform_(torch.empty(new, *layer.weight.shape[1:]), math.sqrt(5))
+            layer.weight.data, layer.bias.data = other.weight.data[:, :inputs].clone(), other.bias.data
+            setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", new)
+
+
 def _keep_widths(trainer: Any) -> None:
-    if not isinstance(trainer, _Pruning):
-        trainer.__class__ = type(type(trainer).__name__, (_Pruning, type(trainer)), {})
+    if not isinstance(trainer, _PruningMixin):
+        trainer.__class__ = type(type(trainer).__name__, (_PruningMixin, type(trainer)), {})
 
 
 # Once this module is imported, a pruned checkpoint trains at its own widths even without `attach`.

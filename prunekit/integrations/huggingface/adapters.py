@@ -4,27 +4,26 @@ PEFT would save the adapters alone, under the name of the dense model, and they 
 """
 
 import importlib.util
-from collections.abc import Iterator
 from functools import cache, partial
-from typing import Any
 
 from torch import nn
 
 from ...runtime import is_a
+from ...surgery.journal import Journal
 from .models import is_transformers_model, saves_adapters_alone
 from .saving import save_with_base
 
-PRUNED = "_is_pruned_base"  # true of a model that differs from the folder that its `name_or_path` names
+PRUNED = "_is_pruned_base"  # the attribute that marks a model which differs from the folder in its `name_or_path`
 
 
-def saving_whole(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
-    """The attributes to set on a model that has just been pruned."""
+def mark_pruned(journal: Journal, model: nn.Module) -> None:
+    """Replace `save_pretrained` wherever the model has adapters, and mark the model for adapters that come later."""
     _watch_for_adapters()
     for module in model.modules():
         if module is model or is_transformers_model(module):
-            yield module, PRUNED, True
+            journal.assign(module, PRUNED, True)
         if saves_adapters_alone(module) and "save_pretrained" not in vars(module):
-            yield module, "save_pretrained", partial(save_with_base, module)
+            journal.assign(module, "save_pretrained", partial(save_with_base, module))
 
 
 @cache
@@ -36,10 +35,8 @@ def _watch_for_adapters() -> None:
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     # `add_adapter` and `load_adapter` pass the model to a tuner, and `get_peft_model` then wraps that in a PeftModel.
-    is_tuner, is_wrapper = (
-        name == "model" and is_a(parent, "BaseTuner"),
-        name == "base_model" and is_a(parent, "PeftModel"),
-    )
+    is_tuner = name == "model" and is_a(parent, "BaseTuner")
+    is_wrapper = name == "base_model" and is_a(parent, "PeftModel")
     if child is None or not (is_tuner or is_wrapper) or not any(vars(x).get(PRUNED) for x in child.modules()):
         return
     if is_wrapper:

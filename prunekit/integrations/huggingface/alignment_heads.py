@@ -1,4 +1,7 @@
-"""Whisper's generation config names the cross-attention heads that give timestamps, each as [layer, head]."""
+"""Keep Whisper's `alignment_heads` right when attention heads are cut.
+
+That entry of its generation config lists the cross-attention heads that give timestamps, each as [layer, head].
+"""
 
 import copy
 import re
@@ -13,15 +16,19 @@ from ...surgery.plan import Cut
 _QUERIES = re.compile(r"(.*layers\.(\d+)\.encoder_attn)\.q_proj\.(base_layer\.)?weight")
 
 
-def follow_alignment_heads(journal: Journal, model: nn.Module, cuts: Sequence[Cut], are_known: bool) -> None:
-    """Number them anew. `are_known` says whether the cuts tell which heads stay, as those of a load do not."""
+def renumber_alignment_heads(journal: Journal, model: nn.Module, cuts: Sequence[Cut], heads_are_known: bool) -> None:
+    """Drop the list, with a warning, if it cannot be followed. A load's cuts do not say which heads stayed."""
     holders = [x for x in model.modules() if getattr(vars(x).get("generation_config"), "alignment_heads", None)]
-    kept: dict[int, list[int]] = {}
-    for cut in map(Cut._make, cuts) if holders else ():
+    if not holders:
+        return
+    kept: dict[int, list[int]] = {}  # the remaining heads of each layer that was cut
+    for cut in map(Cut._make, cuts):
         if cut.dim == 0 and (found := _QUERIES.fullmatch(cut.key)):
             size = vars(model.get_submodule(found[1]))["head_dim"]
             kept[int(found[2])] = sorted({row // size for row in cut.keep})
-    for holder in holders if kept else ():
+    if not kept:
+        return
+    for holder in holders:
         config = copy.copy(vars(holder)["generation_config"])  # a follower may share it
         config.alignment_heads = [
             [layer, kept[layer].index(head) if layer in kept else head]
@@ -29,7 +36,7 @@ def follow_alignment_heads(journal: Journal, model: nn.Module, cuts: Sequence[Cu
             if head in kept.get(layer, [head])
         ]
         # A removed attention gives no weights, which moves those of the later layers.
-        if not (are_known and all(kept.values()) and config.alignment_heads):
+        if not (heads_are_known and all(kept.values()) and config.alignment_heads):
             warn("The generation config's alignment_heads no longer fit, so they are dropped. Find them anew.")
             del config.alignment_heads
         journal.assign(holder, "generation_config", config)

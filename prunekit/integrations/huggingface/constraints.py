@@ -1,7 +1,6 @@
-"""How Hugging Face's models constrain pruning, and what must follow each cut.
+"""The two constraints (see `planning/constraint.py`) through which the engine reaches Hugging Face models.
 
-Any such model must go on saving all that a fresh one would lack. Under `fit_config=True`, its widths must also be ones
-that its config can describe, and that config is kept true while the model shrinks.
+`pruner/setup.py` calls `constraint_for` by name, so that the core imports nothing from here.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -19,14 +18,15 @@ from ...planning.selection import Limits, Request
 from ...surgery.journal import Journal
 from ...surgery.optimizers import release
 from ...surgery.plan import Plan
-from .alignment_heads import follow_alignment_heads
-from .config_shapes.analysis import describe_config, whole_space
-from .config_shapes.rebuilding import rebuilt_fault
-from .config_shapes.selection import select_described
+from .alignment_heads import renumber_alignment_heads
+from .config_fields import Fields
+from .config_shapes.analysis import analyse_config, initial_space
+from .config_shapes.proof import rebuild_mismatch
+from .config_shapes.selection import select_for_config
 from .config_shapes.space import ConfigSpace
-from .config_shapes.steps import least_described
-from .config_updates import drop_layers, follow_attributes, note_resized, set_fields
-from .configs import Fields, on_meta
+from .config_shapes.walk import Walk
+from .meta_models import Outline, on_meta
+from .model_updates import delete_layers, mark_resized, update_config
 
 
 def constraint_for(
@@ -35,23 +35,24 @@ def constraint_for(
     """`models` are the model and its followers."""
     if not fit_config:
         return AnyWidths(models)
-    return ConfigWidths(models, optimizers, example.mapped(lambda x: x.detach().clone()), whole_space(models[0]))
+    return ConfigWidths(models, optimizers, example.mapped(lambda x: x.detach().clone()), initial_space(models[0]))
 
 
 class AnyWidths(Constraint):
-    """It allows what the base class does, and leaves a model with no Hugging Face parts alone."""
+    """The default constraint, for every model. It allows any widths, and keeps a Hugging Face model fit to save."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self.models = models
 
     def after_cut(self, journal: Journal, plan: Plan, graph: Graph, widths: Sequence[int]) -> None:
-        for model in self.models if plan.cuts else ():
-            follow_alignment_heads(journal, model, plan.cuts, are_known=True)
-            note_resized(journal, model)
+        if plan.cuts:
+            for model in self.models:
+                renumber_alignment_heads(journal, model, plan.cuts, heads_are_known=True)
+                mark_resized(journal, model)
 
 
 class ConfigWidths(AnyWidths):
-    """Each cut is proven on the example, against a model that is built from the new config."""
+    """The constraint of `fit_config=True`. It checks each cut against a model that is built from the new config."""
 
     dead_end = "The config describes no smaller model within these limits. Keep more, or lower min_channels."
 
@@ -63,7 +64,7 @@ class ConfigWidths(AnyWidths):
         self.has_deleted_layers = False  # the later layers then have other names, which the graph does not know
 
     def analyse(self, graph: Graph, open_groups: Collection[int]) -> Graph:
-        graph, self.space = describe_config(self.models[0], self._moved_example(), graph, open_groups)
+        graph, self.space = analyse_config(self.models[0], self._example_on_device(), graph, open_groups)
         return graph
 
     def require_usable(self, by_hand: bool = False) -> None:
@@ -76,39 +77,40 @@ class ConfigWidths(AnyWidths):
             )
 
     def least_widths(self, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits]) -> list[int]:
-        return least_described(self.space, graph, widths, limits)
+        return Walk(self.space, graph, widths, limits, builds=False).to_narrowest()
 
     def select(self, request: Request) -> dict[int, np.ndarray]:
-        return select_described(self.space, request)
+        return select_for_config(self.space, request)
 
     def after_cut(self, journal: Journal, plan: Plan, graph: Graph, widths: Sequence[int]) -> None:
         super().after_cut(journal, plan, graph, widths)
         if self.has_deleted_layers:
             return
         fields = self.space.fields_at(graph, widths)
-        if fault := rebuilt_fault(self.models[0], self._moved_example(), self.space, graph, widths, fields):
-            remedy = "blocks=False, or " if self.space.gone_at(widths) else ""
+        if fault := rebuild_mismatch(self.models[0], self._example_on_device(), self.space, graph, widths, fields):
+            remedy = "blocks=False, or " if any(self.space.layer_changes(widths)) else ""
             raise PruneError(f"fit_config=True cannot keep this cut: {fault}. Prune with {remedy}no fit_config.")
-        self._write(journal, self.space, fields)
+        self._update_configs(journal, self.space, fields)
 
     def refresh(self, transaction: Transaction, graph: Graph, widths: Sequence[int]) -> None:
         if not self.has_deleted_layers:
             with transaction() as journal:
-                self._write(journal, self.space, self.space.fields_at(graph, widths))
+                self._update_configs(journal, self.space, self.space.fields_at(graph, widths))
 
     def finish(self, transaction: Transaction, graph: Graph, widths: Sequence[int]) -> None:
-        """Until now a removed layer has kept its place, so that checkpoints and the teacher fit the model."""
+        """Delete the removed layers. Until now they kept their places, so that checkpoints and the teacher fit."""
         space, parameters = self.space, set(self.models[0].parameters())
-        if self.has_deleted_layers or space.fault or not space.gone_at(widths):
+        counts, layers = space.layer_changes(widths)
+        if self.has_deleted_layers or space.fault or not layers:
             return
-        fields, (counts, layers) = space.fields_at(graph, widths), space.shortened(widths)
+        fields = space.fields_at(graph, widths)
         with transaction() as journal:
-            before, after = on_meta(space.shell, fields), on_meta(space.shell, fields | counts)
-            drop_layers(Journal(), before, layers)
+            shell = on_meta(space.shell, fields)
+            delete_layers(Journal(), shell, layers)  # its layers now have their new places, but their old indices
+            before, after = Outline.of(shell), Outline.of(on_meta(space.shell, fields | counts))
             for inner in (model.get_submodule(space.path) for model in self.models):
-                drop_layers(journal, inner, layers)
-                follow_attributes(journal, inner, before, after)
-                set_fields(journal, inner, counts)
+                delete_layers(journal, inner, layers)
+                update_config(journal, inner, counts, before, after)
             release(journal, self.optimizers, parameters.difference(self.models[0].parameters()))
             journal.assign(self, "has_deleted_layers", True)
 
@@ -118,23 +120,22 @@ class ConfigWidths(AnyWidths):
     def load_state(
         self, transaction: Transaction, graph: Graph, open_groups: Collection[int], state: Mapping[str, Any]
     ) -> None:
-        """A model that was resized from a state dict still had the dense config when it was analysed."""
+        """Write the saved fields and analyse again, since a model resized from a state dict has the dense config."""
         if not self.space.fault:
             return
         with transaction() as journal:
-            self._write(journal, whole_space(self.models[0]), state.get("config", {}))
-            _, space = describe_config(self.models[0], self._moved_example(), graph, open_groups)
+            self._update_configs(journal, initial_space(self.models[0]), state.get("config", {}))
+            _, space = analyse_config(self.models[0], self._example_on_device(), graph, open_groups)
             if space.fault:
                 raise PruneError(f"This state is from another model: {space.fault}. Load the weights saved with it.")
             journal.assign(self, "space", space)
 
-    def _write(self, journal: Journal, space: ConfigSpace, fields: Fields) -> None:
-        after = on_meta(space.shell, fields)
-        for inner in (model.get_submodule(space.path) for model in self.models):
-            follow_attributes(journal, inner, space.shell, after)
-            set_fields(journal, inner, fields)
+    def _update_configs(self, journal: Journal, space: ConfigSpace, fields: Fields) -> None:
+        before, after = Outline.of(space.shell), Outline.of(on_meta(space.shell, fields))
+        for model in self.models:
+            update_config(journal, model.get_submodule(space.path), fields, before, after)
 
-    def _moved_example(self) -> Example:
+    def _example_on_device(self) -> Example:
         if self.example is None:
             raise PruneError("This pruner was pickled without its `forward`, which fit_config needs. Make a new one.")
         return self.example.beside(self.models[0])

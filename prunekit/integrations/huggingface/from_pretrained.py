@@ -1,4 +1,8 @@
-"""Build a pruned Hugging Face model from its folder."""
+"""`pk.from_pretrained`, which loads a Hugging Face folder of any widths.
+
+It builds the model that the config describes with empty weights, adds any adapters, and then shrinks and fills it as
+`pk.load_state_dict` does.
+"""
 
 import os
 from pathlib import Path
@@ -9,10 +13,11 @@ from torch import nn
 
 from ...errors import PruneError, brief
 from ...runtime import require, stored_tensors
-from ..loading import load_saved
-from .adapters import PRUNED, saving_whole
-from .configs import unfilled
-from .folders import Saved, read_json
+from ...surgery.journal import Journal
+from ..loading import load_checkpoint
+from .adapters import PRUNED, mark_pruned
+from .checkpoints import Checkpoint, read_json
+from .meta_models import with_empty_weights
 from .models import quiet_transformers
 from .saving import CONFIG, GUARDED_FIELD, MANIFEST
 
@@ -42,11 +47,12 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
     transformers = require("transformers", "huggingface")
     if not isinstance(kind, type) or not (hasattr(kind, "from_config") or hasattr(kind, "config_class")):
         raise PruneError(f"The first argument must be a model class such as AutoModelForCausalLM, not {kind!r}.")
-    for name in {"ignore_mismatched_sizes", "output_loading_info", "state_dict"} & {k for k in options if options[k]}:
-        raise PruneError(f"pk.from_pretrained loads every tensor of the folder, or fails. Leave out `{name}`.")
-    folder = _local(folder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
+    for name in ("ignore_mismatched_sizes", "output_loading_info", "state_dict"):
+        if options.get(name):
+            raise PruneError(f"pk.from_pretrained loads every tensor of the folder, or fails. Leave out `{name}`.")
+    folder = _local_folder(folder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
     folder /= options.pop("subfolder", "")
-    saved = Saved.read(folder, options.pop("variant", None))
+    saved = Checkpoint.read(folder, options.pop("variant", None))
     classes = read_json(folder / CONFIG).get("architectures") or []
     options.pop("is_trainable", None)  # adapters always are
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
@@ -57,10 +63,10 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
         read_json(folder / _GENERATION)  # transformers would not say what is wrong with it
     try:
         with torch.random.fork_rng([]):
-            model = base = _dense(transformers, kind, folder, dtype, options)
+            model = base = _build_dense(transformers, kind, folder, dtype, options)
             if base.can_generate() and has_generation:
                 generation = generation or transformers.GenerationConfig.from_pretrained(folder)
-            if adapters := (saved.manifest or {}).get("adapters"):
+            if adapters := saved.manifest.get("adapters"):
                 model = _with_adapters(model, adapters)
     except PruneError:
         raise
@@ -69,10 +75,11 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
             f"{kind.__name__} cannot build a model from the configs in {folder} ({brief(error)}). "
             f"Check the class and the options against {CONFIG}."
         ) from error
-    for key, tensor in stored_tensors(model).items() if dtype == "auto" and saved.manifest else ():
-        tensor.data = tensor.data.to(saved.state.get(key, tensor).dtype)
+    if dtype == "auto" and saved.manifest:  # each tensor keeps the type in which it was saved
+        for key, tensor in stored_tensors(model).items():
+            tensor.data = tensor.data.to(saved.state.get(key, tensor).dtype)
     try:
-        load_saved(model, saved, undo=False)
+        load_checkpoint(model, saved, undo=False)
     except PruneError as error:
         if not classes or any(type(module).__name__ in classes for module in model.modules()):
             raise
@@ -80,15 +87,14 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
     if generation and base.can_generate():  # only now, since it describes the pruned model
         base.generation_config = generation
     if adapters:  # the folder holds no base that they could be saved apart from
-        for assignment in saving_whole(model):
-            setattr(*assignment)
+        mark_pruned(Journal(), model)
     else:  # new adapters will name this folder as their base
         for module in model.modules():
             vars(module).pop(PRUNED, None)
     return model.eval()
 
 
-def _local(folder: str | os.PathLike, options: dict[str, Any]) -> Path:
+def _local_folder(folder: str | os.PathLike, options: dict[str, Any]) -> Path:
     if (path := Path(folder).expanduser()).is_dir():
         return path
     remedy = "Pass the folder that the model was saved to."
@@ -101,7 +107,7 @@ def _local(folder: str | os.PathLike, options: dict[str, Any]) -> Path:
         raise PruneError(f"{path} is not a folder, nor a model on the Hub ({brief(error)}). {remedy}") from error
 
 
-def _dense(transformers: Any, kind: Any, folder: Path, dtype: Any, options: dict[str, Any]) -> Any:
+def _build_dense(transformers: Any, kind: Any, folder: Path, dtype: Any, options: dict[str, Any]) -> Any:
     trust, is_auto = {"trust_remote_code": options.pop("trust_remote_code", None)}, hasattr(kind, "from_config")
     if (config := options.pop("config", None)) is None:
         reader = transformers.AutoConfig if is_auto else kind.config_class
@@ -111,7 +117,7 @@ def _dense(transformers: Any, kind: Any, folder: Path, dtype: Any, options: dict
     with quiet_transformers(), torch.device("meta"):
         shell = kind.from_config(config, **trust) if is_auto else kind(config)
     dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
-    model = unfilled(shell, getattr(torch, dtype) if isinstance(dtype, str) else dtype, **options)
+    model = with_empty_weights(shell, getattr(torch, dtype) if isinstance(dtype, str) else dtype, **options)
     model.name_or_path = model.config.name_or_path = str(folder)
     return model
 

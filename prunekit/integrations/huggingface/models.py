@@ -17,7 +17,7 @@ def is_transformers_model(module: nn.Module) -> bool:
 
 
 def transformers_models(model: nn.Module) -> list[str]:
-    """The paths of the outermost ones."""
+    """The paths of the outermost transformers models inside a model."""
     paths: list[str] = []
     for path, module in model.named_modules():
         if is_transformers_model(module) and not any(not outer or path.startswith(f"{outer}.") for outer in paths):
@@ -29,12 +29,12 @@ def saves_adapters_alone(module: nn.Module) -> bool:
     return is_a(module, "PeftModel") or bool(vars(module).get("_hf_peft_config_loaded"))
 
 
-def without_adapters(model: nn.Module) -> None:
-    """With no undo: call it inside a sandbox."""
+def strip_adapters(model: nn.Module) -> None:
+    """Replace each PEFT wrapper with the module that it wraps. This cannot be undone, so call it inside a sandbox."""
     for name, child in model.named_children():
         while inner := next((inner for kind, inner in _WRAPPED.items() if is_a(child, kind)), None):
             child = model._modules[name] = child.get_submodule(inner)
-        without_adapters(child)
+        strip_adapters(child)
 
 
 def base_name(path: str) -> str:
@@ -44,7 +44,7 @@ def base_name(path: str) -> str:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """For models and configs that the user did not ask for, and should not hear about."""
+    """Silence transformers' logs and progress bars, for models and configs that the user did not ask for."""
     logging: Any = require("transformers.utils.logging", "huggingface")
     verbosity, shows_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)

@@ -1,4 +1,8 @@
-"""Write a Hugging Face folder for a model of any widths."""
+"""`pk.save_pretrained`, which writes a Hugging Face folder for a model of any widths.
+
+If the config describes the model, transformers writes an ordinary folder. Otherwise the folder also gets a manifest of
+shapes for `pk.from_pretrained`, and its config gets a guard that stops plain transformers from loading it.
+"""
 
 import inspect
 import json
@@ -14,13 +18,13 @@ from ...errors import PruneError, brief, closest
 from ...runtime import is_a, require
 from ...runtime.replacing import replacing_files
 from ...runtime.wrappers import Wrappers
-from .configs import is_built_from_config, on_meta, shapes_of
-from .keys import is_marker
+from .key_names import is_marker
+from .meta_models import is_built_from_config, on_meta, shapes_of
 from .models import base_name, is_transformers_model, saves_adapters_alone
 
 MANIFEST, FORMAT, VERSION = "prunekit.json", "prunekit.pretrained", 1
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-# transformers and PEFT refuse this as the value of these fields, and quote it.
+# As the value of these fields, this text makes transformers and PEFT refuse the folder, and they quote it.
 GUARD = "This model is pruned to widths that its config cannot describe. Load it with prunekit.from_pretrained."
 GUARDED_FIELD, GUARDED_ADAPTER_FIELD = "transformers_weights", "peft_type"
 _OPTIONS = ("max_shard_size", "safe_serialization", "state_dict", "variant")
@@ -60,8 +64,8 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike, **options: Any)
     if options.get("push_to_hub"):
         raise PruneError("pk.save_pretrained only writes a folder. Upload that with huggingface_hub.upload_folder.")
     known = [*inspect.signature(type(model).save_pretrained).parameters, *_OPTIONS]  # type: ignore[attr-defined]
-    for name in options.keys() - known:
-        raise PruneError(f"Unknown option {name!r}. {closest(name, known)}")
+    if unknown := sorted(options.keys() - known):
+        raise PruneError(f"Unknown option {unknown[0]!r}. {closest(unknown[0], known)}")
     if any(is_a(module, "BaseTunerLayer") and module.merged for module in model.modules()):
         raise PruneError(
             "This model's adapters are merged, and would count twice once loaded. "
@@ -94,15 +98,14 @@ def save_with_base(model: Any, save_directory: str | os.PathLike, *arguments: An
 
 
 def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
-    has_adapters, base = saves_adapters_alone(model), model.get_base_model() if is_a(model, "PeftModel") else model
+    base = model.get_base_model() if is_a(model, "PeftModel") else model
     dense = shapes_of(on_meta(base, {})) if is_built_from_config(base) else {}
     given = options.pop("state_dict", None)
     state = dict(model.state_dict() if given is None else given)
     shapes = {key: tuple(x.shape) for key, x in state.items() if isinstance(x, Tensor)}
     unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
-    if not has_adapters and all(
-        dense.get(k) == shape or (is_marker(k) and k in unsaved) for k, shape in shapes.items()
-    ):
+    is_described = all(dense.get(key) == shape or (is_marker(key) and key in unsaved) for key, shape in shapes.items())
+    if is_described and not saves_adapters_alone(model):
         return type(model).save_pretrained(model, folder, state_dict=state, **options)
 
     _write_weights(state, folder, options)
@@ -110,17 +113,8 @@ def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
     before = {key: dense.get(base_name(key).removeprefix(f"{prefix}.")) for key in shapes}
     manifest = {"format": FORMAT, "version": VERSION, "shapes": shapes}
     manifest["dense_shapes"] = {key: shape for key, shape in before.items() if shape}
-    if has_adapters:
-        configs = {name: config.to_dict() for name, config in model.peft_config.items()}
-        active = model.active_adapters() if model is base else model.active_adapters
-        manifest["adapters"] = {"configs": configs, "active": active, "wrapped": model is not base}
-        _write_json(folder / ADAPTER_CONFIG, {GUARDED_ADAPTER_FIELD: GUARD, "base_model_name_or_path": None})
-        if model is not base:  # the Trainer takes a PeftModel's best weights from this file alone
-            alone = require("peft", "peft").get_peft_model_state_dict(
-                model, state, active[0], save_embedding_layers=False
-            )
-            copies = {key: tensor.contiguous().clone() for key, tensor in alone.items()}
-            require("safetensors.torch", "huggingface").save_file(copies, folder / "adapter_model.safetensors")
+    if saves_adapters_alone(model):
+        manifest["adapters"] = _write_adapters(model, state, folder)
     if is_transformers_model(base):
         base.config.save_pretrained(folder)
         added = {"architectures": [type(base).__name__], "dtype": str(base.dtype).removeprefix("torch.")}
@@ -132,8 +126,21 @@ def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
     _write_json(folder / MANIFEST, manifest)
 
 
+def _write_adapters(model: Any, state: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Write PEFT's own files, and return the manifest's entry from which `from_pretrained` rebuilds the adapters."""
+    is_wrapped = is_a(model, "PeftModel")
+    active = model.active_adapters if is_wrapped else model.active_adapters()
+    _write_json(folder / ADAPTER_CONFIG, {GUARDED_ADAPTER_FIELD: GUARD, "base_model_name_or_path": None})
+    if is_wrapped:  # the Trainer takes a PeftModel's best weights from this file alone
+        alone = require("peft", "peft").get_peft_model_state_dict(model, state, active[0], save_embedding_layers=False)
+        copies = {key: tensor.contiguous().clone() for key, tensor in alone.items()}
+        require("safetensors.torch", "huggingface").save_file(copies, folder / "adapter_model.safetensors")
+    configs = {name: config.to_dict() for name, config in model.peft_config.items()}
+    return {"configs": configs, "active": active, "wrapped": is_wrapped}
+
+
 def _write_weights(state: dict[str, Any], folder: Path, options: dict[str, Any]) -> None:
-    """Under the keys of `state_dict()`, since a family's conversions assume the widths of its config."""
+    """Write shards under the keys of `state_dict()`, since a family's conversions assume the widths of its config."""
     variant = f".{options['variant']}" if options.get("variant") else ""
     distinct = dict[Any, str]()
     for key, tensor in state.items():  # a tied tensor is stored once
@@ -157,6 +164,6 @@ def _write_json(path: Path, value: Any) -> None:
 
 
 def _is_saved_file(variant: str | None, name: str) -> bool:
-    """What an earlier save left, such as a single file beside new shards, would be loaded instead of them."""
+    """Whether a save owns this file. A stale one, such as a single file beside new shards, would be loaded instead."""
     suffix = re.escape(f".{variant}") if variant else ""
     return name in (MANIFEST, ADAPTER_CONFIG) or bool(re.fullmatch(_WEIGHTS.format(suffix, suffix), name))

@@ -1,4 +1,8 @@
-"""Prune under Hugging Face's Trainer."""
+"""The callback that prunes under Hugging Face's Trainer.
+
+It opens a `Pruner` when training starts, and calls `prune_every` after each optimizer step. It also wraps the Trainer's
+saving and loading, so that each checkpoint holds the pruner's state, and the model shrinks to fit one that is loaded.
+"""
 
 import copy
 from collections.abc import Callable
@@ -17,12 +21,12 @@ from ...runtime.files import write_atomically
 from ...runtime.wrappers import Wrappers
 from ...surgery.journal import transaction
 from ...surgery.loading.checkpoints import read_weights
-from ..best import is_short_of_target
+from ..best_model import is_short_of_target
 from ..loading import load_state_dict
-from .folders import holds_adapters_alone
+from .checkpoints import holds_adapters_alone
 
 _Callback: Any = require("transformers", "huggingface").TrainerCallback
-_KEY = "prunekit"
+_KEY = "prunekit"  # of the pruner's state in trainer_state.json
 
 
 class PruningCallback(_Callback):
@@ -63,8 +67,9 @@ class PruningCallback(_Callback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, saved = self._trainer, self._state_to_continue()
-        self._abandon()
+        self._detach()
         self._pruned_checkpoint = None
+        # Freeze removed blocks again: `_load_checkpoint` left them trainable, to keep their places in the optimizer.
         if emptied := [p for p in trainer.model.parameters() if p.requires_grad and not p.numel()]:
             with transaction(Wrappers(trainer.model_wrapped)) as journal:
                 for parameter in emptied:
@@ -77,7 +82,7 @@ class PruningCallback(_Callback):
         self.pruner = pruner.__enter__()
         self._step, self._is_within_step, self._optimizer_state = state.global_step, False, trainer.optimizer.state
         if pruner.engine.distiller:
-            trainer.accelerator.backward = partial(self._taught_backward, trainer.accelerator.backward)
+            trainer.accelerator.backward = partial(self._backward_with_distillation, trainer.accelerator.backward)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_within_step = True
@@ -88,14 +93,14 @@ class PruningCallback(_Callback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.pruner:
             self.pruner.close()
-        self._abandon()
+        self._detach()
 
-    def _abandon(self) -> None:
+    def _detach(self) -> None:
         """Take the hooks off with no warning. The Trainer tells no callback when an error ends its loop."""
         if self.pruner:
             self.pruner.__exit__(Exception)
         backward = self._trainer.accelerator.backward
-        if isinstance(backward, partial) and backward.func == self._taught_backward:
+        if isinstance(backward, partial) and backward.func == self._backward_with_distillation:
             self._trainer.accelerator.backward = backward.args[0]
 
     def _state_to_continue(self) -> dict[str, Any] | None:
@@ -106,7 +111,7 @@ class PruningCallback(_Callback):
             # The loop starts again with the weights as they are: auto_find_batch_size, or another call of train().
             present = self._pruner_state()
             if trainer.state.global_step and present["params"] != (saved or {}).get("params"):
-                # It has read all of its checkpoint again but the weights, and they have shrunk since.
+                # The Trainer has reloaded its checkpoint except for the weights, which have shrunk since.
                 trainer.optimizer.state.update(self._optimizer_state)
                 _forget_best(trainer.state)
             return present
@@ -124,19 +129,19 @@ class PruningCallback(_Callback):
         return saved
 
     def _pruner_state(self) -> dict[str, Any]:
-        """Within a step the scores are incomplete and the ranks cannot sum them. A copy of a pruner has none."""
+        """Within a step the scores are incomplete, so the state is taken from a copy of the pruner, which has none."""
         assert self.pruner
         return (copy.copy(self.pruner) if self._is_within_step else self.pruner).state_dict()
 
-    def _taught_backward(self, backward: Callable[..., None], loss: Tensor, **options: Any) -> None:
-        """However the Trainer came by this loss, it is by now one batch's share of the accumulated step."""
+    def _backward_with_distillation(self, backward: Callable[..., None], loss: Tensor, **options: Any) -> None:
+        """Add the distillation loss. The Trainer has already divided its own by the accumulated batches."""
         assert self.pruner
         with self._trainer.accelerator.autocast():
             term = self.pruner.distillation_loss(None)
         backward(loss + term / self._trainer.current_gradient_accumulation_steps, **options)
 
     def _count_step(self) -> None:
-        """Once for each optimizer step, though an earlier callback may save before this one hears of the step."""
+        """Call `prune_every` once for each optimizer step. `_save` calls this too, as it may precede `on_step_end`."""
         state, control = self._trainer.state, self._trainer.control
         if not self.pruner or not self.pruner.schedule.phase.is_open or state.global_step == self._step:
             return
@@ -158,11 +163,11 @@ class PruningCallback(_Callback):
                 self.pruner.engine.calibrator.share_inputs()
             saved = trainer.state.stateful_callbacks[_KEY] = self._pruner_state()
             if teacher := saved.get("distillation", {}).get("teacher"):
-                saved["distillation"]["teacher"] = str(self._stored(teacher))
+                saved["distillation"]["teacher"] = str(self._store_teacher(teacher))
         save(*arguments, **options)
 
-    def _stored(self, teacher: dict[str, Tensor]) -> Path:
-        """The teacher is too large for JSON and never changes, so all checkpoints of a run share one file."""
+    def _store_teacher(self, teacher: dict[str, Tensor]) -> Path:
+        """Write the teacher to a file that a run's checkpoints share: it is too large for JSON, and never changes."""
         args = self._trainer.args
         if self._teacher_file is None:
             path = Path(args.output_dir, f"prunekit-teacher-{uuid4().hex[:8]}.pt").absolute()
@@ -175,14 +180,14 @@ class PruningCallback(_Callback):
     def _load_checkpoint(
         self, load: Callable[..., None], resume_from_checkpoint: str, model: nn.Module | None = None
     ) -> None:
-        self._abandon()
+        self._detach()
         self._pruned_checkpoint = None
-        if self._resizes_for(resume_from_checkpoint):
+        if self._may_need_resizing(resume_from_checkpoint):
             model = self._trainer.model if model is None else model
             before = {parameter: (parameter.shape, parameter.requires_grad) for parameter in model.parameters()}
             load_state_dict(model, resume_from_checkpoint)
             for parameter, (shape, was_trainable) in before.items():
-                parameter.requires_grad_(was_trainable)  # those of removed blocks keep their places in the optimizer
+                parameter.requires_grad_(was_trainable)  # the optimizer, which is built next, must hold the same ones
                 if parameter.shape != shape:
                     self._pruned_checkpoint = resume_from_checkpoint
         else:
@@ -190,13 +195,13 @@ class PruningCallback(_Callback):
         self.pruner = None
 
     def _load_best(self, load: Callable[[], None]) -> None:
-        if self._resizes_for(folder := self._trainer.state.best_model_checkpoint):
+        if self._may_need_resizing(folder := self._trainer.state.best_model_checkpoint):
             load_state_dict(self._trainer.model, folder)
         else:
             load()
 
-    def _resizes_for(self, folder: str) -> bool:
-        """Adapters alone are from before the first prune."""
+    def _may_need_resizing(self, folder: str) -> bool:
+        """Whether prunekit must load this checkpoint. One that holds only adapters is from before the first prune."""
         return not self._trainer.is_fsdp_enabled and not holds_adapters_alone(Path(folder))
 
 

@@ -12,7 +12,7 @@ from support import Wired, assert_same, chain, images, locks
 from torch import nn
 
 import prunekit as pk
-from prunekit.integrations.huggingface import constraints as config_fit
+from prunekit.integrations.huggingface import constraints
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -180,7 +180,7 @@ def test_the_config_is_proven_on_every_call():
 def test_a_cut_that_fails_its_proof_changes_nothing(monkeypatch):
     model = build()
     pruner = pk.Pruner(model, None, TOKENS, keep=pk.Params(0.5), score="l2", fit_config=True)
-    monkeypatch.setattr(config_fit, "rebuilt_fault", lambda *_: "it differs")
+    monkeypatch.setattr(constraints, "rebuild_mismatch", lambda *_: "it differs")
     with pytest.raises(pk.PruneError, match="cannot keep this cut: it differs"):
         pruner.prune()
     assert_same(model.state_dict(), build().state_dict())

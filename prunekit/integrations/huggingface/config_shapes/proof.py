@@ -1,4 +1,8 @@
-"""Prove that the model which transformers builds from a config computes what the pruned one does."""
+"""Check that the model which transformers builds from a changed config computes what the pruned model does.
+
+Equal shapes are not enough, since a config also gives head sizes, scales and rotary tables. So both models run the
+example with the same random weights.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,43 +19,46 @@ from ....runtime.devices import raise_if_out_of_memory
 from ....surgery.apply import trial
 from ....surgery.journal import Journal
 from ....surgery.plan import Plan, plan_between
-from ..config_updates import drop_layers
-from ..configs import Fields, on_meta, unfilled
-from ..models import without_adapters
+from ..config_fields import Fields
+from ..meta_models import on_meta, with_empty_weights
+from ..model_updates import delete_layers
+from ..models import strip_adapters
 from .space import ConfigSpace
 
-TOLERANCE = 1e-6  # both run the same kernels on the same weights
+TOLERANCE = 1e-6  # relative; it can be tight, since both models run the same kernels on the same weights
 
 
-def rebuilt_fault(
+def rebuild_mismatch(
     model: nn.Module,
     example: Example,
     space: ConfigSpace,
     graph: Graph,
     widths: Sequence[int],
     fields: Fields,
-    cuts: bool = False,
+    cut_first: bool = False,
 ) -> str | None:
-    """Shapes are not enough: a config also gives head sizes, scales and rotary tables.
+    """Say why the model that these fields build is not the model at these widths, or return None if it is.
 
-    With `cuts`, the model is as it was traced, and is cut to these widths for the trial. Otherwise it has them.
+    With `cut_first`, the model still has its traced widths, and is cut for the trial. It is left unchanged either way.
     """
-    (counts, layers), plan = space.shortened(widths), Plan({}, [], {})
-    if cuts:
+    counts, layers = space.layer_changes(widths)
+    plan = Plan({}, [], {})
+    if cut_first:
         kept = [np.arange(group.width) < width for group, width in zip(graph.groups, widths, strict=True)]
         plan = plan_between(graph, graph.whole(), graph.closed(np.concatenate([*kept, [True]])))
     try:
         with trial(plan, model), full_precision(model):
-            without_adapters(model)
-            _without_autocast(model)
+            strip_adapters(model)
+            _remove_autocast(model)
             _randomise(model)
-            expected, again = _results(model, example), _results(model, example)
-            drop_layers(Journal(), inner := model.get_submodule(space.path), layers)
+            expected, again = _outputs(model, example), _outputs(model, example)
+            inner = model.get_submodule(space.path)
+            delete_layers(Journal(), inner, layers)
             rebuilt = _with_weights_of(inner, on_meta(space.shell, {**fields, **counts}))
             owner, _, name = space.path.rpartition(".")
             if space.path:
                 model.get_submodule(owner)._modules[name] = rebuilt
-            found = _results(model if space.path else rebuilt, example)
+            found = _outputs(model if space.path else rebuilt, example)
     except Exception as error:  # the model's own code, run at new widths
         raise_if_out_of_memory(error)
         return f"a model built from the config fails with {brief(error)}"
@@ -61,7 +68,7 @@ def rebuilt_fault(
     return None if is_same else "a model built from the config computes something else with the same weights"
 
 
-def _without_autocast(model: nn.Module) -> None:
+def _remove_autocast(model: nn.Module) -> None:
     """Accelerate's mixed precision wraps `forward` in an autocast, which the rebuilt model would lack."""
     for module in model.modules():
         if "_original_forward" in vars(module):
@@ -69,7 +76,7 @@ def _without_autocast(model: nn.Module) -> None:
 
 
 def _randomise(model: nn.Module) -> None:
-    """Small or zero weights would hide a difference. Tensors of one shape share their values, which saves memory."""
+    """Use large random weights, since small ones would hide a difference. To save memory, equal shapes share them."""
     made, generator = dict[Any, Tensor](), torch.Generator().manual_seed(0)
     for module in model.modules():
         for name, x in module._parameters.items():
@@ -80,12 +87,13 @@ def _randomise(model: nn.Module) -> None:
                 module._parameters[name] = made[kind]  # type: ignore[assignment]
 
 
-def _results(model: nn.Module, example: Example) -> list[Tensor]:
+def _outputs(model: nn.Module, example: Example) -> list[Tensor]:
     torch.manual_seed(0)
     return [widened(x) for x in tensors_in(example.run_all(model, False)) if x.is_floating_point()]
 
 
 def _agree(expected: Tensor, again: Tensor, found: Tensor) -> bool:
+    """`again` is a second run of the same model, which shows how much its kernels vary by themselves."""
     if expected.shape != found.shape or not expected.numel():
         return expected.shape == found.shape
     if not torch.equal(expected.isfinite(), found.isfinite()):
@@ -95,8 +103,8 @@ def _agree(expected: Tensor, again: Tensor, found: Tensor) -> bool:
 
 
 def _with_weights_of(model: Any, shell: Any) -> nn.Module:
-    """It shares the tensors that would be saved, and makes the others itself."""
-    rebuilt = unfilled(shell, model.dtype)
+    """Imitate saving and loading: the result shares the model's saved tensors, and computes the others itself."""
+    rebuilt = with_empty_weights(shell, model.dtype)
     own = {plain_name(key): tensor for key, tensor in stored_tensors(model).items()}
     saved = rebuilt.state_dict().keys() - (shell._keys_to_ignore_on_save or set())
     for key, tensor in stored_tensors(rebuilt).items():

@@ -1,4 +1,7 @@
-"""Read the weights of a Hugging Face folder, and check them against its index and its manifest."""
+"""Read what `pk.load_state_dict` or `pk.from_pretrained` was given: a state dict, a file or a Hugging Face folder.
+
+A folder's weights are checked against its index of shards, and against the manifest that `saving.py` wrote.
+"""
 
 import json
 import os
@@ -13,12 +16,12 @@ from torch import Tensor, nn
 from ...errors import PruneError, brief, some
 from ...surgery.loading.checkpoints import ADAPTERS_ALONE, SAME_MODEL
 from ...surgery.loading.weight_files import read_weights, refuse_lfs_pointer
-from .keys import has_place, with_own_keys
+from .key_names import has_place, with_own_keys
 from .models import is_transformers_model
 from .saving import ADAPTER_CONFIG, CONFIG, FORMAT, MANIFEST, VERSION
 
-_AGAIN = "Copy the folder again, or save the model again with pk.save_pretrained."
-_NAMES = [
+_REMEDY = "Copy the folder again, or save the model again with pk.save_pretrained."
+_WEIGHT_FILES = [  # in order of preference; {} takes a variant such as ".fp16"
     "model{}.safetensors",
     "model.safetensors.index{}.json",
     "pytorch_model{}.bin",
@@ -29,34 +32,36 @@ _NAMES = [
 
 
 @dataclass
-class Saved:
-    """What `pk.load_state_dict` was given."""
+class Checkpoint:
+    """A state dict or training checkpoint, and where it came from."""
 
     state: Any
     path: Path | None = None
-    files: dict[str, Path] = field(default_factory=dict)  # by key
+    files: dict[str, Path] = field(default_factory=dict)  # the file of each key, if it came from a folder
     config: Path | None = None
-    manifest: dict[str, Any] | None = None
+    manifest: dict[str, Any] = field(default_factory=dict)  # the content of prunekit.json, if there is one
 
     @classmethod
-    def read(cls, source: Any, variant: str | None = None) -> "Saved":
+    def read(cls, source: Any, variant: str | None = None) -> "Checkpoint":
+        """`source` is a state dict, or the path of a file, of a folder or of an index of shards."""
         if not isinstance(source, str | os.PathLike):
             return cls(source)
         path = Path(source).expanduser()
         if not path.is_dir() and path.suffix != ".json":
             return cls(read_weights(path), path)
         folder = path if path.is_dir() else path.parent
-        saved = cls({}, folder, {}, folder / CONFIG if (folder / CONFIG).exists() else None, read_manifest(folder))
-        saved._read_files(_weights_in(path, variant) if path.is_dir() else path)
-        saved._check_manifest()
+        saved = cls({}, folder, {}, folder / CONFIG if (folder / CONFIG).exists() else None, _read_manifest(folder))
+        saved._read_files(_weights_file(path, variant) if path.is_dir() else path)
+        if saved.manifest:
+            saved._check_manifest()
         return saved
 
     def _read_files(self, first: Path) -> None:
-        places = read_json(first).get("weight_map") if first.suffix == ".json" else {}
-        if first.suffix == ".json" and not (places and isinstance(places, dict)):
+        weight_map = read_json(first).get("weight_map") if first.suffix == ".json" else {}
+        if first.suffix == ".json" and not (weight_map and isinstance(weight_map, dict)):
             raise PruneError(f"{first} is no index of shards. Pass the folder that holds the weights.")
         # A name in the index may not lead out of the folder.
-        files = {key: first.parent / Path(str(name)).name for key, name in (places or {}).items()}
+        files = {key: first.parent / Path(str(name)).name for key, name in (weight_map or {}).items()}
         for file in sorted(set(files.values())) or [first]:
             keys = [key for key in files if files[key] == file]
             try:
@@ -66,30 +71,28 @@ class Saved:
                     raise
                 raise PruneError(f"{error} It should hold {some((f'`{key}`' for key in keys), 2)}.") from error
             if not isinstance(tensors, Mapping):
-                raise PruneError(f"{file} holds no state dict. {_AGAIN}")
+                raise PruneError(f"{file} holds no state dict. {_REMEDY}")
             if missing := [key for key in keys if key not in tensors]:
-                raise PruneError(f"{file} lacks `{missing[0]}`, which {first.name} says it holds. {_AGAIN}")
+                raise PruneError(f"{file} lacks `{missing[0]}`, which {first.name} says it holds. {_REMEDY}")
             self.state |= {key: tensors[key] for key in keys or tensors}
             self.files |= dict.fromkeys(keys or tensors, file)
 
     def _check_manifest(self) -> None:
-        for key, tensor in self.state.items() if self.manifest else ():
-            if self.manifest and (shape := self.manifest["shapes"].get(key)) != list(tensor.shape):
+        for key, tensor in self.state.items():
+            if (shape := self.manifest["shapes"].get(key)) != list(tensor.shape):
                 expected = "does not list it" if shape is None else f"says {tuple(shape)}"
                 raise PruneError(
                     f"`{key}` has shape {tuple(tensor.shape)} in {self.files[key]}, but {MANIFEST} {expected}, so the "
-                    f"two are from different models. {_AGAIN}"
+                    f"two are from different models. {_REMEDY}"
                 )
 
-    def for_model(self, model: nn.Module) -> Any:
-        """The state under the model's own keys."""
+    def state_for(self, model: nn.Module) -> Any:
+        """Return the state under the model's own keys. A model that is wider than the saved one ever was is refused."""
         own = model.state_dict()
-        for key, shape in self.manifest["dense_shapes"].items() if self.manifest else ():
+        for key, shape in self.manifest.get("dense_shapes", {}).items():
             if key in own and any(now > dense for now, dense in zip(own[key].shape, shape, strict=False)):
-                raise PruneError(
-                    f"`{key}` was pruned from shape {tuple(shape)}, and has {tuple(own[key].shape)} in this model. "
-                    + SAME_MODEL
-                )
+                found = f"`{key}` was pruned from shape {tuple(shape)}, and has {tuple(own[key].shape)} in this model."
+                raise PruneError(f"{found} {SAME_MODEL}")
         is_flat = isinstance(self.state, Mapping) and all(isinstance(x, Tensor) for x in self.state.values())
         if not is_flat or self.manifest or not is_transformers_model(model):
             return self.state
@@ -101,15 +104,15 @@ class Saved:
 
     @contextmanager
     def naming_files(self) -> Iterator[None]:
-        """Errors inside name the file that holds their tensor."""
+        """Begin any PruneError that is raised inside with the file that holds the tensor it names."""
         try:
             yield
         except PruneError as error:
             if self.path is None:
                 raise
-            files = (file for key, file in self.files.items() if f"`{key}`" in str(error))
-            only = {*self.files.values()}
-            raise PruneError(f"{next(files, only.pop() if len(only) == 1 else self.path)}: {error}") from error
+            named = (file for key, file in self.files.items() if f"`{key}`" in str(error))
+            files = set(self.files.values())
+            raise PruneError(f"{next(named, files.pop() if len(files) == 1 else self.path)}: {error}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -117,37 +120,36 @@ def read_json(path: Path) -> dict[str, Any]:
         refuse_lfs_pointer(path, content := path.read_bytes())
         found = json.loads(content)
     except OSError as error:
-        raise PruneError(f"Cannot read {path} ({brief(error)}). {_AGAIN}") from error
+        raise PruneError(f"Cannot read {path} ({brief(error)}). {_REMEDY}") from error
     except ValueError as error:
-        raise PruneError(f"Cannot read {path}, which is cut off or damaged ({brief(error)}). {_AGAIN}") from error
+        raise PruneError(f"Cannot read {path}, which is cut off or damaged ({brief(error)}). {_REMEDY}") from error
     if not isinstance(found, dict):
-        raise PruneError(f"{path} holds no JSON object. {_AGAIN}")
+        raise PruneError(f"{path} holds no JSON object. {_REMEDY}")
     return found
 
 
-def read_manifest(folder: Path) -> dict[str, Any] | None:
+def _read_manifest(folder: Path) -> dict[str, Any]:
     if not (path := folder / MANIFEST).exists():
-        return None
+        return {}
     manifest = read_json(path)
-    if manifest.get("format") == FORMAT and manifest.get("version") != VERSION:
+    is_ours = manifest.get("format") == FORMAT
+    if is_ours and manifest.get("version") != VERSION:
         raise PruneError(
             f"{path} has format version {manifest.get('version')!r}, and this prunekit reads up to {VERSION}. "
             "Upgrade prunekit."
         )
-    if manifest.get("format") != FORMAT or not all(
-        isinstance(manifest.get(k), dict) for k in ("shapes", "dense_shapes")
-    ):
-        raise PruneError(f"{path} is not what pk.save_pretrained writes. {_AGAIN}")
+    if not is_ours or not all(isinstance(manifest.get(name), dict) for name in ("shapes", "dense_shapes")):
+        raise PruneError(f"{path} is not what pk.save_pretrained writes. {_REMEDY}")
     return manifest
 
 
 def holds_adapters_alone(folder: Path) -> bool:
     has_adapters = any(folder.glob(ADAPTER_CONFIG)) or any(folder.glob(f"*/{ADAPTER_CONFIG}"))
-    return has_adapters and not any((folder / name.format("")).exists() for name in [*_NAMES, MANIFEST])
+    return has_adapters and not any((folder / name.format("")).exists() for name in [*_WEIGHT_FILES, MANIFEST])
 
 
-def _weights_in(folder: Path, variant: str | None) -> Path:
-    names = [name.format(f".{variant}" if variant else "") for name in _NAMES]
+def _weights_file(folder: Path, variant: str | None) -> Path:
+    names = [name.format(f".{variant}" if variant else "") for name in _WEIGHT_FILES]
     found = [name for name in names if (folder / name).exists()]
     if found[:2] == names[:2]:
         raise PruneError(f"{folder} holds both {names[0]} and {names[1]}, from two saves. Remove the older one.")

@@ -1,4 +1,8 @@
-"""From the key names that `save_pretrained` writes to those of `state_dict()`."""
+"""Convert the keys of a saved folder to those of the model's `state_dict()`.
+
+For some families, transformers renames tensors when it saves them, or splits them, as with Mixtral's experts. This
+runs the same conversions as its own loader, which would refuse pruned shapes.
+"""
 
 import copy
 import re
@@ -14,17 +18,19 @@ from ...runtime import find_attribute, require
 
 
 def is_marker(key: str) -> bool:
+    """Whether the key is that of a buffer which prunekit adds, to record a size or a removed block."""
     return key.rpartition(".")[2].startswith((SIZE_PREFIX, PREFIX))
 
 
 def has_place(model: nn.Module, key: str) -> bool:
+    """Whether the model has this tensor or, for a marker, the module that would hold it."""
     if is_marker(key):
         return isinstance(find_attribute(model, key.rpartition(".")[0]), nn.Module)
     return isinstance(find_attribute(model, key), Tensor)
 
 
 def with_own_keys(model: Any, saved: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The state, with split tensors joined again, and for each of its keys one that it was saved under."""
+    """Return the state under the model's own keys, and for each of those a key that it was saved under."""
     if not (loading := getattr(require("transformers", "huggingface"), "core_model_loading", None)):
         return dict(saved), {key: key for key in saved}  # before version 5 the names are the same
     transforms = require("transformers.conversion_mapping", "huggingface").get_model_conversion_mapping(model)
@@ -33,6 +39,7 @@ def with_own_keys(model: Any, saved: Mapping[str, Tensor]) -> tuple[dict[str, Te
     state, sources, pending, prefix = {}, dict[str, str](), dict[str, Any](), f"{model.base_model_prefix}."
     for key in sorted(saved, key=loading.dot_natural_key):  # experts are stacked in this order
         new, pattern = loading.rename_source_key(key, renamings, converters)
+        # A folder may hold the base model alone, or a model with a head around it.
         names = (name for x in (new, key) for name in (x, prefix + x, x.removeprefix(prefix)))
         name = next((name for name in names if has_place(model, name)), key)
         sources[name] = key
