@@ -5,14 +5,19 @@ import pickle
 
 import peft
 import pytest
+import small_transformers
 import torch
 import transformers
-from small_transformers import TOKENS, assert_same_logits, auto, build, cut
+from small_transformers import TOKENS, assert_same_logits, auto, cut
 from support import assert_same, chain, images
 
 import prunekit as pk
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def build(family="llama"):
+    return small_transformers.build(family, num_hidden_layers=1)
 
 
 def lora(**options):
@@ -48,15 +53,17 @@ def test_adapters_keep_their_rank_merge_and_load(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "targets"),
-    [("llama", "all-linear"), ("llama", ["q_proj", "v_proj"]), ("bert", ["query"]), ("gpt2", ["c_attn"])],
+    ("family", "choices"),
+    [("llama", ["all-linear", ["q_proj", "v_proj"]]), ("bert", [["query"]]), ("gpt2", [["c_attn"]])],
 )
-def test_the_same_groups_are_open_as_without_adapters(family, targets):
+def test_the_same_groups_are_open_as_without_adapters(family, choices):
     def open_widths(model):
         groups = pk.Pruner(model, None, TOKENS, blocks=True).groups
         return sorted((group.width, group.is_block) for group in groups if not group.locked)
 
-    assert open_widths(adapted(family, target_modules=targets)) == open_widths(build(family))
+    expected = open_widths(build(family))
+    for targets in choices:
+        assert open_widths(adapted(family, target_modules=targets)) == expected
 
 
 @pytest.mark.parametrize("idle", ["merged", "inactive"])
@@ -129,19 +136,20 @@ def test_a_fitted_config_gives_an_ordinary_model_once_merged(tmp_path):
     assert torch.is_tensor(model.generate(TOKENS[:1], max_new_tokens=2))
 
 
-def pruned_from(folder):
-    """Adapters on `q_proj` would still fit the dense model in that folder."""
-    build().save_pretrained(folder)
+@pytest.fixture(scope="module")
+def pruned(tmp_path_factory):
+    """Adapters on `q_proj` would still fit the dense model in the folder that it was loaded from."""
+    build().save_pretrained(folder := tmp_path_factory.mktemp("dense"))
     model = auto("llama").from_pretrained(folder)
     pk.Pruner(model, None, TOKENS).remove("model.layers.0.mlp.gate_proj", range(32))
     return model
 
 
 @pytest.mark.parametrize("route", ["get_peft_model", "add_adapter", "load_adapter", "reloaded", "prompt"])
-def test_adapters_that_come_after_the_prune_are_saved_with_their_base(route, tmp_path):
-    model, config = copy.deepcopy(pruned_from(tmp_path / "dense")), lora(target_modules=["q_proj"])
+def test_adapters_that_come_after_the_prune_are_saved_with_their_base(pruned, route, tmp_path):
+    model, config = copy.deepcopy(pruned), lora(target_modules=["q_proj"])
     if route == "reloaded":
-        model = pk.load_state_dict(auto("llama").from_pretrained(tmp_path / "dense"), model.state_dict())
+        model = pk.load_state_dict(auto("llama").from_pretrained(pruned.name_or_path), model.state_dict())
     if route == "add_adapter":
         model.add_adapter(config)
     elif route == "load_adapter":
@@ -156,11 +164,11 @@ def test_adapters_that_come_after_the_prune_are_saved_with_their_base(route, tmp
         with pytest.raises(Exception, match=r"prunekit\.from_pretrained"):
             load(folder)
     if route == "get_peft_model":
-        assert b"prunekit.pretrained" not in pickle.dumps(model.merge_and_unload())
+        assert b"save_with_base" not in pickle.dumps(model.merge_and_unload())
 
 
-def test_new_adapters_of_a_model_from_its_pruned_folder_are_saved_alone(tmp_path):
-    pk.save_pretrained(pruned_from(tmp_path / "dense"), tmp_path / "small")
+def test_new_adapters_of_a_model_from_its_pruned_folder_are_saved_alone(pruned, tmp_path):
+    pk.save_pretrained(pruned, tmp_path / "small")
     model = peft.get_peft_model(pk.from_pretrained(auto("llama"), tmp_path / "small"), lora())
     model.save_pretrained(tmp_path / "adapters")
     assert not (tmp_path / "adapters/model.safetensors").exists()
@@ -168,7 +176,7 @@ def test_new_adapters_of_a_model_from_its_pruned_folder_are_saved_alone(tmp_path
     assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapters"), model)
 
 
-def test_a_plain_trainer_saves_resumes_and_picks_the_best_of_such_adapters(tmp_path):
+def test_a_plain_trainer_saves_resumes_and_picks_the_best_of_such_adapters(pruned, tmp_path):
     def train(folder, resume=None):
         model = peft.get_peft_model(copy.deepcopy(pruned), lora(target_modules=["q_proj"], task_type="CAUSAL_LM"))
         best = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
@@ -177,7 +185,7 @@ def test_a_plain_trainer_saves_resumes_and_picks_the_best_of_such_adapters(tmp_p
         transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows).train(resume)
         return model
 
-    pruned, rows = pruned_from(tmp_path / "dense"), [{"input_ids": row, "labels": row} for row in TOKENS]
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS]
     model, first = train("run"), tmp_path / "run/checkpoint-1"
     assert_same_logits(pk.from_pretrained(auto("llama"), first), model)  # it has the higher loss
     train("again", str(first))

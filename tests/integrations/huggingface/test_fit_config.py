@@ -17,6 +17,10 @@ from prunekit.integrations.huggingface import constraints
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def one_layer(family="llama"):
+    return build(family, num_hidden_layers=1)
+
+
 def assert_ordinary(model, folder):
     model.save_pretrained(folder)
     loaded, report = auto(model.config.model_type).from_pretrained(folder, output_loading_info=True)
@@ -87,13 +91,13 @@ def test_the_plan_is_near_the_best_of_all_that_the_config_allows(share):
 
 
 def test_heads_go_with_the_width_where_the_config_derives_their_size():
-    config = cut(build("bert"), 0.4, fit_config=True).config
+    config = cut(one_layer("bert"), 0.4, fit_config=True).config
     assert config.num_attention_heads < 4 and config.hidden_size == 8 * config.num_attention_heads
 
 
 def test_a_width_that_sets_a_scale_is_left_whole_and_named():
     with pytest.warns(pk.PruneWarning, match="leaves these groups whole.*`model.embed_tokens`"):
-        pruner = pk.Pruner(build("gemma2"), None, TOKENS, keep=pk.Params(0.6), fit_config=True)
+        pruner = pk.Pruner(one_layer("gemma2"), None, TOKENS, keep=pk.Params(0.6), fit_config=True)
     assert "computes something else" in locks(pruner)["model.embed_tokens"]
 
 
@@ -130,8 +134,7 @@ def train(model, optimizer, pruner, steps):
         pruner.prune_every(1)
 
 
-@pytest.mark.parametrize("through", ["state dict", "folder"])
-def test_a_run_resumes_and_its_optimizer_and_average_fit_the_result(through, tmp_path):
+def test_a_run_resumes_and_its_optimizer_and_average_fit_the_result(tmp_path):
     def fresh():
         return build("phi3", num_hidden_layers=5)
 
@@ -146,19 +149,20 @@ def test_a_run_resumes_and_its_optimizer_and_average_fit_the_result(through, tmp
     assert optimizer.param_groups[0]["params"] == list(model.parameters())
     assert_ordinary(average, tmp_path / "average")
 
-    resumed = pk.load_state_dict(fresh(), weights if through == "state dict" else tmp_path / "early")
-    optimizer = torch.optim.Adam(resumed.parameters())
-    optimizer.load_state_dict(moments)
-    pruner = pk.Pruner(resumed, optimizer, TOKENS, **options)
-    pruner.load_state_dict(progress)
-    with pruner:
-        train(resumed, optimizer, pruner, 2)
-    assert_same_logits(resumed, model)
-    assert_ordinary(resumed, tmp_path / "resumed")
+    for number, source in enumerate([weights, tmp_path / "early"]):
+        resumed = pk.load_state_dict(fresh(), source)
+        optimizer = torch.optim.Adam(resumed.parameters())
+        optimizer.load_state_dict(copy.deepcopy(moments))
+        pruner = pk.Pruner(resumed, optimizer, TOKENS, **options)
+        pruner.load_state_dict(progress)
+        with pruner:
+            train(resumed, optimizer, pruner, 2)
+        assert_same_logits(resumed, model)
+        assert_ordinary(resumed, tmp_path / f"resumed{number}")
 
 
 def test_a_model_inside_the_users_own(tmp_path):
-    inner = build("bert").bert
+    inner = one_layer("bert").bert
     model = Wired(
         lambda m, x: m.b(m.a(m.bert(x).pooler_output).relu()), bert=inner, a=nn.Linear(32, 99), b=nn.Linear(99, 2)
     )
@@ -171,20 +175,20 @@ def test_a_model_inside_the_users_own(tmp_path):
 
 def test_the_config_is_proven_on_every_call():
     """The rebuilt model lacks this method, which only the second call shows."""
-    model = build(num_hidden_layers=1)
+    model = one_layer()
     model.twice = lambda x: 2 * model(x).logits
     with pytest.raises(pk.PruneError, match="a model built from the config fails"):
         pk.Pruner(model, None, pk.Calls(TOKENS, twice=TOKENS), keep=pk.Params(0.5), score="l2", fit_config=True).prune()
 
 
 def test_a_cut_that_fails_its_proof_changes_nothing(monkeypatch):
-    model = build()
+    model = one_layer()
     pruner = pk.Pruner(model, None, TOKENS, keep=pk.Params(0.5), score="l2", fit_config=True)
     monkeypatch.setattr(constraints, "rebuild_mismatch", lambda *_: "it differs")
     with pytest.raises(pk.PruneError, match="cannot keep this cut: it differs"):
         pruner.prune()
-    assert_same(model.state_dict(), build().state_dict())
-    assert model.config.to_dict() == build().config.to_dict()
+    assert_same(model.state_dict(), one_layer().state_dict())
+    assert model.config.to_dict() == one_layer().config.to_dict()
 
 
 @pytest.mark.parametrize(
@@ -192,9 +196,15 @@ def test_a_cut_that_fails_its_proof_changes_nothing(monkeypatch):
     [
         (lambda: pk.Pruner(chain(4), None, images(), keep=pk.Macs(0.5), fit_config=True), "needs one model of"),
         (lambda: pk.Pruner(build(), None, TOKENS, fit_config=True), "needs `keep`"),
-        (lambda: cut(cut(build()), fit_config=True), "its config describes as it is, but `model."),
-        (lambda: cut(build("gemma2"), 0.1, fit_config=True), "least that can be reached.*config cannot describe it"),
-        (lambda: pk.Pruner(build(), None, TOKENS, keep=pk.Macs(0.5), fit_config=True).remove("lm_head", [0]), "remove"),
+        (lambda: cut(cut(one_layer()), fit_config=True), "its config describes as it is, but `model."),
+        (
+            lambda: cut(one_layer("gemma2"), 0.1, fit_config=True),
+            "least that can be reached.*config cannot describe it",
+        ),
+        (
+            lambda: pk.Pruner(one_layer(), None, TOKENS, keep=pk.Macs(0.5), fit_config=True).remove("lm_head", [0]),
+            "remove",
+        ),
     ],
 )
 def test_what_cannot_be_done_is_refused(call, message):

@@ -1,5 +1,6 @@
 """Hugging Face folders of any widths."""
 
+import copy
 import json
 import shutil
 import sys
@@ -24,29 +25,37 @@ def pruned():
     return cut(build(tie_word_embeddings=True))
 
 
+@pytest.fixture(scope="module")
+def narrowed():
+    """It is untied, and has lost only one unit of an MLP."""
+    pk.Pruner(model := build(), None, TOKENS).remove("model.layers.0.mlp.gate_proj", [0])
+    return model
+
+
 @pytest.mark.parametrize("family", ["bert", "gpt_neox", "mixtral", "phi3"])
 def test_both_kinds_of_folder_load(family, tmp_path):
-    model = cut(build(family), blocks=family == "phi3")
+    layers = 2 if family == "phi3" else 1
+    model = cut(build(family, num_hidden_layers=layers), blocks=family == "phi3")
     model.save_pretrained(tmp_path / "own", max_shard_size="10KB")
     pk.save_pretrained(model, tmp_path / "ours", max_shard_size="10KB")
     for folder in tmp_path.iterdir():
         assert len(list(folder.glob("*.safetensors"))) > 1
         assert_same_logits(pk.from_pretrained(auto(family), folder), model)
-        assert_same_logits(pk.load_state_dict(build(family), folder), model)
+        assert_same_logits(pk.load_state_dict(build(family, num_hidden_layers=layers), folder), model)
 
 
 def test_saved_key_names_load_from_a_file_an_index_and_a_dict(tmp_path):
-    model = cut(build("mixtral"))
+    model = cut(build("mixtral", num_hidden_layers=1))
     model.save_pretrained(tmp_path / "one")
     model.save_pretrained(tmp_path / "many", max_shard_size="10KB")
     saved = load_file(file := tmp_path / "one/model.safetensors")
     assert saved.keys() != model.state_dict().keys()
     for source in (file, saved, tmp_path / "many/model.safetensors.index.json"):
-        assert_same_logits(pk.load_state_dict(build("mixtral"), source), model)
+        assert_same_logits(pk.load_state_dict(build("mixtral", num_hidden_layers=1), source), model)
 
 
-def test_ties_types_and_the_generation_config_are_kept(tmp_path):
-    model = cut(build(tie_word_embeddings=True)).bfloat16()
+def test_ties_types_and_the_generation_config_are_kept(pruned, tmp_path):
+    model = copy.deepcopy(pruned).bfloat16()
     model.model.norm.float()
     model.generation_config.max_new_tokens = 3
     pk.save_pretrained(model, tmp_path)
@@ -78,22 +87,16 @@ def test_plain_transformers_refuses_the_folder_and_names_the_remedy(pruned, tmp_
 
 def test_a_model_that_its_config_describes_gives_an_ordinary_folder(pruned, tmp_path):
     pk.save_pretrained(pruned, tmp_path)
-    pk.save_pretrained(model := cut(build("phi3"), fit_config=True), tmp_path)
+    pk.save_pretrained(model := cut(build("phi3", num_hidden_layers=1), fit_config=True), tmp_path)
     assert not (tmp_path / "prunekit.json").exists()
     assert_same_logits(CAUSAL.from_pretrained(tmp_path), model)
 
 
 def test_a_table_that_the_family_does_not_save_is_saved_once_it_is_cut(tmp_path):
-    sizes = {
-        "vocab_size": 50,
-        "d_model": 16,
-        "pad_token_id": 0,
-        "decoder_start_token_id": 1,
-        "max_position_embeddings": 16,
-    }
-    sizes |= {
-        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
-    }
+    sizes = {"vocab_size": 50, "d_model": 16, "max_position_embeddings": 16, "pad_token_id": 0}
+    sizes |= {"decoder_start_token_id": 1}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 2}
     model, x = transformers.MarianMTModel(transformers.MarianConfig(**sizes)).eval(), {"input_ids": TOKENS}
     x["decoder_input_ids"] = TOKENS
     pk.Pruner(model, None, x).remove("model.encoder.embed_tokens", [0, 3])
@@ -173,9 +176,8 @@ def test_a_folder_that_does_not_fit_is_refused(pruned, tmp_path, file, change, m
         (lambda: build("smollm3", tie_word_embeddings=False), "config.json has model_type='llama'"),
     ],
 )
-def test_a_model_that_only_has_the_same_shapes_is_refused(tmp_path, fresh, message):
-    pk.Pruner(saved := build(), None, TOKENS).remove("model.layers.0.mlp.gate_proj", [0])
-    pk.save_pretrained(saved, tmp_path)
+def test_a_model_that_only_has_the_same_shapes_is_refused(narrowed, tmp_path, fresh, message):
+    pk.save_pretrained(narrowed, tmp_path)
     with pytest.raises(pk.PruneError, match=message):
         pk.load_state_dict(model := fresh(), tmp_path)
     assert_same(model.state_dict(), fresh().state_dict())
@@ -192,6 +194,7 @@ def test_a_loaded_model_loses_a_block_for_good_whatever_its_kernels_do(tmp_path)
 def test_heads_that_a_generation_config_names_are_followed_or_dropped(tmp_path):
     def aligned():
         sizes = {f"{side}_{x}": 3 for side in ("encoder", "decoder") for x in ("layers", "attention_heads", "ffn_dim")}
+        sizes["encoder_layers"] = 1
         torch.manual_seed(0)
         config = transformers.BartConfig(vocab_size=50, d_model=12, init_std=0.5, attn_implementation="eager", **sizes)
         model = transformers.BartForConditionalGeneration(config).eval()
@@ -219,11 +222,11 @@ def test_no_head_starts_from_random_weights(pruned, tmp_path):
         pk.from_pretrained(CAUSAL, tmp_path, ignore_mismatched_sizes=True)
 
 
-def test_a_save_that_fails_leaves_the_folder_as_it_was(pruned, tmp_path):
+def test_a_save_that_fails_leaves_the_folder_as_it_was(pruned, narrowed, tmp_path):
     pk.save_pretrained(pruned, tmp_path)
     before = files_of(tmp_path)
     for model, options, message in [
-        (cut(build()), {"max_shard_size": "lots"}, "Cannot save"),
+        (narrowed, {"max_shard_size": "lots"}, "Cannot save"),
         (pruned, {"push_to_hub": True}, "upload_folder"),
         (pruned, {"max_shard": "1GB"}, "Did you mean 'max_shard_size'"),
         (nn.Linear(2, 2), {}, "not a Linear"),

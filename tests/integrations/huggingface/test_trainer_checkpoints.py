@@ -38,16 +38,17 @@ def run(model, folder, resume=None, kind=transformers.Trainer, callbacks=(), opt
     return trainer
 
 
-def with_lora():
-    return peft.get_peft_model(build(), peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM"))
+def with_lora(layers=1):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(build(num_hidden_layers=layers), config)
 
 
 CASES = {
-    "shards": (lambda: build("gpt_neox"), {"kind": InShards}),
-    "adafactor": (build, {"optim": "adafactor"}),
+    "shards": (lambda: build("gpt_neox", num_hidden_layers=1), {"kind": InShards}),
+    "adafactor": (lambda: build(num_hidden_layers=1), {"optim": "adafactor"}),
     "lora": (with_lora, {"options": {"allocation": "uniform", "min_channels": 0.5}}),
-    "blocks": (with_lora, {"options": {"blocks": True, "min_channels": 0.99, "repair": False}}),
-    "fit_config": (lambda: build("phi3"), {"options": {"fit_config": True}}),
+    "blocks": (lambda: with_lora(2), {"options": {"blocks": True, "min_channels": 0.99, "repair": False}}),
+    "fit_config": (lambda: build("phi3", num_hidden_layers=1), {"options": {"fit_config": True}}),
 }
 
 
@@ -56,8 +57,8 @@ def test_a_run_resumes(case, tmp_path):
     fresh, settings = CASES[case]
     unbroken = run(fresh(), tmp_path, **settings).model
     for step in (1, 3, 6) if case == "lora" else (3,):
-        resumed = run(fresh(), tmp_path / "again", tmp_path / f"checkpoint-{step}", **settings).model
-        assert_same_logits(resumed, unbroken)
+        resumed = run(fresh(), tmp_path / "again", tmp_path / f"checkpoint-{step}", save_strategy="no", **settings)
+        assert_same_logits(resumed.model, unbroken)
     loader = auto("phi3") if case == "fit_config" else None
     last = tmp_path / "checkpoint-8"
     assert_same_logits(loader.from_pretrained(last) if loader else pk.from_pretrained(auto("llama"), last), unbroken)
