@@ -1,5 +1,6 @@
 """Lightning, Accelerate and Hugging Face's Trainer, against a plain loop. As a script: on two processes."""
 
+import gc
 import sys
 
 import lightning
@@ -8,7 +9,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support import assert_same, batch, chain, hook_count, images, leave_together, torchrun
 from torch import nn
@@ -152,12 +152,6 @@ def check_trainer(folder, ranks=1):
     assert_same(trainer_run(f"{folder}/hf2", f"{folder}/hf/checkpoint-8", ranks), unbroken)
 
 
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
 def test_lightning_matches_a_plain_loop_and_resumes(tmp_path):
     check_lightning(tmp_path)
 
@@ -230,6 +224,7 @@ def test_all_three_on_two_processes(tmp_path):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # as in conftest.py
     check_lightning(sys.argv[1], ranks=2)
     taught = [lightning_run(sys.argv[1], ranks=2, kind=kind, distill=True) for kind in (Lit, CallsItsNetwork)]
     assert_same(*taught)

@@ -7,7 +7,6 @@ import pytest
 import timm.optim
 import torch
 import transformers
-from accelerate.state import AcceleratorState
 from small_transformers import TOKENS, assert_same_logits, auto, build
 from support import assert_same, chain, images, train_step
 
@@ -16,12 +15,6 @@ from prunekit.integrations.huggingface import PruningCallback
 
 ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 class InShards(transformers.Trainer):

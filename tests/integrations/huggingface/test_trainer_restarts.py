@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 import transformers
-from accelerate.state import AcceleratorState
 from small_transformers import TOKENS, assert_same_logits, build
 from support import assert_same, hook_count
 
@@ -14,12 +13,6 @@ from prunekit.integrations.huggingface import PruningCallback
 
 ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def make(folder, kind=transformers.Trainer, before=(), after=(), options=(), **settings):
