@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import prunekit as pk
-from prunekit.cli import datasets, folders
+from prunekit.cli.data import datasets, folders
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "recipes"))
 from published_resnet import build

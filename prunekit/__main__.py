@@ -1,4 +1,4 @@
-"""`prunekit` and `python -m prunekit`."""
+"""The entry point of `prunekit` and `python -m prunekit`. It sets up the environment, and then calls `cli`."""
 
 import os
 import sys

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from sklearn.datasets import load_digits
+from torch import nn
 
 from prunekit.cli import checkpoints, training
 from prunekit.cli.main import main
@@ -16,6 +17,22 @@ MLP = (
 SCALE = "--mean 0.3 --std 0.38"
 SHORT = "--epochs 1 --prune-epochs 0.2 --finetune-epochs 0 --rounds 2"
 AT_ONCE = "--refine 0 --rounds 2 --calibration 128"
+
+
+def convnet(num_classes):
+    first, second = (nn.Sequential(nn.Conv2d(n, 12, 3), nn.BatchNorm2d(12), nn.ReLU()) for n in (1, 12))
+    return nn.Sequential(first, second, nn.Flatten(), nn.Linear(192, num_classes))
+
+
+def quick_script(folder):
+    """`python -m prunekit` for another process, with no figures in its report and a brief timing."""
+    path = Path(folder, "quick_prunekit.py")
+    path.write_text(
+        "import runpy\nfrom prunekit.cli import measuring\nfrom prunekit.reporting import page\n"
+        "page._figures, measuring.TIMING_SECONDS = lambda *_: (), 0\n"
+        "runpy.run_module('prunekit', run_name='__main__')\n"
+    )
+    return path
 
 
 def factory(source=MLP):
@@ -45,7 +62,7 @@ def fitted(model, steps, x=None):
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for _ in range(steps):
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images if x is None else x), y).backward()
+        nn.functional.cross_entropy(model(images if x is None else x), y).backward()
         optimizer.step()
     return model
 
@@ -60,5 +77,4 @@ def interrupt(monkeypatch, call):
         return step(*arguments)
 
     monkeypatch.setattr(training.Trainer, "step", interrupted)
-    monkeypatch.setattr(checkpoints, "MIN_SECONDS_APART", 0)
     monkeypatch.setattr(checkpoints, "MAX_SHARE_OF_TIME", 1e9)

@@ -1,5 +1,9 @@
-"""Save a run as it goes, and pick it up again."""
+"""Saves a `Job` as it trains, and restores it for `--resume`.
 
+A run resumes only with the settings, data and starting weights that it began with, and the checks here see to that.
+"""
+
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,25 +15,27 @@ from ..errors import PruneError, some
 from ..integrations.loading import load_state_dict
 from ..pruner.inspection import REPORT_VERSION
 from ..runtime.files import write_atomically
-from . import output
 from .config import Config
-from .data import Data
+from .data.listing import class_name
+from .data.splits import Data
 from .job import Job
-from .listing import class_name
-from .ownership import CHECKPOINT, DENSE, ONNX, REPORT, read_record
-from .setup import Start
+from .ownership import CHECKPOINTS, DENSE, ONNX, REPORT, has_weights, read_record, written_by_a_run
+from .setup import Setup
 
 VERSION = 1
-MIN_SECONDS_APART = 2.0
-MAX_SHARE_OF_TIME = 0.02
+MAX_SHARE_OF_TIME = 0.02  # that a run spends on saving checkpoints
 
 
 class Saver:
-    """Call after each step. Saves as often as it can without slowing the run."""
+    """Is called after each step, and saves as often as it can without slowing the run."""
 
     def __init__(self, folder: Path, job: Job) -> None:
-        self.path, self.job = output.checkpoint_path(folder, job.config), job
-        self.due = 0.0
+        self.job, self.due = job, 0.0
+        usual, if_taken, if_overwriting = (folder / name for name in CHECKPOINTS)
+        if last := _last_checkpoint(folder):
+            self.path = last if job.config.resume else if_overwriting
+        else:
+            self.path = if_taken if os.path.lexists(usual) else usual
 
     def __call__(self) -> None:
         start, job = time.monotonic(), self.job
@@ -43,44 +49,46 @@ class Saver:
             "losses": job.losses,
             "reconstruction": job.reconstruction,
             "untuned": job.untuned,
-            "weights_digest": job.digest,
+            "weights_digest": job.setup.digest,
             "model": job.model.state_dict(),
             "dense": job.dense_model.state_dict(),
-            "optimizer": job.optimizer.state_dict(),
+            "optimizer": job.trainer.optimizer.state_dict(),
             "pruner": job.pruner.state_dict(),
         }
         write_atomically(self.path, lambda path: torch.save(state, path))
-        self.due = start + max(MIN_SECONDS_APART, (time.monotonic() - start) / MAX_SHARE_OF_TIME)
+        self.due = start + (time.monotonic() - start) / MAX_SHARE_OF_TIME
+
+
+def _last_checkpoint(folder: Path) -> Path | None:
+    names = [name for name in written_by_a_run(folder) if name in CHECKPOINTS]
+    return folder / names[-1] if names else None
 
 
 def saved_run(folder: Path, config: Config, data: Data) -> Mapping[str, Any] | None:
-    """The last checkpoint, or else the report of a finished run. None if the run was killed before either."""
-    checkpoint = output.last_checkpoint(folder)  # a report beside it is that of the run that is being overwritten
-    finished, path = not checkpoint, checkpoint or folder / REPORT
-    if not (saved := read_record(path)):
-        if (folder / CHECKPOINT).exists():
-            raise PruneError(
-                f"{folder / CHECKPOINT} was not written by `prunekit run`, or is damaged. Leave out --resume."
-            )
+    """Load the last checkpoint, or else the report of a finished run. Return None if there is neither."""
+    checkpoint = _last_checkpoint(folder)  # a report beside it is that of the run that is being overwritten
+    path, version = (checkpoint, VERSION) if checkpoint else (folder / REPORT, REPORT_VERSION)
+    saved = read_record(path)
+    if not saved:
+        if (other := folder / CHECKPOINTS[0]).exists():
+            raise PruneError(f"{other} was not written by `prunekit run`, or is damaged. Leave out --resume.")
         return None
-    if saved["version"] != (version := REPORT_VERSION if finished else VERSION):
-        raise PruneError(
-            f"{path} has format version {saved['version']}, and this prunekit reads {version}. Upgrade it."
-        )
-    config.follow(saved["settings"])
+    if saved["version"] != version:
+        raise PruneError(f"{path} has format version {saved['version']}, not {version}. Upgrade prunekit.")
+    config.keep_schedule(saved["settings"])
     _require_same_settings(path, saved["settings"], config.plain())
     _require_same_data(folder, saved.get("data", {}), data.plain())  # a checkpoint of release 1 has no record of it
-    if finished and config.onnx and not (folder / ONNX).exists():
+    if not checkpoint and config.onnx and not (folder / ONNX).exists():
         raise PruneError(f"The run in {folder} finished without --onnx. Repeat it with --onnx and --overwrite.")
     return saved
 
 
-def require_same_weights(folder: Path, saved: Mapping[str, Any], config: Config, start: Start) -> None:
+def require_same_weights(folder: Path, saved: Mapping[str, Any], config: Config, setup: Setup) -> None:
     if "weights_digest" in saved:
-        same = saved["weights_digest"] == start.digest
-    elif start.digest and not config.epochs:  # an earlier release has them only as its dense model
+        same = saved["weights_digest"] == setup.digest
+    elif setup.digest and not config.epochs:  # an earlier release has them only as its dense model
         dense = torch.load(folder / DENSE, "cpu", weights_only=True) if "pruned" in saved else saved["dense"]
-        same = output.has_weights(start.model, dense)
+        same = has_weights(setup.model, dense)
     else:
         return
     if not same:
@@ -94,9 +102,9 @@ def restore(state: Mapping[str, Any], job: Job) -> None:
     if job.config.distill and "distillation" not in state["pruner"] and state["step"] > job.schedule.dense:
         job.model.load_state_dict(state["dense"])  # an earlier release kept the teacher only there
         job.pruner.__enter__()
-    load_state_dict(job.wrapped, state["model"])
+    load_state_dict(job.trainer.wrapped, state["model"])
     job.dense_model.load_state_dict(state["dense"])
-    job.optimizer.load_state_dict(state["optimizer"])
+    job.trainer.optimizer.load_state_dict(state["optimizer"])
     job.pruner.load_state_dict(state["pruner"])
     job.step, job.losses, job.reconstruction = state["step"], state["losses"], state.get("reconstruction", {})
     job.untuned = state.get("untuned", {})

@@ -1,4 +1,4 @@
-"""The settings of a run, and how they are read from the command line."""
+"""The flags of `prunekit run`, and the `Config` that holds their values for every later step."""
 
 import argparse
 import math
@@ -11,30 +11,29 @@ from typing import Any
 from ..errors import PruneError
 from ..planning.settings import DEFAULT_ROUNDS
 from ..planning.targets.cost import TARGETS, Target
-from ..planning.targets.counts import Macs, Params
+from ..planning.targets.counts import Params
 from ..planning.targets.latency import STOPWATCHES, Latency
 from ..scoring.criteria.criterion import CRITERIA
-from . import datasets, networks
+from . import networks
+from .data import datasets
 
-CALIBRATION_IMAGES = 1024
+CALIBRATION_IMAGES = 1024  # the default of --calibration
 _TARGETS = TARGETS | {"parameters": Params}
 _SUFFIXES = {"": 1, "%": 0.01, "k": 1e3, "m": 1e6, "g": 1e9}
-# Where a run writes, and whether it goes on, have no bearing on its result.
+# These flags have no bearing on the result, so a resumed run may change them.
 _INCIDENTAL = ("out", "resume", "overwrite", "device", "onnx", "workers")
-# Their defaults depend on whether the model is trained.
+# The defaults of these flags depend on whether the model is trained.
 _SCHEDULE = ("epochs", "prune_epochs", "finetune_epochs", "lr", "finetune_lr", "distill")
 
 
 class Config(argparse.Namespace):
-    """One attribute for each flag of `add_arguments`."""
+    """The settings of a run, with one attribute for each flag of `add_arguments`."""
 
     @classmethod
     def from_arguments(cls, given: dict[str, Any]) -> "Config":
-        """Checked against one another. The schedule's defaults are left to `complete`."""
+        """Check the flags against one another. Those of the schedule stay None until `fill_schedule`."""
         if given["pretrained"] is None:  # a timm tag names its weights
             given["pretrained"] = "." in given["model"] and ":" not in given["model"] and not given["weights"]
-        if given["distill"] == given.pop("no_distill"):
-            given["distill"] = None
         if given["weights_key"] and not given["weights"]:
             raise PruneError("--weights-key names an entry of a checkpoint, so pass that as --weights FILE.")
         if (given["mean"] is None) != (given["std"] is None):
@@ -53,16 +52,13 @@ class Config(argparse.Namespace):
             given["keep"] = replace(given["keep"], runtime=given["runtime"])
         return cls(**given)
 
-    def follow(self, saved: Mapping[str, Any]) -> None:
+    def keep_schedule(self, saved: Mapping[str, Any]) -> None:
         """A resumed run keeps its schedule, whatever the defaults are now."""
         for name in _SCHEDULE:
             self._default(name, saved.get(name))
 
-    def complete(self, trained: bool) -> None:
-        """A trained model is pruned at once and reconstructed, and then fine-tuned at a low rate.
-
-        Its `distill` stays None, until a trial on validation images settles it.
-        """
+    def fill_schedule(self, trained: bool) -> None:
+        """Fill in the defaults. For a trained model `distill` stays None, and a trial in `Job` decides it."""
         scale = 4 if self.data == "digits" else 1
         at_once = self.refine is not None or self.calibration is not None
         self._default("epochs", 0 if trained else scale * (2 if self.pretrained else 6))
@@ -84,7 +80,7 @@ class Config(argparse.Namespace):
 
 
 def parse_keep(text: str) -> Target:
-    """`macs=0.5`, `MACs=50%` or `params=2M`. A bare share means MACs."""
+    """Read `macs=0.5`, `MACs=50%` or `params=2M`. A bare share means MACs."""
     match = re.fullmatch(r"(?:([a-z]+)[=:])?(\d*\.?\d+(?:e[+-]?\d+)?)([%kmg]?)", text.lower().replace(" ", ""))
     if not match or (match[1] or "macs") not in _TARGETS:
         raise argparse.ArgumentTypeError(
@@ -115,7 +111,7 @@ def at_least(least: float, kind: type = float, strictly: bool = False) -> Callab
     return parse
 
 
-def _floor(text: str) -> float:
+def _share_or_count(text: str) -> float:
     return at_least(0, strictly=True)(text) if text.startswith(("0.", ".")) else at_least(1, int)(text)
 
 
@@ -130,12 +126,8 @@ def _path(text: str) -> Path:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     positive, count = at_least(0, strictly=True), at_least(1, int)
     add = parser.add_argument_group("model").add_argument
-    names = ", ".join(networks.NAMES)
-    add(
-        "--model",
-        default="resnet20",
-        help=f"{names}, a torchvision or timm name, module:factory or file.py:factory (resnet20)",
-    )
+    names = ", ".join([*networks.NAMES, "a torchvision or timm name"])
+    add("--model", default="resnet20", help=f"{names}, module:factory or file.py:factory (resnet20)")
     add("--width", type=positive, default=1.0, help="width multiplier of the small-image models (1)")
     add("--pretrained", action=argparse.BooleanOptionalAction, help="start from published weights (for a timm tag)")
     add("--weights", type=_path, metavar="FILE", help="start from a checkpoint, from torch.save or safetensors")
@@ -151,11 +143,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
     add("--data", default="digits", help=f"{', '.join(datasets.NAMES)}, or a folder of class folders (digits)")
     add("--data-dir", type=_path, metavar="DIR", help="where the files of a named set are (download them)")
-    add(
-        "--splits",
-        metavar="TRAIN[,TEST]",
-        help="the folders in --data to train and evaluate on, or none (by their names)",
-    )
+    add("--splits", metavar="TRAIN[,TEST]", help="folders in --data to train and evaluate on, or none (by their names)")
     add("--class-level", type=int, choices=[1, 2], help="2 if the class folders lie in others, as in batch1/cats (1)")
     add("--white", type=positive, metavar="VALUE", help="in files of over 8 bits, such as 4095 for 12 bits (65535)")
     add("--mirror", action=argparse.BooleanOptionalAction, help="flip training images (for CIFAR and Fashion-MNIST)")
@@ -166,34 +154,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--validation", action="store_true", help="evaluate on a tenth of the training data, to tune settings")
 
     add = parser.add_argument_group("pruning").add_argument
-    add(
-        "--keep", type=parse_keep, default=Macs(0.5), help=f"{', '.join(TARGETS)}: as macs=50%% or params=2M (macs=0.5)"
-    )
+    add("--keep", type=parse_keep, default="macs=0.5", help=f"{', '.join(TARGETS)}: as params=2M or 50%% (macs=0.5)")
     add("--rounds", type=count, default=DEFAULT_ROUNDS, help="prunes that reach --keep (%(default)s)")
     add("--score", choices=list(CRITERIA), default="taylor", help="(taylor)")
     add("--allocation", choices=["global", "uniform"], default="global", help="(global)")
     add("--round-to", type=count, help="make widths a multiple of this (by each group's width)")
-    add("--min-channels", type=_floor, default=1, help="the narrowest width, in channels or as a share (up to 8)")
     add(
-        "--ignore",
-        nargs="+",
-        default=[],
-        metavar="NAME",
-        help="groups, modules or layer types to leave whole, as Linear",
+        "--min-channels",
+        type=_share_or_count,
+        default=1,
+        help="the narrowest width, in channels or as a share (up to 8)",
     )
+    add("--ignore", nargs="+", default=[], metavar="NAME", help="groups, modules or types to leave whole, as Linear")
     add("--blocks", action="store_true", help="whole residual blocks may go too, which saves the most time")
     add("--runtime", choices=list(STOPWATCHES), default="torch", help="where --keep latency=... is measured (torch)")
     add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")
     add("--calibration", type=count, metavar="N", help=f"images to prune at once from ({CALIBRATION_IMAGES})")
     add("--refine", type=at_least(0, int), metavar="STEPS", help="of reconstruction after that (32 to 900, by size)")
 
-    add = (training := parser.add_argument_group("training")).add_argument
+    training = parser.add_argument_group("training")
+    add = training.add_argument
     add("--epochs", type=at_least(0), help="before pruning (0 if trained; 2 if pretrained; else 6; all x4 for digits)")
-    add(
-        "--prune-epochs",
-        type=at_least(0),
-        help="while pruning; 0 prunes at once and reconstructs (0 if trained, else 1)",
-    )
+    add("--prune-epochs", type=at_least(0), help="while pruning, or 0 to prune at once (0 if trained, else 1)")
     add("--finetune-epochs", type=at_least(0), help="after pruning (3)")
     add("--batch-size", type=at_least(2, int), default=64, help="(64)")
     add("--optimizer", choices=["sgd", "adamw"], default="sgd", help="(sgd)")
@@ -201,10 +183,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--finetune-lr", type=positive, help="peak rate while and after pruning (0.3 x --lr)")
     add("--weight-decay", type=at_least(0), default=5e-4, help="(0.0005)")
     either = training.add_mutually_exclusive_group().add_argument
-    either(
-        "--distill", action="store_true", help="while and after pruning, learn from the dense model too (by a trial)"
-    )
-    either("--no-distill", action="store_true", help="learn from the labels alone")
+    either("--distill", action="store_const", const=True, help="learn from the dense model too (if a trial favours it)")
+    either("--no-distill", action="store_const", const=False, dest="distill", help="learn from the labels alone")
     add("--seed", type=at_least(0, int), default=0, help="(0)")
     add("--device", help="such as cpu or cuda:1 (the accelerator, if there is one)")
 

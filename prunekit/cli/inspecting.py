@@ -1,4 +1,4 @@
-"""`prunekit inspect`: what can be pruned in a model, and why the rest cannot."""
+"""`prunekit inspect` builds a model, and prints what can be pruned in it and why the rest cannot."""
 
 import argparse
 import re
@@ -6,7 +6,7 @@ import re
 import torch
 
 from ..errors import ExampleError, PruneError, brief
-from ..layers.adapting import adapt
+from ..layers import adapting
 from ..pruner import Pruner
 from . import models
 from .config import at_least
@@ -22,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--adapt", action="store_true", help="apply pk.adapt first")
 
 
-def inspect(
-    model: str, input_shape: list[str] | None, tokens: bool, classes: int, adapt_first: bool, blocks: bool
-) -> None:
+def inspect(model: str, input_shape: list[str] | None, tokens: bool, classes: int, adapt: bool, blocks: bool) -> None:
     shape = _parse_shape(input_shape) if input_shape else None
     if ":" in model:
         if shape is None:
@@ -34,8 +32,8 @@ def inspect(
         classifier = models.build(model, shape[-3] if shape and len(shape) > 2 else 3, classes)
         network, size = classifier.model, classifier.size or 32
         shape = shape or [classifier.channels, size, size]
-    if adapt_first:
-        adapt(network)
+    if adapt:
+        adapting.adapt(network)
     parameter = next(network.parameters(), torch.zeros(()))
     failures = []
     for full in (shape, [1, *shape]):  # people give a shape with its batch size or without

@@ -1,6 +1,9 @@
-"""Find the logits among what a model returns, which may also hold features or auxiliary classifiers."""
+"""Finds the logits in what a model returns, which may also hold features or auxiliary classifiers.
 
-from collections.abc import Iterator, Mapping, Sequence
+Every loss and accuracy of a run goes through `Logits`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import PruneError, some
 
-AUXILIARY_WEIGHT = 0.3
+AUXILIARY_WEIGHT = 0.3  # an auxiliary classifier's share in the loss, as GoogLeNet was trained
 
 
 @dataclass
@@ -23,14 +26,14 @@ class Logits:
         return self.find(output)[0]
 
     def find(self, output: Any) -> list[Tensor]:
-        """The classifier's output, then those of the auxiliary ones, which torchvision names aux_logits."""
+        """Return the classifier's output, then those of any auxiliary ones, which torchvision names aux_logits."""
         if isinstance(output, Tensor) and output.shape[1:] == (self.classes,):
             return [output]
         parts = dict(_named_tensors(output))
         fitting = {name: part for name, part in parts.items() if part.shape[1:] == (self.classes,)}
-        names = self.names or (
-            ["logits", *(name for name in fitting if name.startswith("aux_logits"))] if "logits" in fitting else []
-        )
+        names = self.names
+        if not names and "logits" in fitting:
+            names = ["logits", *(name for name in fitting if name.startswith("aux_logits"))]
         if names and names[0] in fitting:  # a model may leave out its auxiliary classifiers in eval mode
             return [fitting[name] for name in names if name in fitting]
         if not names and len(fitting) == 1:
@@ -45,17 +48,23 @@ class Logits:
             "Check the folders, or build it with one logit for each class."
         )
 
-    def loss(self, output: Any, labels: Tensor) -> Tensor:
-        """To train with."""
+    def training_loss(self, output: Any, labels: Tensor) -> Tensor:
         first, *auxiliary = self.find(output)
         # DDP waits for a gradient of every parameter, also of a head that only gives features.
-        nothing = sum(part.flatten()[:0].sum() for _, part in _named_tensors(output) if part.requires_grad)
+        zero = sum(part.flatten()[:0].sum() for _, part in _named_tensors(output) if part.requires_grad)
         others = sum(F.cross_entropy(logits, labels) for logits in auxiliary)
-        return self._cross_entropy(first, labels) + AUXILIARY_WEIGHT * others + nothing
+        return self._cross_entropy(first, labels) + AUXILIARY_WEIGHT * others + zero
 
-    def label_loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-        """To rank units by."""
+    def scoring_loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        """Return the loss that units are ranked by, which leaves out auxiliary classifiers."""
         return self._cross_entropy(self(model(batch[0])), batch[1])
+
+    @torch.no_grad()
+    def predict(self, model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        """Return the predicted classes and the labels. The model is left in eval mode."""
+        model.eval()
+        predictions, labels = torch.cat([torch.stack([self(model(x)).argmax(1), y]) for x, y in batches], 1).cpu()
+        return predictions, labels
 
     def _cross_entropy(self, scores: Tensor, labels: Tensor) -> Tensor:
         if self.are_probabilities:
@@ -63,7 +72,7 @@ class Logits:
         return F.cross_entropy(scores, labels)
 
     def check(self, output: Any) -> None:
-        """On an output in train mode. Notes whether the model ends in a softmax, which the loss must not repeat."""
+        """Check --logits against an output in train mode, and note a final softmax, which the loss must not repeat."""
         found = self.find(output)
         if len(found) < len(self.names):
             choices = some(name for name, _ in _named_tensors(output) if name) or "the only one"
@@ -72,19 +81,20 @@ class Logits:
 
 
 class LogitsFirst(nn.Module):
-    """For an export, which gives the name `logits` to its first output."""
+    """Puts the logits first among a model's outputs, since the ONNX export names the first one `logits`."""
 
     def __init__(self, model: nn.Module, logits: Logits) -> None:
         super().__init__()
         self.model, self.logits = model, logits
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        first = self.logits(output := self.model(images))
+        output = self.model(images)
+        first = self.logits(output)
         return first, *(part for _, part in _named_tensors(output) if part is not first)
 
 
 def _named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor under its key, field or position, with dots between the levels."""
+    """Yield each tensor under its key, field or position, with dots between the levels."""
     if isinstance(value, Tensor):
         yield path, value
         return

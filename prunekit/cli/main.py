@@ -1,4 +1,4 @@
-"""The command line."""
+"""Parses the command line, calls the command, and turns its errors and warnings into one-line messages."""
 
 import argparse
 import sys
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.pop("command") == "run":
             run(config.Config.from_arguments(given))
         else:
-            inspecting.inspect(adapt_first=given.pop("adapt"), **given)
+            inspecting.inspect(**given)
     except (PruneError, OSError) as error:
         print(f"prunekit: error: {error}", file=sys.stderr)
         return 1

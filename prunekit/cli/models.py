@@ -1,4 +1,4 @@
-"""Classifiers by name: our own, torchvision's, timm's and the user's."""
+"""Builds the classifier that `--model` names: one of `networks`, of torchvision or of timm, or the user's own."""
 
 import inspect
 import os
@@ -15,10 +15,10 @@ from torch import nn
 from ..errors import PruneError, brief, closest
 from ..runtime import require
 from . import networks
+from .data.batches import Statistics
 
-Statistics = tuple[list[float], list[float]]  # the mean and deviation of each colour
 IMAGENET: Statistics = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-_CLASS_COUNTS = ("num_classes", "n_classes", "classes", "num_labels")
+_CLASS_COUNT_ARGUMENTS = ("num_classes", "n_classes", "classes", "num_labels")
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Classifier:
 
 
 def build(name: str, channels: int, classes: int, width: float = 1.0, pretrained: bool = False) -> Classifier:
-    """`torchvision/` or `timm/` before a name says whose it is. Otherwise the first that knows it builds it."""
+    """A name without the prefix `torchvision/` or `timm/` is looked up in `networks`, then torchvision, then timm."""
     if ":" in name:
         if pretrained or width != 1:
             raise PruneError(f"{name} builds the model itself. Leave out --pretrained and --width.")
@@ -49,18 +49,17 @@ def build(name: str, channels: int, classes: int, width: float = 1.0, pretrained
     library, _, short = name.rpartition("/")
     torchvision = require("torchvision.models")
     known = torchvision.list_models(torchvision)
-    if library in ("", "torchvision") and short in known:
-        make = _from_torchvision
-    elif library in ("", "timm") and require("timm").is_model(short):
-        make = _from_timm
-    else:
+    is_torchvision = library in ("", "torchvision") and short in known
+    if not is_torchvision and not (library in ("", "timm") and require("timm").is_model(short)):
         raise PruneError(
             f"Unknown model {name!r}. {closest(short, [*networks.NAMES, *known, *require('timm').list_models()])}"
         )
     if width != 1:
         raise PruneError(f"--width applies to {', '.join(networks.NAMES)} only. Leave it out for {name}.")
     try:
-        return make(short, classes, pretrained)
+        if is_torchvision:
+            return _from_torchvision(short, classes, pretrained)
+        return _described_by_timm(require("timm").create_model(short, pretrained=pretrained, num_classes=classes))
     except Exception as error:
         remedy = "Check the name and the connection, or pass --weights FILE" if pretrained else "Check the name"
         raise PruneError(f"Cannot build {name}: {brief(error)}. {remedy}.") from error
@@ -75,7 +74,7 @@ def _from_torchvision(name: str, classes: int, pretrained: bool) -> Classifier:
         source = models.get_model(name, weights=weights) if pretrained else None
         options: dict[str, Any] = {"transform_input": True} if getattr(source, "transform_input", False) else {}
         model = models.get_model(name, num_classes=classes, **options)
-    if source:  # all but the classifier, which has another number of classes
+    if source:  # copy all but the classifier, which has another number of classes
         own = model.state_dict()
         own.update({k: value for k, value in source.state_dict().items() if k in own and own[k].shape == value.shape})
         model.load_state_dict(own)
@@ -83,22 +82,18 @@ def _from_torchvision(name: str, classes: int, pretrained: bool) -> Classifier:
     return Classifier(model, 3, transform.crop_size[0], statistics)
 
 
-def _from_timm(name: str, classes: int, pretrained: bool) -> Classifier:
-    return _described_by_timm(require("timm").create_model(name, pretrained=pretrained, num_classes=classes))
-
-
 def _described_by_timm(model: Any) -> Classifier:
     config = model.pretrained_cfg
     channels, size, _ = config.get("input_size", (3, 224, 224))
-    mean, deviation = config.get("mean", IMAGENET[0]), config.get("std", IMAGENET[1])
-    return Classifier(model, channels, size, (list(mean), list(deviation)))
+    mean, std = config.get("mean", IMAGENET[0]), config.get("std", IMAGENET[1])
+    return Classifier(model, channels, size, (list(mean), list(std)))
 
 
 def call_factory(name: str, classes: int) -> nn.Module:
-    """`package.module:name` or `folder/file.py:name`. A number of classes that it requires is passed."""
+    """Call `package.module:name` or `folder/file.py:name`, with the number of classes if it requires that."""
     module, _, attribute = name.rpartition(":")
     file = Path(module).expanduser() if module.endswith(".py") else None
-    folders = [*([str(file.absolute().parent)] if file else []), os.getcwd()]  # as under `python`
+    folders = [str(file.absolute().parent), os.getcwd()] if file else [os.getcwd()]  # as under `python`
     sys.path[:0] = folders
     try:
         if file and not file.samefile(inspect.getfile(pkgutil.resolve_name(file.stem))):
@@ -106,7 +101,7 @@ def call_factory(name: str, classes: int) -> nn.Module:
         model = found = pkgutil.resolve_name(f"{file.stem}:{attribute}" if file else name)
         if not isinstance(found, nn.Module):
             required = (each for each in inspect.signature(found).parameters.values() if each.default is each.empty)
-            model = found(**{each.name: classes for each in required if each.name in _CLASS_COUNTS})
+            model = found(**{each.name: classes for each in required if each.name in _CLASS_COUNT_ARGUMENTS})
     except (Exception, SystemExit) as error:  # a training script may parse our arguments as it is imported
         raise PruneError(
             f"Cannot build {name}: {brief(error)}. Name a module that imports from here with no side effects, and a "

@@ -1,4 +1,4 @@
-"""VGG and ResNet for small images."""
+"""VGG and ResNet for small images, which `--model` knows by name."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ class Block(nn.Module):
         self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        # The same as a strided 1x1 conv, which oneDNN trains wrongly when it is narrow: see verification/hazards.py.
+        # Subsampling first equals a strided 1x1 conv, which oneDNN trains wrongly when it is narrow.
         skipped = F.avg_pool2d(x, 1, self.stride) if self.stride > 1 else x
         return F.relu(self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))) + self.shortcut(skipped))
 

@@ -1,78 +1,95 @@
-"""Train or load a dense model, prune it, fine-tune it and compare the two."""
+"""`prunekit run` from start to end: find the data and the model, resume or begin a `Job`, and write its results.
+
+Under torchrun every rank trains, and only rank 0 writes to the folder.
+"""
 
 import time
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import PruneError, warn
-from ..integrations import onnx
+from ..errors import PruneError, some, warn
 from ..reporting.comparison import comparison, conditions, guessing_advice, speed_advice, tuning_advice
 from ..runtime import require, table
 from . import checkpoints, output
+from .assessment import assess
 from .config import Config
+from .data.workers import Workers
 from .job import Diverged, Job
 from .launch import Process, launched
-from .logits import LogitsFirst
-from .ownership import MARK, PAGE, REPORT, WEIGHTS, written_by_a_run
-from .setup import find_data, prepare
-from .workers import Workers
-
-_NEEDED = dict.fromkeys(["safetensors", "matplotlib"], "recipes")
-_NEEDED_FOR_ONNX = dict.fromkeys(["onnx", "onnxscript", "onnxruntime"], "onnx")
+from .measuring import build_report
+from .ownership import PAGE, REPORT, WEIGHTS, require_free, require_other_weights, written_by_a_run
+from .setup import Setup, find_data, prepare
 
 
 def run(config: Config) -> None:
-    for name, extra in (_NEEDED | _NEEDED_FOR_ONNX if config.onnx else _NEEDED).items():
-        require(name, extra)
+    for name in ("safetensors", "matplotlib"):  # now, rather than after the training
+        require(name)
+    if config.onnx:
+        for name in ("onnx", "onnxscript", "onnxruntime"):
+            require(name, "onnx")
     with launched(config.device) as process, closing(Workers(config.workers)) as workers:
         _run(config, process, workers)
 
 
 def _run(config: Config, process: Process, workers: Workers) -> None:
-    began = time.perf_counter()
-    first = process.rank == 0
-    folder = output.choose_folder(config) if first else config.out or Path()
-    process.agree(True)  # the others read the folder once the first has put it in order
+    began, is_main = time.perf_counter(), process.rank == 0
+    folder = output.choose_folder(config) if is_main else config.out or Path()
+    process.broadcast(True)  # the others read the folder once rank 0 has put it in order
     data = find_data(config)
     saved = checkpoints.saved_run(folder, config, data) if config.resume else None
-    start = prepare(config, data, process.device, workers)
+    setup = prepare(config, data, process.device, workers)
     if saved:
-        checkpoints.require_same_weights(folder, saved, config, start)
+        checkpoints.require_same_weights(folder, saved, config, setup)
         if "pruned" in saved:
-            return process.say(f"{_outcome(saved)}\n\nThe run in {folder} had already finished.")
-    job = Job(config, start, process, bool(saved))
-    with output.claimed(folder) if first else nullcontext():
-        if first:
-            output.require_free(folder, config)  # another run may have finished here meanwhile
-            if config.overwrite and (start.trained or config.trained is False) and not config.weights:
-                output.require_other_weights(folder, config, start.model)
+            return process.print(f"{_summary(saved)}\n\nThe run in {folder} had already finished.")
+    job = _make_job(config, setup, process, resumes=bool(saved))
+    with output.locked(folder) if is_main else nullcontext():
+        if is_main:
+            require_free(folder, config)  # another run may have finished here meanwhile
+            if config.overwrite and (setup.trained or config.trained is False) and not config.weights:
+                require_other_weights(folder, config, setup.model)
         if saved:
             checkpoints.restore(saved, job)
             del saved
         elif config.resume:
-            process.say(f"{folder} holds no checkpoint, so the run starts from the beginning.")
-        if not first:
+            process.print(f"{folder} holds no checkpoint, so the run starts from the beginning.")
+        if not is_main:
             return job.train(lambda: None)
-        replaces, saver = WEIGHTS in written_by_a_run(folder), checkpoints.Saver(folder, job)
+        replaces_results, saver = WEIGHTS in written_by_a_run(folder), checkpoints.Saver(folder, job)
         try:
             job.train(saver)
         except Diverged:
             if config.overwrite and not 0 < job.schedule.dense <= job.step:  # else it holds a newly trained model
                 saver.path.unlink(missing_ok=True)  # so that --resume finds the earlier run
             raise
-        if replaces:
+        if replaces_results:
             _require_target(job)
-        report = job.report() | {"seconds": round(time.perf_counter() - began, 1)}
-        exported = LogitsFirst(job.model, job.batches.logits)
-        export = partial(onnx.export, exported, job.batches.example(2), description=MARK)
-        output.write_results(folder, config, job.model, job.dense_model, report, export)
-    print(f"\n{_outcome(report)}\n\nWrote {WEIGHTS}, {REPORT} and {PAGE} to {folder} in {report['seconds']:.0f} s.")
+        report = build_report(job) | {"seconds": round(time.perf_counter() - began, 1)}
+        output.write_results(folder, job, report)
+    print(f"\n{_summary(report)}\n\nWrote {WEIGHTS}, {REPORT} and {PAGE} to {folder} in {report['seconds']:.0f} s.")
     for advice in filter(None, (guessing_advice(report), speed_advice(report), tuning_advice(report))):
         warn(advice)
     _require_target(job)
+
+
+def _make_job(config: Config, setup: Setup, process: Process, resumes: bool) -> Job:
+    """Settle the schedule, build the job, and tell the user what it starts from."""
+    data, batch_size = setup.batches.data, setup.batches.batch_size
+    if batch_size < 2 * process.world_size:
+        raise PruneError(f"A batch of {batch_size} is too small for {process.world_size} processes. Use fewer.")
+    note = assess(setup, config) if setup.trained and not resumes else ""
+    if ":" in config.model and config.trained is None and not setup.trained:
+        note = f"{config.model} starts with random weights, so it is taken for untrained."
+    config.fill_schedule(setup.trained)
+    job = Job(config, setup, process)
+    process.print(
+        f"There are {len(data.train):,} images to train on, and {len(data.held_out):,} to evaluate on "
+        f"({data.held_out_from}).\nThe {len(data.classes)} classes are, in order, {some(data.classes, 12)}."
+    )
+    process.print(note)
+    return job
 
 
 def _require_target(job: Job) -> None:
@@ -80,5 +97,5 @@ def _require_target(job: Job) -> None:
         raise PruneError(f"The run ended short of keep={job.config.keep}. See the warnings above, or try --score l2.")
 
 
-def _outcome(report: Mapping[str, Any]) -> str:
+def _summary(report: Mapping[str, Any]) -> str:
     return "\n".join([table(comparison(report)), "", *conditions(report)])

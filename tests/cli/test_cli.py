@@ -5,7 +5,6 @@ import runpy
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import onnxruntime
@@ -13,17 +12,21 @@ import published_resnet
 import pytest
 import torch
 import torchvision
+from cli_support import interrupt, quick_script
 from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_digits
 from support import assert_same, torchrun
 
 import prunekit as pk
-from prunekit.cli import checkpoints, datasets, models, networks, output, ownership
+from prunekit.cli import checkpoints, models, networks, output
 from prunekit.cli.config import parse_keep
+from prunekit.cli.data import datasets
 from prunekit.cli.main import main
 
 ROOT = Path(__file__).parents[2]
-SMALL = "--model resnet20 --width 0.25 --epochs 2 --prune-epochs 1 --finetune-epochs 1 --rounds 4 --device cpu"
+PHASES = "--epochs 2 --prune-epochs 1 --finetune-epochs 1 --rounds 4 --device cpu"
+SMALL = f"--model resnet20 --width 0.25 {PHASES}"
+CONVNET = f"--model cli_support:convnet --lr 0.03 {PHASES}"
 TINY = "--model vgg11 --width 0.01 --epochs 0.2 --prune-epochs 0.4 --finetune-epochs 0.1 --rounds 2 --keep 80%"
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
@@ -48,6 +51,12 @@ def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     assert run(folder, SMALL, "--onnx") == 0
     return folder
+
+
+@pytest.fixture
+def inside_tests(monkeypatch):
+    """Another process finds the factory of CONVNET in the current folder."""
+    monkeypatch.chdir(ROOT / "tests")
 
 
 def test_the_report_describes_the_weights(finished):
@@ -81,7 +90,7 @@ def test_a_run_is_not_overwritten_unasked(finished, capsys):
     assert run(finished) == 1
     assert run(finished, SMALL, "--resume", "--seed", 1) == 1
     assert run(finished, SMALL, "--resume") == 0
-    with output.claimed(finished):
+    with output.locked(finished):
         assert run(finished, SMALL, "--overwrite") == 1
     printed = capsys.readouterr()
     assert "already finished" in printed.out
@@ -117,11 +126,17 @@ def test_a_folder_of_release_1_can_be_overwritten(tmp_path):
     assert run(tmp_path, TINY, "--overwrite") == 0 and len(load_file(tmp_path / "model.safetensors")) > 1
 
 
-def test_it_runs_from_a_clone_that_is_not_installed():
-    code = "import importlib.metadata as m, runpy; m.version = lambda name: m.distribution('not installed')\n"
-    code += "runpy.run_module('prunekit', None, '__main__')"
+def test_a_clone_that_is_not_installed_runs_and_limits_the_kernel_caches_before_torch_loads():
+    code = """
+import atexit, importlib.metadata, os, runpy, sys
+importlib.metadata.version = lambda name: importlib.metadata.distribution("not installed")
+runpy.run_module("prunekit")
+assert "torch" not in sys.modules
+atexit.register(lambda: print(os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]))
+runpy.run_module("prunekit", run_name="__main__")
+"""
     printed = subprocess.run([sys.executable, "-c", code, "--version"], cwd=ROOT, capture_output=True, text=True)
-    assert printed.stdout.strip() == pk.__version__
+    assert printed.stdout.split() == [pk.__version__, "256", "256"], printed.stderr
 
 
 def test_weights_start_a_run(finished, tmp_path):
@@ -131,60 +146,55 @@ def test_weights_start_a_run(finished, tmp_path):
     assert (dense["accuracy"], dense["macs"]) == (earlier["accuracy"], earlier["macs"])
 
 
-def test_distilling_changes_the_student_alone(finished, tmp_path):
-    assert run(tmp_path, SMALL, "--distill") == 0
-    report, plain = report_in(tmp_path), report_in(finished)
+def test_distilling_changes_the_student_alone(tmp_path):
+    assert run(tmp_path / "distilled", CONVNET, "--distill") == 0 and run(tmp_path / "plain", CONVNET) == 0
+    report, plain = report_in(tmp_path / "distilled"), report_in(tmp_path / "plain")
     assert report["dense"]["accuracy"] == plain["dense"]["accuracy"] and report["pruned"]["accuracy"] > 0.6
     assert report["history"][0]["scores"] != plain["history"][0]["scores"]
 
 
-def test_the_kernel_caches_are_limited_before_torch_loads():
+@pytest.mark.usefixtures("inside_tests")
+def test_killed_runs_resume_bit_identically(tmp_path, monkeypatch):
+    """The run is interrupted in dense training, and then killed within a scoring window, while it writes."""
     code = """
-import os, sys
-from prunekit.__main__ import main
-assert "torch" not in sys.modules
-main(["inspect", "vgg11", "--shape", "3,4,4"])
-print(os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"])
+import os, psutil, torch
+from prunekit.cli import checkpoints, main
+def save(state, path, save=torch.save):
+    save(state, path)
+    if state["step"] == 53:
+        os.truncate(path, 1000)
+        psutil.Process().kill()
+torch.save, checkpoints.MAX_SHARE_OF_TIME = save, 1e9
+main.main()
 """
-    printed = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert printed.split()[-2:] == ["256", "256"]
-
-
-def test_killed_runs_resume_bit_identically(finished, tmp_path):
-    eager = "from prunekit.cli import checkpoints as c, main as cli\n"
-    eager += "c.MIN_SECONDS_APART = 0; c.MAX_SHARE_OF_TIME = 9; cli.main()"
-    command = [sys.executable, "-c", eager, "run", *SMALL.split(), "--out", str(tmp_path), "--resume"]
-    for step in (20, 52):  # in dense training and within a scoring window; the process mostly dies while it writes
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
-            while process.poll() is None and saved_step(tmp_path) < step:
-                time.sleep(0.01)
-            process.kill()
-        assert not (tmp_path / "report.json").exists()
-    assert run(tmp_path, SMALL, "--resume") == 0
-    assert_same(load_file(tmp_path / "model.safetensors"), load_file(finished / "model.safetensors"))
-    assert_same(*(torch.load(folder / "dense.pt", weights_only=True) for folder in (tmp_path, finished)))
-
-
-def saved_step(folder):
-    path = folder / ownership.CHECKPOINT
-    return torch.load(path, weights_only=True)["step"] if path.exists() else 0
+    whole, out = tmp_path / "whole", tmp_path / "out"
+    assert run(whole, CONVNET) == 0
+    with monkeypatch.context() as patch:
+        interrupt(patch, 20)
+        assert run(out, CONVNET) == 130
+    subprocess.run([sys.executable, "-c", code, "run", *CONVNET.split(), "--out", out, "--resume"])
+    assert torch.load(out / "checkpoint.pt", weights_only=True)["step"] == 52 and not (out / "report.json").exists()
+    assert run(out, CONVNET, "--resume") == 0
+    assert_same(*(load_file(folder / "model.safetensors") for folder in (out, whole)), 0)
+    assert_same(*(torch.load(folder / "dense.pt", weights_only=True) for folder in (out, whole)), 0)
 
 
 def test_stored_formats_of_version_1_still_open(tmp_path, capsys):
     """The checkpoint was saved after the first prune of the TINY run, and the report at its end."""
-    shutil.copy(ROOT / "tests/samples/checkpoint-v1.pt", tmp_path / ownership.CHECKPOINT)
-    saved = torch.load(tmp_path / ownership.CHECKPOINT, weights_only=True)
-    torch.save(saved | {"version": checkpoints.VERSION + 1}, tmp_path / ownership.CHECKPOINT)
+    shutil.copy(ROOT / "tests/samples/checkpoint-v1.pt", tmp_path / "checkpoint.pt")
+    saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    torch.save(saved | {"version": checkpoints.VERSION + 1}, tmp_path / "checkpoint.pt")
     assert run(tmp_path, TINY, "--resume") == 1 and "format version" in capsys.readouterr().err
-    torch.save(saved, tmp_path / ownership.CHECKPOINT)
+    torch.save(saved, tmp_path / "checkpoint.pt")
     assert run(tmp_path, TINY, "--resume") == 0
     assert report_in(tmp_path)["history"][0].items() >= saved["pruner"]["progress"]["history"][0].items()
-    shutil.copy(ROOT / "tests/samples/report-v1.json", tmp_path / ownership.REPORT)
+    shutil.copy(ROOT / "tests/samples/report-v1.json", tmp_path / "report.json")
     assert run(tmp_path, TINY, "--resume") == 0 and "already finished" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("inside_tests")
 def test_under_torchrun(tmp_path):
-    assert torchrun("-m", "prunekit", "run", *SMALL.split(), "--out", tmp_path).count("accuracy") == 1
+    assert torchrun(quick_script(tmp_path), "run", *CONVNET.split(), "--out", tmp_path).count("accuracy") == 1
     report = report_in(tmp_path)
     assert report["pruned"]["accuracy"] > 0.6 and report["pruned"]["macs"] <= report["dense"]["macs"] / 2
 
@@ -257,6 +267,13 @@ def test_bad_arguments_are_named_and_write_nothing(arguments, words, tmp_path, c
     assert not (tmp_path / "out").exists()
 
 
+def test_an_out_that_cannot_be_a_folder_is_named_before_training(tmp_path, capsys):
+    (tmp_path / "file").write_text("mine")
+    assert run(tmp_path / "file", CONVNET) == 1 and (tmp_path / "file").read_text() == "mine"
+    printed = capsys.readouterr().err
+    assert str(tmp_path / "file") in printed and "training" not in printed.replace(str(tmp_path), "")
+
+
 def test_a_missing_extra_says_what_to_install(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
     assert run(tmp_path) == 1 and "prunekit[recipes]" in capsys.readouterr().err
@@ -295,18 +312,18 @@ def test_the_page_stands_alone(finished):
 
 def test_the_cifar_settings_run(tmp_path, monkeypatch):
     shorter = "--data digits --width 0.25 --epochs 0.2 --prune-epochs 0.2 --finetune-epochs 0.1 --rounds 2".split()
-    run_recipe("resnet56_cifar10", monkeypatch, *shorter, "--out", tmp_path)
+    run_recipe("resnet56_cifar10", monkeypatch, *shorter, "--model", "resnet20", "--out", tmp_path)
     report = report_in(tmp_path)
     assert report["dense"]["macs"] / report["pruned"]["macs"] >= 2.51
 
 
-def test_a_published_checkpoint_with_its_own_class_and_normalisation(tmp_path):
+def test_a_published_checkpoint_with_its_own_class_and_normalisation(tmp_path, monkeypatch):
     weights = {f"module.{key}": value for key, value in published_resnet.build(8).state_dict().items()}
     torch.save({"state_dict": weights, "best_prec1": 90.0}, tmp_path / "published.th")
     (tmp_path / "mine.py").write_text("from published_resnet import build\ndef small():\n    return build(8)\n")
     shorter = "--model mine:small --data digits --size 8 --prune-epochs 0.2 --finetune-epochs 0.1 --out out".split()
-    command = [sys.executable, ROOT / "recipes" / "resnet56_cifar10.py", "--published", "published.th", *shorter]
-    subprocess.run(command, check=True, capture_output=True, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    run_recipe("resnet56_cifar10", monkeypatch, "--published", "published.th", *shorter, "--rounds", 2)
     report, dense = report_in(tmp_path / "out"), torch.load(tmp_path / "out" / "dense.pt", weights_only=True)
     assert report["input"] == {"shape": [3, 8, 8], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
     assert_same(list(dense.values()), list(weights.values()))
@@ -328,9 +345,9 @@ def test_settings_for_an_own_model_are_checked(settings, words, tmp_path, capsys
     assert run(tmp_path, settings) == 1 and words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("recipe", ["vgg", "resnet"])
-def test_recipes_take_further_options(recipe, tmp_path, monkeypatch):
-    shorter = ["--data", "digits", "--epochs", "2", "--prune-epochs", "1", "--finetune-epochs", "2", "--out", tmp_path]
-    run_recipe(recipe, monkeypatch, *shorter)
+@pytest.mark.parametrize(("recipe", "width"), [("vgg", 0.125), ("resnet", 0.5)])
+def test_recipes_take_further_options(recipe, width, tmp_path, monkeypatch):
+    shorter = f"--data digits --width {width} --epochs 2 --prune-epochs 0.2 --finetune-epochs 2 --rounds 2".split()
+    run_recipe(recipe, monkeypatch, *shorter, "--out", tmp_path)
     report = report_in(tmp_path)
     assert report["settings"]["model"].startswith(recipe) and report["pruned"]["accuracy"] > 0.8

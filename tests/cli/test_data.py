@@ -12,6 +12,7 @@ import tracemalloc
 import unicodedata
 import zlib
 from contextlib import closing
+from operator import methodcaller
 
 import numpy as np
 import psutil
@@ -20,9 +21,16 @@ import torch
 from PIL import Image
 
 import prunekit as pk
-from prunekit.cli import datasets, folders
-from prunekit.cli.batches import Batches
-from prunekit.cli.workers import Workers
+from prunekit.cli.data import datasets, folders
+from prunekit.cli.data.batches import Batches
+from prunekit.cli.data.workers import Workers
+
+
+def load(*arguments, **options):
+    """List a folder and read each of its images, as a run does."""
+    data = folders.load(*arguments, **options)
+    folders.read_all(data, Workers())
+    return data
 
 
 def picture(path, mode="RGB", size=(12, 9), colour=(200, 10, 10)):
@@ -38,9 +46,8 @@ def test_a_messy_folder_with_no_validation_split(tmp_path):
     for name, colour in (("train", (255, 255, 255)), ("vélo [2]", (0, 0, 0))):
         kinds = {"a.JPG": "RGB", "b.png": "RGBA", "c.jpeg": "L", "deep/d.gif": "P", "e.jpg": "CMYK"}
         for number, (file, mode) in enumerate(kinds.items()):
-            picture(
-                tmp_path / name / file, mode, (5 + 9 * number, 20), colour
-            ) if name != "train" or "/" not in file else None
+            if name != "train" or "/" not in file:
+                picture(tmp_path / name / file, mode, (5 + 9 * number, 20), colour)
         picture(tmp_path / name / ".ipynb_checkpoints" / "a-checkpoint.png")
         for clutter in (".DS_Store", "._a.JPG", "Thumbs.db"):
             (tmp_path / name / clutter).write_bytes(b"\0")
@@ -48,7 +55,7 @@ def test_a_messy_folder_with_no_validation_split(tmp_path):
     picture(tmp_path / ".ipynb_checkpoints" / "x.png")
     (tmp_path / ".DS_Store").write_bytes(b"\0")
 
-    data = folders.load(tmp_path, 8)
+    data = load(tmp_path, 8)
     assert (data.classes, len(data.train), len(data.held_out)) == (["train", "vélo [2]"], 8, 2)
     assert not set(data.train.indices.tolist()) & set(data.held_out.indices.tolist())
     for split in (data.train, data.held_out):
@@ -60,10 +67,10 @@ def test_a_messy_folder_with_no_validation_split(tmp_path):
 def test_a_validation_folder_keeps_the_training_labels(tmp_path):
     for path in ("Train/a/1.png", "Train/b/1.png", "Train/c/1.png", "val/c/1.png"):
         picture(tmp_path / path)
-    assert contents(folders.load(tmp_path, 4).held_out)[1].tolist() == [2]
+    assert contents(load(tmp_path, 4).held_out)[1].tolist() == [2]
     picture(tmp_path / "val/d/1.png")
     with pytest.raises(pk.PruneError, match="lacks: d"):
-        folders.load(tmp_path, 4)
+        load(tmp_path, 4)
 
 
 def tree(root, text):
@@ -91,7 +98,7 @@ def tree(root, text):
     ],
 )
 def test_splits_are_found(tmp_path, layout, splits, held_out):
-    data = folders.load(tree(tmp_path, layout), 4, splits)
+    data = load(tree(tmp_path, layout), 4, splits)
     assert data.classes == ["cat", "dog"] and data.held_out_from.startswith("a fifth") == (held_out is None)
     assert held_out is None or data.held_out.images.root == tmp_path / held_out
 
@@ -101,7 +108,7 @@ def test_splits_are_found(tmp_path, layout, splits, held_out):
     "layout", ["trains trains/steam trains/diesel cars", "bullet_train test_tube cat dog", "train valve"]
 )
 def test_classes_with_the_names_of_splits_stay_classes(tmp_path, layout):
-    assert folders.load(tree(tmp_path, layout), 4).classes == sorted({word.split("/")[0] for word in layout.split()})
+    assert load(tree(tmp_path, layout), 4).classes == sorted({word.split("/")[0] for word in layout.split()})
 
 
 @pytest.mark.parametrize(
@@ -125,7 +132,7 @@ def test_classes_with_the_names_of_splits_stay_classes(tmp_path, layout):
 )
 def test_splits_that_cannot_be_told_are_refused(tmp_path, layout, splits, words):
     with pytest.raises(pk.PruneError, match=words):
-        folders.load(tree(tmp_path, layout), 4, splits)
+        load(tree(tmp_path, layout), 4, splits)
 
 
 @pytest.mark.parametrize(
@@ -138,13 +145,13 @@ def test_splits_that_cannot_be_told_are_refused(tmp_path, layout, splits, words)
 )
 def test_what_a_split_leaves_out_is_said(tmp_path, layout, words):
     with pytest.warns(pk.PruneWarning, match=words):
-        assert folders.load(tree(tmp_path, layout), 4).classes == ["cat", "dog"]
+        assert load(tree(tmp_path, layout), 4).classes == ["cat", "dog"]
 
 
 def test_a_copied_test_set_is_named_beside_the_accuracy(tmp_path):
     shutil.copytree(tree(tmp_path, "train/{}") / "train", tmp_path / "test")
     with pytest.warns(pk.PruneWarning, match="repeats training images"):
-        assert "repeats training images" in folders.load(tmp_path, 4).plain()["held_out_from"]
+        assert "repeats training images" in load(tmp_path, 4).plain()["held_out_from"]
 
 
 @pytest.mark.parametrize(
@@ -152,9 +159,9 @@ def test_a_copied_test_set_is_named_beside_the_accuracy(tmp_path):
     [(1, ["batch1", "batch2"], [0] * 4 + [1] * 4), (2, ["cat", "dog", "fish"], [0] * 4 + [1] * 2 + [2] * 2)],
 )
 def test_the_level_of_the_classes_is_a_flag(tmp_path, level, classes, labels):
-    data = folders.load(tree(tmp_path, "batch1/{} batch2/cat batch2/fish"), 4, level=level)
+    data = load(tree(tmp_path, "batch1/{} batch2/cat batch2/fish"), 4, level=level)
     assert (data.classes, data.train.labels.tolist()) == (classes, labels)
-    assert [data.train.images.path(n).parts[level - 3 - 1] for n in range(8)] == [classes[label] for label in labels]
+    assert [path.parts[level - 4] for path in data.train.images.paths(range(8))] == [classes[label] for label in labels]
 
 
 @pytest.mark.filterwarnings("error")
@@ -163,23 +170,23 @@ def test_linked_folders_are_read_once_and_a_broken_link_is_named(tmp_path):
     for link, target in {"cat/more": more / "cats", "cat/again": more / "cats", "fish": more / "fish"}.items():
         (root / link).symlink_to(target)
     (root / "dog/loop").symlink_to(root)
-    data = folders.load(root, 4)
+    data = load(root, 4)
     assert (data.classes, data.train.labels.bincount().tolist()) == (["cat", "dog", "fish"], [4, 2, 2])
     shutil.rmtree(more / "fish")
     with pytest.raises(pk.PruneError, match=r"fish links to .* missing"):
-        folders.load(root, 4)
+        load(root, 4)
 
 
 def test_both_spellings_of_an_accent_are_one_class(tmp_path):
     composed, decomposed = (unicodedata.normalize(form, "café") for form in ("NFC", "NFD"))
-    data = folders.load(tree(tmp_path, f"train/{composed} train/tea test/{decomposed} test/tea"), 4)
+    data = load(tree(tmp_path, f"train/{composed} train/tea test/{decomposed} test/tea"), 4)
     assert (data.classes, data.held_out.labels.tolist()) == ([composed, "tea"], [0, 0, 1, 1])
 
 
 def test_a_photo_that_cannot_be_read_is_not_left_out(tmp_path):
     (tree(tmp_path, "{}") / "cat/3.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     with pytest.raises(pk.PruneError, match=r"3\.HEIC.*Convert"):
-        folders.load(tmp_path, 4)
+        load(tmp_path, 4)
 
 
 @pytest.fixture(params=sorted({"fork", "forkserver"} & {*multiprocessing.get_all_start_methods()}) or ["spawn"])
@@ -193,9 +200,9 @@ def start_method(request):
 def test_workers_end_with_a_killed_run(tmp_path, start_method):
     code = """
 import multiprocessing, sys, torch, pathlib
-from prunekit.cli import folders, workers
+from prunekit.cli.data import folders, workers
 multiprocessing.set_start_method(sys.argv[2])
-stream = folders.find(pathlib.Path(sys.argv[1]), 256).train.stream([torch.arange(2)] * 99, workers.Workers(2))
+stream = folders.load(pathlib.Path(sys.argv[1]), 256).train.stream([torch.arange(2)] * 99, workers.Workers(2))
 print(next(stream)[1], flush=True)
 input()
 """
@@ -234,7 +241,7 @@ def deep_colour_png(path, value):
 def test_an_image_of_many_bits_keeps_its_precision(tmp_path, name, pixel, white):
     path = tree(tmp_path, "{}") / "dog" / name
     deep_colour_png(path, pixel) if type(pixel) is int else Image.fromarray(np.full((4, 4), pixel)).save(path)
-    read = folders.load(tmp_path, 4, white=white).train.images[torch.tensor([4])]
+    read = load(tmp_path, 4, white=white).train.images[torch.tensor([4])]
     torch.testing.assert_close(read, torch.full((1, 3, 4, 4), 255 * float(pixel) / (white or 65535)))
 
 
@@ -242,44 +249,43 @@ def test_an_image_of_many_bits_keeps_its_precision(tmp_path, name, pixel, white)
 def test_an_image_that_would_be_clipped_is_refused(tmp_path, pixel):
     Image.fromarray(np.full((4, 4), pixel)).save(tree(tmp_path, "{}") / "dog/odd.tif")
     with pytest.raises(pk.PruneError, match=r"odd\.tif has values from.*--white"):
-        folders.load(tmp_path, 4)
+        load(tmp_path, 4)
 
 
 def test_sixteen_full_bits_equal_eight(tmp_path):
     picture(tree(tmp_path, "{}") / "dog/3.png", colour=(128,) * 3)
     deep_colour_png(tmp_path / "dog/4.png", 128 * 257)
     Image.fromarray(np.full((4, 4), 128 * 257, np.uint16)).save(tmp_path / "dog/5.png")
-    read = folders.load(tmp_path, 4).train.images[torch.arange(4, 7)]
+    read = load(tmp_path, 4).train.images[torch.arange(4, 7)]
     torch.testing.assert_close(read, torch.full((3, 3, 4, 4), 128.0))
 
 
 def test_default_workers_give_the_same_batches_and_the_same_error(tmp_path, start_method):
     for number in range(12):
         picture(tmp_path / str(number % 2) / f"{number}.png", colour=(20 * number, 0, 0))
-    data, state = folders.load(tmp_path, 16), torch.get_rng_state()
+    data, state = load(tmp_path, 16), torch.get_rng_state()
     with closing(Workers(None)) as workers:
-        assert os.getpid() not in workers.results([os.getpid] * 3)
-        alone, shared = (
-            Batches(data, 4, 16, ([0.0], [1.0]), torch.device("cpu"), 0, workers=each) for each in (Workers(), workers)
-        )
+        assert os.getpid() not in workers.map(methodcaller("__call__"), [os.getpid] * 3)
+        alone, shared = (Batches(data, 4, torch.device("cpu"), 0, each, 16) for each in (Workers(), workers))
         expected = list(alone.training_batches(range(6)))[3:]
         next(shared.training_batches(range(6)))  # batches that were read ahead must not reach the next stream
         torch.testing.assert_close(list(shared.training_batches(range(3, 6))), expected, rtol=0, atol=0)
         assert torch.equal(torch.get_rng_state(), state)
         (tmp_path / "1/3.png").write_bytes(b"")
         with pytest.raises(pk.PruneError, match=r"^Cannot read the image .*3\.png"):
-            folders.check(data, workers)
+            folders.read_all(data, workers)
 
 
 def test_a_folder_holds_no_pixels(tmp_path):
     for number in range(400):
         picture(tmp_path / str(number % 2) / f"{number}.png")
-    folders.load(tmp_path, 64)  # for the imports
+    load(tmp_path, 64)  # for the imports
     before = pk.memory.census()
     tracemalloc.start()
-    data = folders.load(tmp_path, 64)
-    held = tracemalloc.get_traced_memory()[0] + (pk.memory.census() - before).bytes()
+    data = load(tmp_path, 64)
+    held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
+    held += (pk.memory.census() - before).bytes()
     assert len(data.train) == 320 and held < 400 * 3 * 64 * 64 / 10
 
 
@@ -289,14 +295,14 @@ def test_a_corrupt_image_is_named(tmp_path, kept):
         picture(tmp_path / path, size=(64, 64))
     (tmp_path / "b/broken.png").write_bytes((tmp_path / "a/1.png").read_bytes()[:kept])
     with pytest.raises(pk.PruneError, match=r"broken\.png"):
-        folders.load(tmp_path, 8)
+        load(tmp_path, 8)
 
 
 def test_what_is_left_out_is_said(tmp_path):
     picture(tmp_path / "a/1.png")
     (tmp_path / "a/notes.txt").write_text("hello")
     with pytest.warns(pk.PruneWarning, match=r"notes\.txt"), pytest.raises(pk.PruneError, match="two class folders"):
-        folders.load(tmp_path, 8)
+        load(tmp_path, 8)
 
 
 @pytest.mark.parametrize(("folder", "packed"), [("", True), ("FashionMNIST/raw", False)])
@@ -346,7 +352,7 @@ def test_an_image_or_a_nesting_past_the_limit_is_refused(tmp_path):
         picture(tmp_path / name)
     Image.new("1", (9000, 9000)).save(tmp_path / "a/huge.png")
     with pytest.raises(pk.PruneError, match=r"huge\.png.*9000 x 9000 pixels"):
-        folders.load(tmp_path, 8)
+        load(tmp_path, 8)
     picture(tmp_path.joinpath("a", *"x" * 33, "1.png"))
     with pytest.raises(pk.PruneError, match="more than 32 folders below"):
-        folders.load(tmp_path, 8)
+        load(tmp_path, 8)

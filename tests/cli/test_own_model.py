@@ -8,13 +8,13 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from cli_support import SHORT, interrupt, quick_script
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 from support import assert_same, torchrun
 
 import prunekit as pk
-from prunekit.cli import checkpoints, training
 from prunekit.cli.main import main
 
 SOURCE = """
@@ -37,7 +37,7 @@ def by_timm(num_classes):
 NAMES = ["a zero", "b one", "c two", "d three"]
 OWN = "run --model code/own_net.py:net --weights best.pth --data photos --mean 0.3 --std 0.4 --out out --device cpu"
 LOADING = OWN.replace(":net --weights best.pth", ":trained")
-QUICK = " --refine 8 --finetune-epochs 1 --batch-size 16"
+QUICK = " --refine 8 --rounds 2 --finetune-epochs 1 --batch-size 16"
 
 pytestmark = [pytest.mark.usefixtures("quick_reports"), pytest.mark.filterwarnings("ignore::prunekit.PruneWarning")]
 
@@ -94,13 +94,13 @@ def test_a_trained_model_is_pruned_at_once_and_distilled(made, command, capsys):
 
 
 def test_an_untrained_factory_is_trained_first_and_a_type_can_be_ignored():
-    report = report_of(OWN.replace("--weights best.pth", "--ignore nn.Linear --lr 0.02 --finetune-epochs 0"))
+    report = report_of(OWN.replace("--weights best.pth", "--ignore nn.Linear --lr 0.02 --rounds 2 --finetune-epochs 0"))
     assert report["training"]["dense_steps"] == 12 and not report["settings"]["distill"]
     assert report["history"][-1]["widths"]["6"] == 32
 
 
 def test_a_factory_of_timm_has_its_own_normalisation_and_size():
-    report = report_of("run --model code/own_net.py:by_timm --data photos --out out --epochs 1 --finetune-epochs 0")
+    report = report_of(f"run --model code/own_net.py:by_timm --data photos --out out {SHORT} --keep 0.9")
     assert report["input"] == {"shape": [3, 24, 24], "mean": [0.5] * 3, "std": [0.5] * 3}
 
 
@@ -123,18 +123,10 @@ def test_data_that_do_not_suit_the_model_are_named(capsys):
 @pytest.mark.parametrize("stop", [0, 6])
 def test_a_run_resumes_on_the_same_data_alone(stop, monkeypatch, capsys):
     report_of(OWN + QUICK)
-    uninterrupted, step = load_file("out/model.safetensors"), training.Trainer.step
+    uninterrupted = load_file("out/model.safetensors")
     shutil.copy("best.pth", "out/checkpoint.pt")
-
-    def interrupted(self, number, *batch):
-        if number == stop:
-            raise KeyboardInterrupt
-        return step(self, number, *batch)
-
     with monkeypatch.context() as patch:
-        patch.setattr(training.Trainer, "step", interrupted)
-        patch.setattr(checkpoints, "MIN_SECONDS_APART", 0)
-        patch.setattr(checkpoints, "MAX_SHARE_OF_TIME", 1e9)
+        interrupt(patch, stop)
         assert main((OWN + QUICK + " --overwrite").split()) == 130
     resume = (OWN + QUICK + " --resume").split()
     torch.save(sys.modules["own_net"].net(4).state_dict(), "best.pth")
@@ -154,6 +146,6 @@ def test_a_run_resumes_on_the_same_data_alone(stop, monkeypatch, capsys):
 
 
 def test_under_torchrun():
-    assert torchrun("-m", "prunekit", *(OWN + QUICK).split()).count("Pruning at once") == 1
+    assert torchrun(quick_script("."), *(OWN + QUICK).split()).count("Pruning at once") == 1
     with open("out/report.json") as file:
         assert json.load(file)["pruned"]["accuracy"] > 0.8

@@ -179,4 +179,4 @@ def test_the_export_gives_the_logits_their_name():
 def test_probabilities_get_no_second_softmax():
     scores, labels, logits = torch.randn(6, 4), torch.randint(4, (6,)), Logits(4)
     logits.check(scores.softmax(1))
-    assert_same(logits.loss(scores.softmax(1), labels), torch.nn.functional.cross_entropy(scores, labels))
+    assert_same(logits.training_loss(scores.softmax(1), labels), torch.nn.functional.cross_entropy(scores, labels))

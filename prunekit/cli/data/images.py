@@ -1,10 +1,10 @@
-"""Image files, which are decoded when a batch asks for them."""
+"""Decodes image files with Pillow when a batch asks for them, so that a folder of any size fits in memory."""
 
+import math
 import os
 import re
 import sys
-from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,47 +13,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import PruneError, brief
-from ..runtime import require
+from ...errors import PruneError, brief
+from ...runtime import require
+from .workers import Workers
 
-MAX_PIXELS = 80_000_000
+MAX_PIXELS = 80_000_000  # a documented limit, which keeps one file from filling the memory
 WHITE_OF_16_BITS = 65535
 
 
 class ImageFiles:
-    """Indexed by a tensor, it gives [images, 3, size, size], from 0 to 255. Files of more than 8 bits give floats.
+    """Image files that are indexed like a tensor of shape [images, 3, size, size], with values from 0 to 255."""
 
-    The names lie in one buffer, since a Python object for each would take more memory, in every forked worker.
-    """
-
-    def __init__(self, root: Path, size: int, white: float | None = None) -> None:
+    def __init__(self, root: Path, names: Iterable[str], size: int, white: float | None) -> None:
         self.root, self.size, self.white = root, size, white
-        self._names, self._ends = bytearray(), array("q", [0])
+        self.names = np.array([os.fsencode(name) for name in names])  # smaller than a Python object for each
 
-    def append(self, name: str) -> None:
-        self._names += os.fsencode(name)
-        self._ends.append(len(self._names))
+    def paths(self, indices: Iterable[int]) -> list[Path]:
+        return [self.root / os.fsdecode(self.names[int(index)]) for index in indices]
 
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def name(self, index: int) -> bytes:
-        return bytes(self._names[self._ends[index] : self._ends[index + 1]])
-
-    def path(self, index: int) -> Path:
-        return self.root / os.fsdecode(self.name(index))
+    def sample(self, count: int) -> list[Path]:
+        """Return up to `count` evenly spaced files."""
+        return self.paths(range(0, len(self.names), math.ceil(len(self.names) / count)))
 
     def __getitem__(self, indices: Tensor) -> Tensor:
-        return torch.from_numpy(self.task(read_batch, indices)())
+        return torch.from_numpy(read_batch(self.paths(indices), self.size, self.white))
 
-    def task(self, read: Callable[..., Any], indices: Tensor) -> Callable[[], Any]:
-        """A call of `read` on these files, which can be sent to another process."""
-        return partial(read, [self.path(index) for index in indices.tolist()], self.size, self.white)
+    def map(self, read: Callable[..., Any], batches: Iterable[Tensor], workers: Workers) -> Iterator[Any]:
+        """Call `read_batch` or `read_peaks` in the workers, on each batch of indices."""
+        return workers.map(partial(read, size=self.size, white=self.white), map(self.paths, batches))
 
     def typical_side(self) -> int:
-        """The median of the shorter sides, over a sample."""
-        sample = range(0, len(self), -(-len(self) // 9))
-        return int(np.median([min(_read(self.path(index), None, self.white).shape[:2]) for index in sample]))
+        return int(np.median([min(_read(path, None, self.white).shape[:2]) for path in self.sample(9)]))
 
 
 def read_batch(paths: list[Path], size: int, white: float | None) -> np.ndarray:
@@ -61,16 +51,16 @@ def read_batch(paths: list[Path], size: int, white: float | None) -> np.ndarray:
 
 
 def read_peaks(paths: list[Path], size: int, white: float | None) -> list[float]:
-    """The brightest pixel of each file that has more than 8 bits, as a share of white."""
+    """Return the brightest pixel of each file that has more than 8 bits a channel, as a share of white."""
     images = (_read(path, size, white) for path in paths)
     return [float(image.max()) / 255 for image in images if image.dtype != np.uint8]
 
 
 def _read(path: Path, size: int | None, white: float | None) -> np.ndarray:
-    """[height, width, 3], upright, laid on white and cropped to a square."""
+    """Return [height, width, 3], upright, laid on white and cropped to a square. Over 8 bits give floats."""
     pillow, operations = require("PIL.Image"), require("PIL.ImageOps")
 
-    def fitted(image: Any) -> np.ndarray:
+    def cropped(image: Any) -> np.ndarray:
         return np.asarray(operations.fit(image, (size, size)) if size else image)
 
     try:
@@ -81,9 +71,9 @@ def _read(path: Path, size: int | None, white: float | None) -> np.ndarray:
                 file.draft(None, (2 * size, 2 * size))  # a large JPEG is decoded at a fraction of its size
             low_tiles = _tiles_of_low_bytes(file)
             image = operations.exif_transpose(file)
-        if image.mode[0] not in "IF" and not low_tiles:
+        if image.mode[0] not in "IF" and not low_tiles:  # 8 bits a channel
             image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return fitted(image.convert("RGB"))
+            return cropped(image.convert("RGB"))
         values = np.atleast_3d(np.asarray(image, np.float32))
         if low_tiles:
             with pillow.open(path) as file:
@@ -91,10 +81,10 @@ def _read(path: Path, size: int | None, white: float | None) -> np.ndarray:
                 values = 256 * values + np.asarray(operations.exif_transpose(file))
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise PruneError(f"Cannot read the image {path} ({brief(error)}). Convert, repair or remove it.") from error
-    colours = _as_shares(values[..., :3], white, path)
-    if values.shape[2] == 4:
+    colours = _scale_to_white(values[..., :3], white, path)
+    if values.shape[2] == 4:  # an alpha channel
         colours = 1 - (1 - colours) * values[..., 3:] / WHITE_OF_16_BITS
-    planes = [fitted(pillow.fromarray(255 * plane)).clip(0, 255) for plane in colours.transpose(2, 0, 1)]
+    planes = [cropped(pillow.fromarray(255 * plane)).clip(0, 255) for plane in colours.transpose(2, 0, 1)]
     return np.stack(planes * (3 // len(planes)), 2)
 
 
@@ -111,7 +101,7 @@ def _tiles_of_low_bytes(file: Any) -> list[Any]:
     return tiles
 
 
-def _as_shares(values: np.ndarray, white: float | None, path: Path) -> np.ndarray:
+def _scale_to_white(values: np.ndarray, white: float | None, path: Path) -> np.ndarray:
     white = white or WHITE_OF_16_BITS
     if not 0 <= values.min() <= values.max() <= white:
         raise PruneError(

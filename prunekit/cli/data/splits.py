@@ -1,4 +1,4 @@
-"""Labelled images, split for training and evaluation."""
+"""`Data` holds the labelled images of a run, as one `Split` to train on and one to evaluate on."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import PruneError
+from ...errors import PruneError
 from .images import ImageFiles, read_batch
 from .workers import Workers
 
 
 @dataclass(frozen=True)
 class Split:
-    images: Tensor | ImageFiles  # indexed by a tensor, it gives [images, channels, height, width], from 0 to 255
+    images: Tensor | ImageFiles  # [images, channels, height, width], from 0 to 255
     labels: Tensor
-    indices: Tensor  # which of them belong to this split
+    indices: Tensor  # the images and labels that belong to this split
 
     @classmethod
     def whole(cls, images: Tensor | ImageFiles, labels: Tensor) -> "Split":
@@ -30,15 +30,15 @@ class Split:
         return self.images[self.indices[positions]], self.labels[self.indices[positions]]
 
     def stream(self, batches: Iterable[Tensor], workers: Workers) -> Iterator[tuple[Tensor, Tensor]]:
-        """The images at each of these positions. Files are decoded by the workers."""
-        if not isinstance(files := self.images, ImageFiles):
+        """Yield the images and labels for each batch of positions. The workers decode files ahead of time."""
+        if not isinstance(self.images, ImageFiles):
             return map(self.batch, batches)
         ahead, behind = tee(self.indices[positions] for positions in batches)
-        decoded = workers.results(files.task(read_batch, indices) for indices in ahead)
+        decoded = self.images.map(read_batch, ahead, workers)
         return ((torch.from_numpy(x), self.labels[indices]) for x, indices in zip(decoded, behind, strict=True))
 
     def hold_out(self, share: float) -> tuple["Split", "Split"]:
-        """The same share of each class, and the same images whatever the run's seed."""
+        """Return the rest, and that share of each class. The choice does not depend on the run's seed."""
         shuffled = self.indices[torch.randperm(len(self), generator=torch.Generator().manual_seed(0))]
         held, labels = torch.zeros(len(self), dtype=torch.bool), self.labels[shuffled]
         for label in labels.unique():
@@ -56,14 +56,14 @@ class Data:
     classes: list[str]
     mirrors: bool  # whether a mirrored image is known to keep its class
     held_out_from: str = "the test set"
-    digest: str | None = None  # of a folder's files
+    digest: str | None = None  # identifies a folder's files, so that --resume notices a change
 
     @property
-    def shape(self) -> torch.Size:
+    def image_shape(self) -> torch.Size:
         return self.train.batch(torch.arange(1))[0].shape[1:]
 
     def for_validation(self) -> "Data":
-        """A tenth of the training images takes the place of the held-out ones."""
+        """Return data in which a tenth of the training images takes the place of the held-out ones."""
         training, validation = self.train.hold_out(0.1)
         return replace(self, train=training, held_out=validation, held_out_from="a tenth of the training data")
 

@@ -1,7 +1,11 @@
-"""Batches for a model. Each depends on the seed and the step alone, so that a run can resume at any step."""
+"""Turns `Data` into a model's input: shuffled, augmented, resized and normalised.
 
+A training batch depends on the seed and the step alone, so that a run can resume at any step.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -9,12 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .data import Data, Split
-from .logits import Logits
-from .models import Statistics
+from .splits import Data, Split
 from .workers import Workers
 
-STATISTICS_IMAGES = 1000
+Statistics = tuple[list[float], list[float]]  # the mean and standard deviation of each channel
+STATISTICS_IMAGES = 1000  # the sample that measures them, where neither a flag nor the model gives any
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601, as in Pillow and torchvision
 
 
@@ -23,7 +26,7 @@ def derived_seed(*parts: int) -> int:
 
 
 @lru_cache(maxsize=1)
-def _order(count: int, seed: int, epoch: int) -> Tensor:
+def _permutation(count: int, seed: int, epoch: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(derived_seed(seed, epoch)))
 
 
@@ -31,24 +34,22 @@ def _order(count: int, seed: int, epoch: int) -> Tensor:
 class Batches:
     data: Data
     batch_size: int
-    size: int
-    statistics: Statistics
     device: torch.device
     seed: int
-    colours: int = 3  # that the model takes
-    workers: Workers = field(default_factory=Workers)
-    statistics_are_measured: bool = False  # on the data, since neither a flag nor the model gave any
-    logits: Logits = field(default_factory=lambda: Logits(0))  # where the model answers these batches
+    workers: Workers
+    size: int  # the side of the model's input, in pixels
+    channels: int = 3
+    statistics: Statistics = ([0.0], [1.0])
 
     @property
-    def steps_an_epoch(self) -> int:
+    def steps_per_epoch(self) -> int:
         return len(self.data.train) // self.batch_size
 
-    def training_batches(self, steps: range, rank: int = 0, ranks: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
+    def training_batches(self, steps: range, rank: int = 0, world_size: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
         def positions(step: int) -> Tensor:
-            epoch, turn = divmod(step, self.steps_an_epoch)
-            order = _order(len(self.data.train), self.seed, epoch)
-            return order[turn * self.batch_size :][: self.batch_size][rank::ranks]
+            epoch, batch = divmod(step, self.steps_per_epoch)
+            order = _permutation(len(self.data.train), self.seed, epoch)
+            return order[batch * self.batch_size :][: self.batch_size][rank::world_size]
 
         stream = self.data.train.stream(map(positions, steps), self.workers)
         for step, (images, labels) in zip(steps, stream, strict=True):
@@ -56,27 +57,26 @@ class Batches:
             yield self._prepare(self._augment(images, generator)), labels.to(self.device)
 
     def held_out_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return self._plain(self.data.held_out, torch.arange(len(self.data.held_out)).split(self.batch_size))
+        return self._unaugmented(self.data.held_out, torch.arange(len(self.data.held_out)).split(self.batch_size))
 
     def sample(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Up to `count` training images, as they are."""
-        positions = _order(len(self.data.train), self.seed, 0)[:count]
-        return self._plain(self.data.train, positions.split(self.batch_size))
+        """Yield up to `count` training images in batches, without augmentation."""
+        positions = _permutation(len(self.data.train), self.seed, 0)[:count]
+        return self._unaugmented(self.data.train, positions.split(self.batch_size))
 
-    def _plain(self, split: Split, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _unaugmented(self, split: Split, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         for images, labels in split.stream(batches, self.workers):
             yield self._prepare(images), labels.to(self.device)
 
-    def pixel_statistics(self) -> Statistics:
-        """The mean and deviation of each colour, from a sample of the training images."""
+    def measure_statistics(self) -> Statistics:
         train = self.data.train
-        positions = torch.arange(0, len(train), -(-len(train) // STATISTICS_IMAGES)).split(16)
-        parts = (self._in_colours(images / 255).double() for images, _ in train.stream(positions, self.workers))
+        positions = torch.arange(0, len(train), math.ceil(len(train) / STATISTICS_IMAGES)).split(16)
+        parts = (self._convert_channels(images / 255).double() for images, _ in train.stream(positions, self.workers))
         mean, square = torch.cat([torch.stack([x.mean((2, 3)), x.square().mean((2, 3))]) for x in parts], 1).mean(1)
-        deviation = (square - mean**2).clamp(0).sqrt()
+        std = (square - mean**2).clamp(0).sqrt()
         # Four places suit 8-bit images. Data that fill little of a 16-bit range need more.
-        places = 4 if deviation.min() >= 0.01 else 8
-        return [round(x, places) for x in mean.tolist()], [round(x, places) or 1.0 for x in deviation.tolist()]
+        places = 4 if std.min() >= 0.01 else 8
+        return [round(x, places) for x in mean.tolist()], [round(x, places) or 1.0 for x in std.tolist()]
 
     def example(self, count: int) -> Tensor:
         return self._prepare(self.data.train.batch(torch.arange(count) % len(self.data.train))[0])
@@ -93,13 +93,13 @@ class Batches:
         return images[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
 
     def _prepare(self, images: Tensor) -> Tensor:
-        x = self._in_colours(images.to(self.device) / 255)
+        x = self._convert_channels(images.to(self.device) / 255)
         if x.shape[2:] != (self.size, self.size):
             x = F.interpolate(x, self.size, mode="bilinear", antialias=self.size < x.shape[2])
-        mean, deviation = (x.new_tensor(values)[:, None, None] for values in self.statistics)
-        return ((x - mean) / deviation).contiguous()
+        mean, std = (x.new_tensor(values)[:, None, None] for values in self.statistics)
+        return ((x - mean) / std).contiguous()
 
-    def _in_colours(self, x: Tensor) -> Tensor:
-        if x.shape[1] > self.colours:
+    def _convert_channels(self, x: Tensor) -> Tensor:
+        if x.shape[1] > self.channels:
             return (x * x.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
-        return x.expand(-1, self.colours, -1, -1)
+        return x.expand(-1, self.channels, -1, -1)

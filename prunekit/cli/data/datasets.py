@@ -1,9 +1,8 @@
-"""The public data sets, by name."""
+"""Loads the public data sets that `--data` knows by name into memory, and downloads them if need be."""
 
 import gzip
 import os
 import tarfile
-import tempfile
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import PruneError, brief
-from ..runtime import require
-from .data import Data, Split
+from ...errors import PruneError, brief
+from ...runtime import require
+from .splits import Data, Split
 
 NAMES = ["digits", "fashion-mnist", "mnist", "cifar10", "cifar100"]
 
@@ -31,7 +30,6 @@ _CIFAR = {
 
 
 def load(name: str, folder: Path | None) -> Data:
-    """Without a folder, the files are downloaded once into the user's cache."""
     if folder and name == "digits":
         raise PruneError("digits comes with scikit-learn, so leave out --data-dir, or name another set with --data.")
     if folder and not folder.is_dir():
@@ -71,13 +69,13 @@ def _mnist(name: str, folder: Path | None) -> Data:
 
 
 def _read_idx(path: Path, dims: int) -> Tensor:
+    """An idx file holds a magic number and the shape as big-endian 32-bit integers, and then one byte a value."""
     try:
-        with tempfile.TemporaryDirectory() as scratch:  # torchvision reads unpacked files only
-            raw, unpacked = path.read_bytes(), Path(scratch, "idx")
-            unpacked.write_bytes(gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw)
-            mnist = require("torchvision.datasets.mnist")
-            return (mnist.read_image_file if dims == 3 else mnist.read_label_file)(unpacked)
-    except (OSError, EOFError, ValueError, TypeError, AssertionError, RuntimeError, zlib.error) as error:
+        raw = path.read_bytes()
+        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+        shape = np.frombuffer(raw, ">u4", count=dims, offset=4)
+        return torch.tensor(np.frombuffer(raw, np.uint8, offset=4 + 4 * dims).reshape(shape))
+    except (OSError, EOFError, ValueError, zlib.error) as error:
         raise PruneError(f"{path} is not a whole idx file ({brief(error)}). Fetch it again.") from error
 
 
@@ -94,15 +92,16 @@ def _cifar(name: str, folder: Path | None) -> Data:
         except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
             raise PruneError(f"{root / archive} is damaged ({brief(error)}). Fetch it again.") from error
     classes = [str(label) for label in range(10**label_bytes)]
+    record_bytes = label_bytes + 3 * 32 * 32
 
     def read(names: list[str]) -> Split:
         for file in names:
-            if not files.get(file) or len(files[file]) % (label_bytes + 3072):
+            if not files.get(file) or len(files[file]) % record_bytes:
                 raise PruneError(
                     f"{root} lacks a whole {file}. Put {url} there, packed or not. "
                     "The Python edition is a pickle, which prunekit does not load."
                 )
-        records = np.frombuffer(b"".join(files[file] for file in names), np.uint8).reshape(-1, label_bytes + 3072)
+        records = np.frombuffer(b"".join(files[file] for file in names), np.uint8).reshape(-1, record_bytes)
         images, labels = records[:, label_bytes:].reshape(-1, 3, 32, 32), records[:, label_bytes - 1]
         if labels.max() >= len(classes):
             raise PruneError(f"{names[0]} in {root} has labels that {name} does not. Fetch it again.")
