@@ -1,4 +1,4 @@
-"""Measures how far a pruned model's outputs and feature_error features are from the dense model's.
+"""Measures how far a pruned model's outputs and inner features are from the dense model's.
 
 This is the loss of refinement and of `distill=True`, and the error by which reconstruction judges its stages.
 """
