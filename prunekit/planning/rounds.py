@@ -14,12 +14,8 @@ from ..errors import PruneError
 from ..runtime.ranks import Ranks
 from ..scoring.criteria.criterion import Move, Priority
 from ..surgery.plan import Plan
-from .events import describe as describe
 from .floors import with_default_floors
-from .ranking import Ranking as Ranking
-from .ranking import discount as discount
-from .ranking import rank as rank
-from .ranking import rescale_blocks as rescale_blocks
+from .ranking import Ranking
 from .selection import MIN_SHARE_OF_TARGET, Request
 from .submodel import Removal, SubModel
 from .targets.cost import MeasuredCost

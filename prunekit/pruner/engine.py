@@ -17,10 +17,12 @@ from torch.optim import Optimizer
 
 from ..errors import PruneError, warn
 from ..graph.example import Example
+from ..planning.events import describe
 from ..planning.floors import warn_of_thin_groups
 from ..planning.proven import proven_round, require_proven
+from ..planning.ranking import Ranking, rank
 from ..planning.reach import require_reachable
-from ..planning.rounds import Ranking, describe, plan_round, rank
+from ..planning.rounds import plan_round
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel
 from ..planning.targets.latency import slow_speedup_warning
@@ -35,11 +37,11 @@ from ..runtime.ranks import Ranks
 from ..runtime.wrappers import Wrappers
 from ..scoring.calibrator import Calibrator
 from ..scoring.criteria.criterion import ScoreInputs
-from ..surgery.apply import Located, apply, locate
+from ..surgery.apply import apply, locate
 from ..surgery.journal import Journal, transaction
 from ..surgery.listeners import announce
 from ..surgery.optimizers import state_cuts
-from ..surgery.plan import Plan
+from ..surgery.plan import Located, Plan
 from ..surgery.proof.changes import Members, changed_paths, members_of, require_same_groups
 from ..surgery.proof.recheck import Recheck
 from ..surgery.size_buffers import record_unchanged

@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from ..errors import PruneError
-from ..planning.rounds import Ranking, discount, rank, rescale_blocks
+from ..planning.ranking import Ranking, discount, rank, rescale_blocks
 from ..planning.submodel import SubModel
 from ..recovery.ablation import ablation_errors
 from ..runtime import full_precision
