@@ -156,8 +156,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("pruning").add_argument
     add("--keep", type=parse_keep, default="macs=0.5", help=f"{', '.join(TARGETS)}: as params=2M or 50%% (macs=0.5)")
     add("--rounds", type=count, default=DEFAULT_ROUNDS, help="prunes that reach --keep (%(default)s)")
-    add("--score", choices=list(CRITERIA), default="taylor", help="(taylor)")
-    add("--allocation", choices=["global", "uniform"], default="global", help="(global)")
+    add("--score", choices=list(CRITERIA), default="taylor", help="how units are ranked (taylor)")
+    add(
+        "--allocation",
+        choices=["global", "uniform"],
+        default="global",
+        help="rank all units together, or keep the same share of each group (global)",
+    )
     add("--round-to", type=count, help="make widths a multiple of this (by each group's width)")
     add(
         "--min-channels",

@@ -1,8 +1,9 @@
 """The engine that scores, plans, cuts and recovers, and its two drivers: `Pruner` and `prune_once`.
 
 Start with `engine.py`, which `setup.py` builds. `pruner.py` drives it from a training loop, by the phases in
-`schedule.py`, and `oneshot.py` drives it from a list of batches. `state.py` and `pickling.py` save a pruner, and
-`summary.py` and `inspection.py` describe one.
+`schedule.py`, and `oneshot.py` drives it from a list of batches. `ranker.py` takes the scores from the hooks to the
+planner. `state.py`, `saved_groups.py` and `pickling.py` save a pruner, and `migration.py` opens what earlier releases
+saved. `summary.py`, `inspection.py` and `pictures.py` describe one.
 """
 
 from .pruner import Pruner

@@ -1,8 +1,9 @@
 """Opens the pickles and state dicts that earlier releases wrote. It is imported only when such a file is read.
 
-Those releases pickled a pruner as its private objects: format 1 is that of commit 1d4b293, and format 2 that of
-0fa76c2. `find_spec` stands in for the modules that such a pickle names, and `from_old_pickle` builds today's engine
-from what it held. A private class whose module still exists unpickles as itself, and so must keep its name and fields.
+Those releases pickled a pruner as its private objects: format 1 is that of release 1 (commit 1d4b293), and format 2
+that of release 2 (0fa76c2). `find_spec` stands in for the modules that such a pickle names, and `from_old_pickle`
+builds today's engine from what it held. A private class whose module still exists unpickles as itself, and so must keep
+its name and fields.
 """
 
 from collections.abc import Mapping

@@ -89,7 +89,7 @@ class Pruner:
     engine: Engine
     schedule: Schedule
     _pickled: dict[str, Any] | None = None  # stands in for both, until an unpickled pruner is first used
-    _scoring_blocks = 0  # how many `scoring()` blocks are open
+    _scoring_blocks = 0  # how many `with pruner.scoring():` statements are open; not residual blocks
     _in_with_block = False
     _has_checked_optimizers = False
 

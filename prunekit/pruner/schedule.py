@@ -51,6 +51,7 @@ class Schedule:
         return replace(self, phase=phase)
 
     def stepped(self, period: int) -> "Schedule":
+        """One optimizer step later. A prune falls due at each multiple of `period`, and stays due until it is done."""
         waited = self.waited + 1 if self.waited or (self.step + 1) % period == 0 else 0
         return replace(self, step=self.step + 1, period=period, waited=waited).opened(done=False)
 
