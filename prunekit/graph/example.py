@@ -42,7 +42,7 @@ class Calls:
             raise PruneError("pk.Calls needs at least one batch, as in pk.Calls(x, (x, mask), encode=x).")
         self.inputs, self.methods = inputs, methods
 
-    def listed(self) -> list[tuple[str, Any]]:
+    def _listed(self) -> list[tuple[str, Any]]:
         """Return each call's method and batch. The method is "" for the model itself."""
         return [*(("", value) for value in self.inputs), *self.methods.items()]
 
@@ -61,7 +61,7 @@ class Example:
 
     def __post_init__(self) -> None:
         if isinstance(self.value, Calls):
-            first, *others = (Example(value, self.forward, method=name) for name, value in self.value.listed())
+            first, *others = (Example(value, self.forward, method=name) for name, value in self.value._listed())
             vars(self).update(value=first.value, method=first.method, further=tuple(others))
 
     @property
