@@ -113,6 +113,10 @@ def flags():
     """By command and flag: how many values it takes, its default and its choices."""
     parsers = []
 
+    def default(action):
+        """argparse reads a default that is a string as if the user had typed it."""
+        return action.type(action.default) if action.type and isinstance(action.default, str) else action.default
+
     def note(parser, *_):
         parsers.append(parser)
         raise SystemExit
@@ -122,7 +126,7 @@ def flags():
         resolve("prunekit.__main__:main")([])
     commands = {"": parsers[0], **parsers[0]._subparsers._group_actions[0].choices}
     return {
-        f"{command} {flag}".strip(): [action.nargs, repr(action.default), sorted(action.choices or ())]
+        f"{command} {flag}".strip(): [action.nargs, repr(default(action)), sorted(action.choices or ())]
         for command, parser in commands.items()
         for action in parser._actions
         for flag in action.option_strings or [action.dest]
