@@ -98,8 +98,12 @@ def _reads_a_width(m, x):
 def test_a_cut_that_cannot_be_proven_is_refused():
     model = Wired(_reads_a_width, net=Residual())
     pruner = pk.Pruner(model, None, images(), forward=lambda m, x: m(x))
-    with pytest.raises(pk.PruneError, match=r"cannot be proven.*lacks its `forward`"):
+    with pytest.raises(pk.PruneError, match=r"pickled without its example or its `forward`.*Make a new Pruner"):
         pickle.loads(pickle.dumps(pruner)).remove("net.stem.0", [0])
+    old = pk.Pruner(model, None, images())
+    old.engine.recheck.example = None  # as in a pickle of release 2 whose `forward` was a lambda
+    with pytest.raises(pk.PruneError, match=r"cannot be proven.*without its example"):
+        old.remove("net.stem.0", [0])
     model.function = lambda m, x, needed: m.net(x)
     with pytest.raises(pk.PruneError, match=r"cannot be proven.*fails on the example with TypeError"):
         pruner.remove("net.stem.0", [0])
