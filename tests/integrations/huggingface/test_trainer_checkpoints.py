@@ -31,16 +31,17 @@ def run(model, folder, resume=None, kind=transformers.Trainer, callbacks=(), opt
     return trainer
 
 
-def with_lora(layers=1):
+def with_lora():
+    """The hidden width gets no scores, and one layer at half its widths would stay above the target."""
     config = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
-    return peft.get_peft_model(build(num_hidden_layers=layers), config)
+    return peft.get_peft_model(build(num_hidden_layers=2), config)
 
 
 CASES = {
     "shards": (lambda: build("gpt_neox", num_hidden_layers=1), {"kind": InShards}),
     "adafactor": (lambda: build(num_hidden_layers=1), {"optim": "adafactor"}),
     "lora": (with_lora, {"options": {"allocation": "uniform", "min_channels": 0.5}}),
-    "blocks": (lambda: with_lora(2), {"options": {"blocks": True, "min_channels": 0.99, "repair": False}}),
+    "blocks": (with_lora, {"options": {"blocks": True, "min_channels": 0.99, "repair": False}}),
     "fit_config": (lambda: build("phi3", num_hidden_layers=1), {"options": {"fit_config": True}}),
 }
 
