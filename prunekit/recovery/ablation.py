@@ -12,7 +12,8 @@ from functools import partial
 from torch import nn
 
 from ..graph.graph import Graph
-from ..graph.tracing.sandbox import intercept, sandbox, snapshot
+from ..graph.tracing.sandbox import intercept, sandbox
+from ..graph.tracing.snapshots import snapshot
 from ..runtime import full_precision
 from ..scoring.samples import Sample, can_split
 from ..surgery.proof.blocks import zeroed

@@ -20,7 +20,7 @@ from ...runtime import map_tensors, require
 from ...runtime.files import write_atomically
 from ...runtime.wrappers import Wrappers
 from ...surgery.journal import transaction
-from ...surgery.loading.checkpoints import read_weights
+from ...surgery.loading.weight_files import read_weights
 from ..best_model import is_short_of_target
 from ..loading import load_state_dict
 from .checkpoints import holds_adapters_alone

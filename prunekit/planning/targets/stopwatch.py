@@ -18,7 +18,8 @@ from torch import nn
 from ...errors import PruneError, brief
 from ...graph.example import Example
 from ...graph.graph import Graph
-from ...graph.tracing.sandbox import intercept, sandbox, snapshot
+from ...graph.tracing.sandbox import intercept, sandbox
+from ...graph.tracing.snapshots import snapshot
 from ...runtime import get_attribute, plain_slots, slots
 from ...surgery.apply import apply
 from ...surgery.blocks import restore_modules

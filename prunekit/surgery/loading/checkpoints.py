@@ -11,7 +11,6 @@ from ...layers.rules import SIZE_PREFIX
 from ...runtime import join, plain_name
 from ..blocks import skips_in
 from .plain_data import has_skipped
-from .weight_files import read_weights as read_weights
 
 MAX_NESTING = 3  # how many dicts and lists deep a state dict is looked for
 SAME_MODEL = "Build the model as it was before pruning."
