@@ -44,7 +44,7 @@ def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
         if number in submodel.graph.blocks and not criterion.scores_blocks:
             scores = _sum_inside(submodel, ranking, number)
         else:
-            scores = criterion.score(inputs, number)
+            scores = _checked(criterion.score(inputs, number), submodel.name(number), widths[number])
         if isinstance(scores, str):
             if limits.step(widths[number]):  # a group at its floor needs no scores, and under BatchNorm has none
                 ranking.skipped[submodel.name(number)] = scores
@@ -57,6 +57,24 @@ def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
         if not isinstance(inside := _sum_inside(submodel, ranking, block), str):
             ranking.discounted[block] = np.maximum(ranking.scores[block], inside)
     return ranking
+
+
+def _checked(scores: object, name: str, width: int) -> np.ndarray | str:
+    """Refuse a criterion's result unless it fits the group. Planning would take its positions for units."""
+    if isinstance(scores, str):
+        return scores
+    if not isinstance(scores, np.ndarray):
+        found = f"a {type(scores).__name__}"
+    elif scores.dtype.kind not in "biuf":
+        found = f"an array of {scores.dtype}"
+    elif scores.shape != (width,):
+        found = f"shape {scores.shape}"
+    else:
+        return scores
+    raise PruneError(
+        f"The criterion in `score` gave {found} for `{name}`. Return a NumPy array of shape ({width},), with a real "
+        "number for each unit in `inputs.units(number)`, or a string that says why the group has no scores."
+    )
 
 
 def _sum_inside(submodel: SubModel, ranking: Ranking, block: int) -> np.ndarray | str:

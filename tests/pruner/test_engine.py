@@ -77,6 +77,25 @@ def test_a_new_criterion_needs_only_to_register(monkeypatch):
     assert first.prune().removed == second.prune().removed == {"0": [4, 5]}
 
 
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [
+        (np.ones(5), r"shape \(5,\)"),
+        (np.ones(7), r"shape \(7,\)"),
+        (np.ones((6, 1)), r"shape \(6, 1\)"),
+        (np.ones(6, complex), "an array of complex128"),
+        (torch.ones(6), "a Tensor"),
+        (None, "a NoneType"),
+    ],
+)
+def test_a_criterion_must_give_one_number_for_each_unit(result, words, monkeypatch):
+    monkeypatch.setitem(criterion.CRITERIA, "wrong", criterion.Criterion(lambda inputs, number: result))
+    model = chain(6)
+    with pytest.raises(pk.PruneError, match=rf"gave {words} for `0`. Return a NumPy array of shape \(6,\)"):
+        pk.Pruner(model, None, images(), score="wrong").prune()
+    assert model[0].out_channels == 6
+
+
 def test_a_new_cost_needs_only_to_subclass(monkeypatch):
     monkeypatch.setitem(cost.TARGETS, "squares", None)
 

@@ -2,11 +2,17 @@
 
 A criterion is a function `(inputs, number)`. It returns an array with one score for each present unit of the group
 with that number, or a string that says why it cannot score that group. Low scores go first. Planning compares them
-across groups, so they must share one scale. To add a criterion, put a file like this one into this folder:
+across groups, so they must share one scale. To add a criterion, put a file with these imports into this folder:
+
+    import numpy as np
+    import torch
+
+    from ..gradients import Statistic
+    from .criterion import ScoreInputs, criterion
 
     @criterion("taylor_abs", statistic=Statistic(torch.abs))
-    def _taylor_abs(inputs: ScoreInputs, number: int) -> np.ndarray:
-        return inputs.means[inputs.units(number)]
+    def _taylor_abs(inputs: ScoreInputs, number: int) -> np.ndarray | str:
+        return inputs.unscored.get(number) or inputs.means[inputs.units(number)]
 
 The name then works as `score=`, as `--score` and in a saved state. `planning/ranking.py` calls the function.
 """
