@@ -140,6 +140,19 @@ def test_falling_short_or_having_nothing_to_do_warns():
         pass
 
 
+@pytest.mark.parametrize(
+    "check", [lambda model, pruner: pruner.plan(), lambda model, _: pk.Pruner(model, None, images())]
+)
+def test_a_proof_within_a_window_leaves_the_scores_alone(check):
+    model = Residual()
+    with pk.Pruner(model, None, images()) as pruner:
+        backward(model)
+        scores = pruner.scores()
+        check(model, pruner)
+        assert_same(pruner.scores(), scores)
+        pruner.prune()
+
+
 def test_plan_previews_and_changes_nothing():
     model = Residual()
     with pk.Pruner(model, None, images(), units=6) as pruner:

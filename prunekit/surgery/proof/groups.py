@@ -15,6 +15,7 @@ from ...graph.example import Example
 from ...graph.graph import ChannelGroup, Graph, terms_from_lists
 from ...layers.rules import is_built_in, rule_for
 from ...runtime import get_attribute
+from ...runtime.autograd import unscored
 from ...runtime.devices import raise_if_out_of_memory
 from ...runtime.ranks import Ranks
 from .blocks import prove_blocks
@@ -28,6 +29,7 @@ MAX_LAYER_RUNS = 400_000
 Removal = Callable[[int, ChannelGroup], np.ndarray]  # picks the units that a probe removes from a group
 
 
+@unscored
 def analyse(
     model: nn.Module, example: Example, watched: Collection[str], ranks: Ranks, blocks: bool = False
 ) -> tuple[Graph, Recheck]:

@@ -20,6 +20,7 @@ from ...graph.example import Example
 from ...graph.graph import Block, Graph
 from ...graph.tracing.snapshots import guarded
 from ...runtime import find_attribute
+from ...runtime.autograd import unscored
 from ...runtime.devices import raise_if_out_of_memory
 from .blocks import removal_fault
 from .fingerprint import carried_state, fingerprint
@@ -71,6 +72,7 @@ class Recheck:
             raise_if_out_of_memory(error)
             return Fault(None, f"the model fails on the example with {brief(error)}")
 
+    @unscored
     def _as_proven(self, work: Callable[[], _T]) -> _T:
         """Call `work` with the state that the model carries between batches reset to None, as in the first proof."""
 
