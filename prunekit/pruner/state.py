@@ -20,6 +20,7 @@ from ..recovery.distiller import Distiller
 from ..scoring.calibrator import Calibrator
 from ..scoring.recent_inputs import RecentInputs
 from .engine import Engine
+from .saved_costs import load_costs, save_costs
 from .saved_groups import TIMING, TRACER, load_submodel, save_groups
 from .schedule import Phase, Schedule
 
@@ -47,6 +48,7 @@ def save_state(engine: Engine, schedule: Schedule, with_scores: bool = True) -> 
         "settings": copy.deepcopy(submodel.settings.plain()),
         "groups": save_groups(submodel),
         "dense": dict(submodel.dense),
+        "costs": save_costs(submodel, engine.example),
         "timing": {key: getattr(submodel, name) for key, name in TIMING.items()},
         "params": submodel.costs["params"].at(submodel.widths()),
         "progress": progress,
@@ -87,7 +89,7 @@ def load_state(engine: Engine, state: Any) -> Schedule:
             raise PruneError(
                 f"The saved pruner had keep={saved.keep}, which is measured at construction. Pass it again."
             )
-        submodel = load_submodel(state, saved, present, calibrator.model)
+        submodel = load_costs(state, load_submodel(state, saved, present, calibrator.model), engine.example)
         progress = copy.deepcopy(state["progress"])
         history = tuple(PruneEvent(**event) for event in progress["history"])
         counters = progress["seed"], progress["rounds"], frozenset(progress["skipped"]), history

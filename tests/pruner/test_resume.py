@@ -87,6 +87,40 @@ def test_a_group_that_is_down_to_one_unit():
     assert_resumes(9, ORDERS[1], build, **OPTIONS | {"keep": pk.Channels(0.2), "allocation": "uniform"})
 
 
+def separable():
+    """Its thin convs wait for memory, and training keeps a copy of one weight, which is not linear in the widths."""
+    normed = nn.utils.parametrizations.weight_norm(conv(24, 16, 1))
+    return nn.Sequential(block(3, 24), conv(24, 24, groups=24), normed, nn.ReLU(), *chain(16)[2:])
+
+
+def estimates(pruner):
+    submodel = pruner.engine.submodel
+    costs = filter(None, (submodel.cost, submodel.cost.overhead))
+    return [cost.at(widths) for cost in costs for widths in (submodel.widths(), submodel.least_widths())]
+
+
+@pytest.mark.parametrize("keep", [pk.Macs(0.4), pk.TrainingMemory(0.5)], ids=repr)
+def test_a_pruner_for_the_resized_model_plans_with_the_saved_estimates(keep):
+    model, options = separable(), {"keep": keep, "rounds": 3, "score": "l2"}
+    first = pk.Pruner(model, None, images(), **options)
+    first.prune()
+    state = json.loads(json.dumps(first.state_dict()))
+
+    def resumed(state, example):
+        pruner = pk.Pruner(pk.load_state_dict(separable(), model.state_dict()), None, example, **options)
+        pruner.load_state_dict(state)
+        return pruner
+
+    second = resumed(state, images())
+    assert estimates(second) == estimates(first) and second.plan() == first.plan()
+    assert estimates(resumed(second.state_dict(), images())) == estimates(first)
+
+    old = {key: value for key, value in state.items() if key != "costs"}
+    assert estimates(resumed(old, images())) != estimates(first)
+    larger = images().repeat(1, 1, 2, 2)
+    assert estimates(resumed(state, larger)) == estimates(resumed(old, larger))
+
+
 def test_saved_settings_win_and_say_so():
     state = pk.Pruner(
         Residual(), None, images(), keep=pk.Params(0.5), rounds=1, score="l1", ignore=["wide.0"]
