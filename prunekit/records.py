@@ -45,7 +45,7 @@ class PruneEvent:
 
     Args:
         step: How often `prune_every` had been called.
-        removed: For each group, the original indices of the units that went.
+        removed: For each group, the original indices of the units that went. Narrower heads show only in `widths`.
         scores: The scores of those units. It is empty for units chosen by hand.
         widths: Each group's units afterwards.
         macs: The model's multiply-accumulates for one example.

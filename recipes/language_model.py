@@ -79,7 +79,7 @@ def main(arguments=None):
     report("dense", model, tokenizer, unseen)
 
     start = time.perf_counter()
-    options = {"keep": pk.Params(given.keep), "rounds": 2, "refine": given.refine, "blocks": given.blocks}
+    options = {"keep": pk.Params(given.keep), "refine": given.refine, "blocks": given.blocks}
     pk.prune_once(model, seen[:2, :16], seen.split(BATCH), loss, fit_config=True, **options)
     model.save_pretrained(given.out)
     tokenizer.save_pretrained(given.out)

@@ -175,7 +175,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runtime", choices=list(STOPWATCHES), default="torch", help="where --keep latency=... is measured (torch)")
     add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")
     add("--calibration", type=count, metavar="N", help=f"images to prune at once from ({CALIBRATION_IMAGES})")
-    add("--refine", type=at_least(0, int), metavar="STEPS", help="of reconstruction after that (32 to 900, by size)")
+    add("--refine", type=at_least(0, int), metavar="STEPS", help="of reconstruction after that (up to 300, by size)")
 
     training = parser.add_argument_group("training")
     add = training.add_argument

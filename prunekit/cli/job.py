@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from ..errors import PruneError, PruneWarning, warn
 from ..pruner import Pruner
-from ..pruner.oneshot import prune_at_once
+from ..pruner.at_once import prune_at_once
+from ..recovery.calibration import Calibration
 from ..reporting.comparison import NOTABLE_LOSS
 from .config import CALIBRATION_IMAGES, Config
 from .data.batches import Batches, derived_seed
@@ -108,8 +109,10 @@ class Job:
         images = sum(len(labels) for _, labels in batches)
         self.process.print(f"Pruning at once, from {images:,} training images.")
         torch.manual_seed(derived_seed(self.config.seed, self.step))
-        loss = self.setup.logits.scoring_loss
-        prune_at_once(self.trainer.wrapped, self.pruner.engine, batches, loss, True, self.config.refine)
+        engine, loss = self.pruner.engine, self.setup.logits.scoring_loss
+        prune_at_once(
+            engine, Calibration.by_loss(self.trainer.wrapped, engine.model, batches, loss), self.config.refine
+        )
         self.reconstruction = {"images": images, "steps": self.pruner.engine.refinement_steps}
         if self.schedule.tuning:
             self.reconstruction["accuracy"] = self.accuracy(self.model, self.batches)

@@ -51,7 +51,7 @@ def trace_model(
     layers = mark_standardised(model, layers, small)
 
     flow = Flow(layers, stored_tensors(model))
-    steps, usage = _record(model, layers, watched, flow.owned, small)
+    steps, usage = record_steps(model, layers, watched, flow.owned, small)
     small = Example.of([replace(call, trains=trains) for call, trains in zip(small.calls, usage.trains, strict=True)])
     flow.follow(steps)
     del steps
@@ -85,7 +85,7 @@ def _norms_after(profiles: list[Profile]) -> dict[str, str]:
     }
 
 
-def _record(
+def record_steps(
     model: nn.Module, layers: dict[str, Layer], watched: Collection[str], owned: set[str], example: Example
 ) -> tuple[list[Step], Usage]:
     """Record the model's steps and its uses of sizes. If watching the sizes breaks it, record only the steps."""

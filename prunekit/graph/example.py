@@ -121,7 +121,7 @@ class Example:
 
         def resize(tensor: Tensor) -> Tensor:
             dim = min(self.batch_dim, tensor.dim() - 1)
-            if dim < 0 or tensor.shape[dim] != self.size:
+            if dim < 0 or tensor.shape[dim] != self.size or tensor.layout not in (torch.strided, torch.sparse_coo):
                 return tensor
             return tensor.detach().index_select(dim, torch.arange(size, device=tensor.device) % self.size)
 

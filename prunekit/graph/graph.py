@@ -3,6 +3,9 @@
 Units are numbered across the whole model, group after group. A *mask* has one entry for each unit, true while that
 unit is present, and a last entry that is always true, so that unit -1 can stand for what belongs to no group.
 A residual block is a group of one unit. Costs such as MACs are sums of `Term`s, which are functions of the widths.
+
+The group of a head size has no axes. It cuts across the dimensions that hold the heads, so an entry there has two
+units, one in `layouts` and one in `directions`, and stays only while both do. `entries` and `extents` combine them.
 """
 
 import math
@@ -16,6 +19,7 @@ import numpy as np
 from ..errors import PruneError, closest
 from ..layers.rules import At, Layer, LayerAxis, Span, spread
 from ..runtime import enclosing_paths
+from .attention import Attention, Projection
 
 
 class Extent(NamedTuple):
@@ -149,6 +153,8 @@ class Graph:
     exposed: frozenset[str] = frozenset()  # the tensors of known layers that other code uses too
     unreached: Sequence[LayerAxis] = ()  # the axes that follow a group though the example did not use them
     uncounted: Sequence[str] = ()  # the operators whose MACs are unknown
+    has_attention: bool = False  # whether any module's own code multiplies batches of matrices
+    attentions: Mapping[int, Attention] = field(default_factory=dict)  # by the number of the group of its head size
 
     @cached_property
     def group_of(self) -> np.ndarray:
@@ -165,6 +171,17 @@ class Graph:
                     key = self.canonical.get(span.key, span.key)
                     layouts.setdefault(key, {})[span.dim] = spread(units, span.repeat, span.inner)
         return layouts
+
+    @cached_property
+    def directions(self) -> dict[tuple[str, int], np.ndarray]:
+        """The unit of each entry among the groups of head sizes, by a tensor's key and dimension."""
+        found: dict[tuple[str, int], np.ndarray] = {}
+        for number, attention in self.attentions.items():
+            for projection in attention.projections:
+                length = sum(x.channels.size for x in attention.projections if x.places == projection.places)
+                for place in projection.places:
+                    found.setdefault(place, np.full(length, -1))[projection.channels] = self.direction_units(number)
+        return found
 
     @cached_property
     def consumer_counts(self) -> np.ndarray:
@@ -192,6 +209,7 @@ class Graph:
         found = {}
         for number, group in enumerate(self.groups):
             keys = group.block.tensors if group.block else [span.key for axis in group.axes for span in axis.spans]
+            keys = self.attentions[number].keys if number in self.attentions else keys
             holders = [set(self.blocks_of(key)) for key in keys]
             if holders and (outer := set.intersection(*holders) - {number}):
                 found[number] = sorted(outer)
@@ -270,7 +288,43 @@ class Graph:
 
     def present(self, axis: LayerAxis, mask: np.ndarray) -> np.ndarray:
         """Return the unit of each index that an axis still has."""
-        return self.units[axis][mask[self.units[axis]]]
+        stays = mask[self.units[axis]]
+        for span in axis.spans[:1] if self.attentions else ():
+            if len(directions := self.directions.get((span.key, span.dim), ())) == len(stays):  # a projection's axis
+                stays = stays & mask[directions]
+        return self.units[axis][stays]
+
+    def direction_units(self, number: int) -> np.ndarray:
+        """Return the unit of each direction of an attention's heads, which is -1 if that direction must stay."""
+        attention, group = self.attentions[number], self.groups[number]
+        units = np.full(attention.size, -1)
+        units[attention.free] = group.start + np.arange(group.width)
+        return units
+
+    def attention_at(self, number: int, mask: np.ndarray) -> Attention:
+        """Return an attention with only its present heads and directions, numbered as its layers hold them now."""
+        attention, kept = self.attentions[number], mask[self.direction_units(number)]
+
+        def present(projection: Projection) -> Projection:
+            stays, channels = self.entries(*projection.places[0], mask), projection.channels[..., kept]
+            return projection._replace(channels=(stays.cumsum() - 1)[channels[stays[channels[:, 0, 0]]]])
+
+        query, key, value, output = map(present, attention.projections)
+        free = np.flatnonzero(np.isin(np.flatnonzero(kept), attention.free))
+        return attention._replace(query=query, key=key, value=value, output=output, free=free)
+
+    def units_along(self, key: str, dim: int) -> list[np.ndarray]:
+        """Return the unit of each traced entry of a tensor's dimension: no such array, one, or two for narrow heads."""
+        found = self.layouts.get(key, {}).get(dim), self.directions.get((key, dim))
+        return [units for units in found if units is not None]
+
+    def entries(self, key: str, dim: int, mask: np.ndarray) -> np.ndarray:
+        """Return which of the traced entries of a tensor's dimension are present. That dimension must hold units."""
+        return np.logical_and.reduce([mask[units] for units in self.units_along(key, dim)])
+
+    def extents(self, key: str, dim: int) -> tuple[Extent, ...]:
+        """Return the factors that the length of a tensor's dimension is proportional to."""
+        return tuple(map(self.extent, self.units_along(key, dim)))
 
     def extent(self, units: np.ndarray) -> Extent:
         """Return the length of a dimension that holds these units, as a function of the widths."""
@@ -281,7 +335,8 @@ class Graph:
 
     def tensor_term(self, amount: float, key: str) -> Term:
         """Return a term that is `amount` at the traced widths, and shrinks in proportion to a stored tensor."""
-        extents = tuple(map(self.extent, self.layouts.get(self.canonical[key], {}).values()))
+        first = self.canonical[key]
+        extents = tuple(extent for dim in self.layouts.get(first, {}) for extent in self.extents(first, dim))
         blocks = (number for number in self.blocks_of(key) if key in self.blocks[number].tensors)
         return Term.scaled_to(amount, extents + factors(blocks), self.traced_widths)
 

@@ -6,7 +6,7 @@ and gives the module its own from `with_size`.
 
 import copy
 import dataclasses
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
@@ -51,6 +51,16 @@ def is_config(value: Any) -> bool:
 
 def is_einops_layer(value: Any) -> bool:
     return type(value).__module__.startswith("einops.") and hasattr(value, "_axes_lengths")
+
+
+def is_scale(value: Any) -> TypeGuard[float]:
+    """Whether an attribute that is given a size holds the scale of a softmax, and not that size itself."""
+    return type(value) is float
+
+
+def scale_at(scale: float, head_size: int) -> float:
+    """A scale is the root of the head size or the inverse of that, so plans and state dicts store only the integer."""
+    return head_size ** (0.5 if scale > 1 else -0.5)
 
 
 def find_size(model: nn.Module, path: str) -> Any:

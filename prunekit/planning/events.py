@@ -8,6 +8,8 @@ from .submodel import SubModel
 
 def describe(before: SubModel, plan: Plan, after: SubModel, ranking: Ranking, step: int) -> PruneEvent:
     widths, keep, removal = after.widths(), after.settings.keep, before.removal_of(plan)
+    # The directions of a rotated head are no units of the dense model, so their indices would mislead.
+    removal = {number: units for number, units in removal.items() if number not in before.graph.attentions}
     return PruneEvent(
         step=step,
         removed={before.name(n): before.origins[before.units(n)[removal[n]]].tolist() for n in removal},

@@ -4,14 +4,14 @@
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import PruneError
 from ..graph.graph import Graph
-from ..runtime import plain_name
+from ..runtime import plain_name, stored_tensors
 
 
 class Ignored(NamedTuple):
@@ -42,6 +42,17 @@ def read_ignored(model: nn.Module, ignore: Any) -> list[Ignored]:
     return entries
 
 
+def protected_keys(model: nn.Module, ignored: Collection[str]) -> set[str]:
+    """The keys of the tensors whose values must stay: those in ignored modules, and frozen ones unless all are."""
+    modules = [inner for path in ignored for inner in model.get_submodule(path).modules()]
+    tensors: set[Tensor] = set()
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        tensors = {parameter for parameter in model.parameters() if not parameter.requires_grad}
+        modules += [m for m in model.modules() if set() < set(m.parameters(recurse=False)) <= tensors]
+    tensors |= {x for module in modules for x in (*module.parameters(recurse=False), *module.buffers(recurse=False))}
+    return {key for key, tensor in stored_tensors(model).items() if tensor in tensors}
+
+
 def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: float | Mapping[str, float]) -> list[int]:
     """List the groups that are neither locked nor ignored. A block stays if a group in it is to keep channels."""
     meant: dict[str, set[int]] = defaultdict(set)
@@ -54,6 +65,10 @@ def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: float | Mappin
     named = [graph.number(name, "min_channels") for name in floors] if isinstance(floors, Mapping) else []
     whole |= {block for number in (*whole, *named) for block in graph.around.get(number, ())}
     whole |= graph.blocks.keys() & named
+    for number, attention in graph.attentions.items():  # whoever keeps heads means all their channels
+        heads = graph.group_of[graph.units_along(*attention.output.places[0])[0]]
+        if not {*whole, *named}.isdisjoint(heads.tolist()):
+            whole.add(number)
     return [number for number, group in enumerate(graph.groups) if not group.locked and number not in whole]
 
 

@@ -41,6 +41,8 @@ class Ranking(NamedTuple):
 def rank(submodel: SubModel, inputs: ScoreInputs) -> Ranking:
     ranking, widths, criterion = Ranking({}, {}, {}), submodel.widths(), submodel.settings.criterion
     for number, limits in submodel.limits.items():
+        if number in submodel.graph.attentions:  # `HeadScores` scores these
+            continue
         if number in submodel.graph.blocks and not criterion.scores_blocks:
             scores = _sum_inside(submodel, ranking, number)
         else:

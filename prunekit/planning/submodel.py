@@ -170,6 +170,8 @@ class SubModel:
         """A plan that lists every tensor and dimension that pruning may touch, at its present length."""
         blocks = [self.graph.blocks[number] for number in self.limits if number in self.graph.blocks]
         is_open = self.mask & np.isin(self.graph.group_of, list(self.limits))
-        dims = ((key, dim, units) for key, layout in self.present.layouts.items() for dim, units in layout.items())
-        cuts = [Cut(key, dim, int(self.mask[units].sum()), []) for key, dim, units in dims if is_open[units].any()]
+        graph = self.present
+        dims = ((key, dim) for key, layout in graph.layouts.items() for dim in layout)
+        dims = (place for place in dims if any(is_open[units].any() for units in graph.units_along(*place)))
+        cuts = [Cut(key, dim, int(graph.entries(key, dim, self.mask).sum()), []) for key, dim in dims]
         return Plan({}, [*cuts, *emptying(self.graph, self.mask, blocks)], {})

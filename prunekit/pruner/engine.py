@@ -46,7 +46,7 @@ from ..surgery.proof.changes import Members, changed_paths, members_of, require_
 from ..surgery.proof.recheck import Recheck
 from ..surgery.size_buffers import record_unchanged
 from ..surgery.stepping import SteppingOptimizers
-from .ranker import NOTHING_TO_FIT, LastRanking, Ranker
+from .ranker import NOTHING_TO_FIT, Discount, LastRanking, Ranker
 
 _log = logging.getLogger("prunekit")
 
@@ -173,11 +173,14 @@ class Engine:
         dtype = torch.promote_types(next(self.model.parameters()).dtype, torch.float32)
         return {self.submodel.name(n): torch.tensor(x, dtype=dtype, device="cpu") for n, x in ranking.scores.items()}
 
-    def plan(self, inputs: ScoreInputs | None = None) -> Prune:
-        """Plan and prove the next round. Every rank must call this. Pass `inputs` if they have been read already."""
+    def plan(self, inputs: ScoreInputs | None = None, discount: Discount | None = None) -> Prune:
+        """Plan and prove the next round. Every rank must call this. Pass `inputs` if they have been read already.
+
+        `discount` takes off the scores what recovery will restore. By default that is found from the hooks' statistics.
+        """
         started = time.perf_counter()
         self.calibrator.share_inputs()
-        return Prune(*self._next_round(self.wrappers.ranks, inputs), True, started)
+        return Prune(*self._next_round(self.wrappers.ranks, inputs, discount), True, started)
 
     def preview(self, step: int) -> PruneEvent:
         """The event that the next round would give. One rank may call this alone."""
@@ -247,7 +250,9 @@ class Engine:
                 self.calibrator.clear()
                 announce(tensors)
 
-    def _next_round(self, ranks: Ranks, inputs: ScoreInputs | None = None) -> tuple[Plan, Ranking]:
+    def _next_round(
+        self, ranks: Ranks, inputs: ScoreInputs | None = None, discount: Discount | None = None
+    ) -> tuple[Plan, Ranking]:
         if inputs is None:
             require_reachable(self.submodel)
         if self.submodel.done:
@@ -255,12 +260,13 @@ class Engine:
             if self.rounds < (self.settings.rounds or 0):
                 return self.submodel.plan({}), Ranking({}, {}, {})
             raise PruneError("The pruner is done. Check `pruner.done` first, or make a new one with a smaller `keep`.")
-        ranking = self._ranking(ranks, inputs)
+        ranking = self._ranking(ranks, inputs, discount)
         return proven_round(self.submodel, ranking, self.rounds + 1, ranks, self.recheck), ranking
 
-    def _ranking(self, ranks: Ranks, inputs: ScoreInputs | None = None) -> Ranking:
+    def _ranking(self, ranks: Ranks, inputs: ScoreInputs | None = None, discount: Discount | None = None) -> Ranking:
         self.check_model()
-        return self._warn_of_skipped(self.ranker.for_planning(inputs or self.ranker.required_inputs()).shared(ranks))
+        ranking = self.ranker.for_planning(inputs or self.ranker.required_inputs(), discount)
+        return self._warn_of_skipped(ranking.shared(ranks))
 
     def _warn_of_skipped(self, ranking: Ranking) -> Ranking:
         if ranking.skipped.keys() - self.skipped:

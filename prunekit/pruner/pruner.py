@@ -92,6 +92,7 @@ class Pruner:
     _scoring_blocks = 0  # how many `with pruner.scoring():` statements are open; not residual blocks
     _in_with_block = False
     _has_checked_optimizers = False
+    _at_once = False  # whether `prune_once` made it
 
     def __init__(
         self,
@@ -120,9 +121,18 @@ class Pruner:
             keep, rounds, units, score, allocation, round_to, min_channels, window, repair, blocks, fit_config
         )
         example = Example(example, forward)
-        self.engine = build_engine(model, optimizer, example, settings, ignore, followers, scaler, distill)
+        self.engine = build_engine(
+            model, optimizer, example, settings, ignore, followers, scaler, distill, self._at_once
+        )
         self.schedule = Schedule(settings.window)
         self._move_to(self.schedule)
+
+    @classmethod
+    def _for_prune_once(cls, *args: Any, **options: Any) -> "Pruner":
+        pruner = cls.__new__(cls)
+        pruner._at_once = True
+        cls.__init__(pruner, *args, **options)
+        return pruner
 
     @property
     def groups(self) -> list[Group]:

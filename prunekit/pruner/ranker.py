@@ -1,5 +1,6 @@
 """Turns the statistics that the hooks have gathered since the last prune into the ranking that planning uses."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ NOTHING_TO_FIT = (
     "`with pruner.scoring():` first (with backward passes, if it is compiled), or pass repair=False."
 )
 
+Discount = Callable[[Ranking], Ranking]
+
 
 class LastRanking(NamedTuple):
     """The scores that the last round used, which the plots show."""
@@ -34,8 +37,9 @@ class LastRanking(NamedTuple):
 
     @classmethod
     def of(cls, submodel: SubModel, ranking: Ranking, prune: int) -> "LastRanking":
-        scores = {submodel.name(number): values for number, values in ranking.scores.items()}
-        return cls(prune, scores, {submodel.name(n): submodel.origins[submodel.units(n)] for n in ranking.scores})
+        numbers = [number for number in ranking.scores if number not in submodel.graph.attentions]
+        scores = {submodel.name(number): ranking.scores[number] for number in numbers}
+        return cls(prune, scores, {submodel.name(n): submodel.origins[submodel.units(n)] for n in numbers})
 
 
 class Ranker(NamedTuple):
@@ -60,11 +64,13 @@ class Ranker(NamedTuple):
             raise PruneError(NO_SCORES if self.submodel.settings.criterion.statistic else NOTHING_TO_FIT)
         return inputs
 
-    def for_planning(self, inputs: ScoreInputs) -> Ranking:
+    def for_planning(self, inputs: ScoreInputs, own_discount: Discount | None = None) -> Ranking:
         """The scores, less what repair and reconstruction will restore."""
         ranking, statistics = rank(self.submodel, inputs), self.calibrator.inputs
         if not self.submodel.settings.criterion.discounted:
             return ranking
+        if own_discount:
+            return own_discount(ranking)
         if statistics:
             with full_precision(self.model):
                 ranking = discount(self.submodel, ranking, inputs, statistics)

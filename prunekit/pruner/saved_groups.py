@@ -40,6 +40,8 @@ def save_groups(submodel: SubModel) -> dict[str, Any]:
     }
     for group, multiple in zip(groups.values(), submodel.multiples, strict=False):
         group["multiple"] = multiple
+    for number in submodel.graph.attentions:
+        groups[submodel.name(number)]["head_size"] = True
     if submodel.settings.blocks:
         for number, name in _names_if_traced_now(submodel).items():
             groups[submodel.name(number)]["traced_as"] = name
@@ -51,6 +53,9 @@ def save_groups(submodel: SubModel) -> dict[str, Any]:
 def load_submodel(state: Mapping[str, Any], settings: Settings, present: SubModel, model: nn.Module) -> SubModel:
     """The saved widths and limits, on the graph of `present`."""
     graph, groups, reference = present.graph, state["groups"], present.reference
+    # Only `prune_once` has groups of head sizes. Any other pruner takes the heads as they are, and keeps those aside.
+    head_sizes = {name: x for name, x in groups.items() if x.get("head_size") and name not in graph.numbers}
+    groups = {name: group for name, group in groups.items() if name not in head_sizes}
     if state.get("tracer", 1) < TRACER and not settings.blocks:
         from .migration import regrouped
 
@@ -81,7 +86,7 @@ def load_submodel(state: Mapping[str, Any], settings: Settings, present: SubMode
     units = sum(len(group["original_indices"]) for group in carried.values() if group["open"])
     costs["channels"] = Cost([*costs["channels"].terms, Term(units, ())]) if units else costs["channels"]
     submodel = SubModel(graph, settings, numbers, costs, mask, origins, widths, dense, **timing)
-    return replace(submodel, carried=carried, unsaved=unsaved, constraint=present.constraint)
+    return replace(submodel, carried=carried | head_sizes, unsaved=unsaved, constraint=present.constraint)
 
 
 def _saved_units(graph: Graph, groups: Mapping[str, Any], origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

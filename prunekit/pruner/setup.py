@@ -13,7 +13,7 @@ from ..graph.example import Example
 from ..graph.graph import Graph
 from ..graph.tracing.snapshots import guarded
 from ..planning.colours import mark_colours
-from ..planning.ignoring import open_groups, read_ignored
+from ..planning.ignoring import open_groups, protected_keys, read_ignored
 from ..planning.reach import warn_if_no_blocks
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel
@@ -46,8 +46,12 @@ def build_engine(
     followers: Sequence[Any] = (),
     scaler: Any = None,
     distill: bool = False,
+    at_once: bool = False,
 ) -> Engine:
-    """The arguments are those of `Pruner`. The model is left as it was."""
+    """The arguments are those of `Pruner`. The model is left as it was.
+
+    `at_once` says that `prune_at_once` will drive it. Only that rotates heads, and so can use groups of head sizes.
+    """
     if scaler is not None and not hasattr(scaler, "scale"):
         raise PruneError(f"scaler must be the loop's torch.amp.GradScaler, not {type(scaler).__name__}.")
     if not isinstance(distill, bool):
@@ -65,7 +69,9 @@ def build_engine(
     def build() -> Engine:
         ignored = read_ignored(model, ignore)
         paths = {entry.module for entry in ignored if entry.module is not None}
-        graph, recheck = analyse(model, example, paths, ranks, settings.blocks)
+        head_sizes = at_once and _suits_head_sizes(settings)
+        protected = protected_keys(model, paths) if head_sizes else ()
+        graph, recheck = analyse(model, example, paths, ranks, settings.blocks, head_sizes, protected)
         graph = mark_colours(model, graph)
         if settings.blocks:
             warn_if_no_blocks(graph)
@@ -73,7 +79,7 @@ def build_engine(
         context = CostContext(model, example, graph, optimizers, ranks)
         submodel = SubModel.whole(context, settings, open_groups(graph, ignored, settings.min_channels), constraint)
         if settings.repair:
-            warn_of_unrepaired(model, graph, set(submodel.limits))
+            warn_of_unrepaired(model, graph, set(submodel.limits), at_once and not wrappers.sharded)
         calibrator = new_calibrator(model, graph, settings, scaler, ranks)
         kept = example.mapped(torch.Tensor.detach) if settings.keep and settings.keep.per_batch else recheck.example
         seed = ranks.first(torch.initial_seed())
@@ -97,6 +103,12 @@ def new_calibrator(model: nn.Module, graph: Graph, settings: Settings, scaler: A
     return Calibrator(
         model, graph, settings.statistic, settings.repair, in_rounds, scaler, ranks, settings.keeps_inputs
     )
+
+
+def _suits_head_sizes(settings: Settings) -> bool:
+    """Directions have only Taylor scores, need a refit, and are weighed against other units by a counted cost."""
+    is_counted = settings.measure in ("macs", "params") and not settings.units
+    return is_counted and bool(settings.repair) and settings.score == "taylor" and settings.allocation == "global"
 
 
 def _require_supported(wrappers: Wrappers, settings: Settings, distill: bool) -> None:

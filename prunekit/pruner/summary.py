@@ -39,9 +39,10 @@ def summarise(submodel: SubModel, skipped: Mapping[str, str]) -> Summary:
             state = "kept"
             reasons[f"kept: {submodel.held_by(number)}."].append(group.name)
         share = macs.saving(number, widths[number]) / (macs.total or 1)
-        members = some(
-            dict.fromkeys(map(plain_name, group.block.skips if group.block else (a.layer for a in group.axes))), 6
-        )
+        layers = [*group.block.skips] if group.block else [axis.layer for axis in group.axes]
+        if attention := submodel.graph.attentions.get(number):
+            layers = [projection.layer for projection in attention.projections]
+        members = some(dict.fromkeys(map(plain_name, layers)), 6)
         sizes = (widths[number], submodel.dense_widths[number], group.channels_per_unit)
         rows.append([group.name, *map(str, sizes), f"{share:.1%}", state, members])
     notes = [[some(names, 4), reason] for reason, names in reasons.items()]

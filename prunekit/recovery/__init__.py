@@ -3,11 +3,17 @@
 **Repair** (`refit.py`) is part of every prune. It predicts a layer's removed inputs from its kept ones, and folds that
 into the layer's weights. It needs only the statistics that scoring gathered, and runs no forward pass.
 
-**Reconstruction** makes the whole pruned model imitate a copy of the dense one on unlabelled samples. `prune_once` ends
-with it, and a training loop uses it when blocks are removed (`in_loop.py`). Start at `reconstruction.py`, which runs:
-1. `layerwise_fit.py`: least squares for each layer in forward order, with `linear_ops.py` and `ridge.py`.
-2. `refinement.py`: a short run of Adam on the whole model, with more inputs from `augmentation.py`.
-3. `batch_norms.py`: new running statistics, so that the result also holds in train mode.
+**Reconstruction** makes the whole pruned model imitate the dense one on unlabelled samples. `prune_once` follows each
+cut with it, and a training loop uses it when blocks are removed (`in_loop.py`).
+
+Before the cut, `calibration.py` reads and scores the batches, `sensitivity.py` notes which errors the loss feels,
+`head_rotation.py` puts each head's weakest directions last, and `ordering.py` ranks the units by what a refit leaves of
+their loss. After the cut, `reconstruction.py` runs:
+1. `layerwise_fit.py`: least squares for each layer in forward order. `streams.py` moves the samples through both
+   models, `linear_ops.py` finds the layers, and `rows.py` adds their rows to the sums of `scoring/least_squares.py`.
+2. `block_refinement.py`: a little training for each residual block, as soon as its layers are fitted.
+3. `model_refinement.py`: a little training for the whole model, with more inputs from `augmentation.py`.
+4. `batch_norms.py`: new running statistics, so that the result also holds in train mode.
 
 **Distillation** adds a term to the user's own training loss. `distillation.py` has the public teacher and losses, and
 `distiller.py` is what `distill=True` turns on.

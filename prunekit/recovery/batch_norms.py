@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..graph.tracing.sandbox import intercept, sandbox
 from ..layers.removed import running_modules
 from ..runtime import floats_in, get_attribute, join, stored_tensors, widened
+from ..runtime.ranks import Ranks
 from ..scoring.samples import Sample
 
 Moments = Mapping[str, tuple[Tensor, Tensor]]  # the mean and variance of each norm's input, by its path
@@ -36,8 +37,8 @@ def adjustable_norms(model: nn.Module, frozen: Collection[str]) -> list[str]:
 
 
 @torch.no_grad()
-def input_moments(model: nn.Module, norms: Sequence[str], samples: Sequence[Sample]) -> Moments:
-    """Measure the inputs of the named norms over the samples. The model must be in eval mode."""
+def input_moments(model: nn.Module, norms: Sequence[str], samples: Sequence[Sample], ranks: Ranks) -> Moments:
+    """Measure the inputs of the named norms over every rank's samples. The model must be in eval mode."""
     batches: dict[str, list[tuple[int, Tensor, Tensor]]] = defaultdict(list)
 
     def record(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
@@ -51,7 +52,8 @@ def input_moments(model: nn.Module, norms: Sequence[str], samples: Sequence[Samp
             intercept(model.get_submodule(name), partial(record, name))
         for sample in samples:
             sample.run(model)
-    return {name: _pooled(parts) for name, parts in batches.items() if sum(part[0] for part in parts) >= MIN_VALUES}
+    enough = ranks.common([name for name, parts in batches.items() if sum(part[0] for part in parts) >= MIN_VALUES])
+    return {name: _pooled(batches[name], ranks) for name in enough}
 
 
 @torch.no_grad()
@@ -68,8 +70,8 @@ def adopt_moments(model: nn.Module, moments: Moments) -> None:
             getattr(norm, key).copy_(torch.where(is_finite, new, getattr(norm, key)))
 
 
-def _pooled(parts: Sequence[tuple[int, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def _pooled(parts: Sequence[tuple[int, Tensor, Tensor]], ranks: Ranks) -> tuple[Tensor, Tensor]:
     counts, means, variances = zip(*parts, strict=True)
-    shares = means[0].new_tensor(counts) / sum(counts)
-    mean = shares @ torch.stack(means)
-    return mean, shares @ (torch.stack(variances) + (torch.stack(means) - mean).square())
+    shares = means[0].new_tensor(counts) / ranks.total(sum(counts))[0]
+    mean = ranks.sum(shares @ torch.stack(means))
+    return mean, ranks.sum(shares @ (torch.stack(variances) + (torch.stack(means) - mean).square()))

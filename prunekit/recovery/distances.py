@@ -17,10 +17,21 @@ from ..runtime import take, tensors_in, widened
 from ..scoring.samples import real_rows
 from .distillation import kl_divergence
 from .features import Feature
-from .outputs import Columns, Output, error_scale, fill_masked, find_columns, is_unmasked, logits_scale, outputs_of
-from .ridge import MAX_RELATIVE_NORM
+from .outputs import (
+    Columns,
+    Output,
+    error_scale,
+    fill_masked,
+    find_columns,
+    in_chunks,
+    is_unmasked,
+    logits_scale,
+    outputs_of,
+)
+from .rows import MAX_RELATIVE_NORM
 
 EARLIER_FEATURE_WEIGHT = 0.3  # the last feature has the weight 1
+WILD_EXCESS = 10  # an example this many times over the limit is taken for bad data, and fades out of the error
 
 
 class Activations(NamedTuple):
@@ -66,8 +77,8 @@ def distances(
     """
 
     def unpadded(x: Tensor) -> Tensor:
-        real = real_rows(x, masks)
-        return widened(x if real is None else x.flatten(0, -2)[real])
+        real = real_rows(x.shape, masks)
+        return widened(x if real is None else x.flatten(0, -2)[real.to(x.device)])
 
     columns = find_columns([dense.outputs]) if columns is None else columns
     output_errors = []
@@ -76,7 +87,7 @@ def distances(
             got, want = unpadded(got), unpadded(want)
             if is_logits:
                 scale = logits_scale(want) if len(dense.outputs) > 1 else 1
-                output_errors.append(kl_divergence(got, want, -1) / scale)
+                output_errors.append(_divergence(got, want) / scale)
             else:
                 output_errors.append(_output_error(got, want, columns.get(position)))
     feature_error: Tensor | float = 0.0
@@ -88,6 +99,13 @@ def distances(
                 weight = 1 if feature is features[-1] else EARLIER_FEATURE_WEIGHT
                 feature_error += weight * _relative_error(unpadded(got), unpadded(want))
     return sum(output_errors) / max(len(output_errors), 1), feature_error
+
+
+def _divergence(got: Tensor, want: Tensor) -> Tensor:
+    """Go through the logits a few rows at a time, since the divergence makes several tensors of their size."""
+    parts = [in_chunks(x) for x in (got, want)]
+    sums = [kl_divergence(a, b, -1) * len(a) for a, b in zip(*parts, strict=True)]
+    return torch.stack(sums).sum() / got.shape[:-1].numel()
 
 
 def _output_error(got: Tensor, want: Tensor, columns: Columns | None) -> Tensor:
@@ -109,4 +127,5 @@ def _example_weights(x: Tensor) -> Tensor:
     """Return a factor for each example, which scales down those whose norm is far above the median."""
     norms = torch.linalg.vector_norm(x[..., None], dim=list(range(1, x.dim() + 1)), keepdim=True)[..., 0]
     limit = MAX_RELATIVE_NORM * norms.flatten().sort().values[(len(norms) - 1) // 2]
-    return torch.where(limit > 0, limit / norms, 1).clamp(max=1)
+    shares = torch.where(limit > 0, limit / norms, 1)
+    return shares.clamp(max=1) * (WILD_EXCESS * shares).clamp(max=1)

@@ -1,9 +1,8 @@
 """The parts that `prunekit.distill` offers for a distillation of the user's own: a teacher and two losses.
 
-`distiller.py` and reconstruction also copy the dense model with `Teacher`.
+`distiller.py` also copies the dense model with `Teacher`.
 """
 
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import PruneError
 from ..runtime import map_tensors, tensors_in, widened
+from ..runtime.offloading import copy_with, held_tensors
 from ..runtime.wrappers import Wrappers
 
 
@@ -44,15 +44,8 @@ class Teacher:
         if dtype is not None and not getattr(dtype, "is_floating_point", False):
             raise PruneError(f"dtype must be a floating-point type such as torch.bfloat16, not {dtype!r}.")
         self._device, self._dtype = device, dtype
-        # Each tensor is copied straight to its place, so the student's device never holds a second model.
-        memo: dict[int, Any] = {}
-        for module in wrappers.model.modules():
-            held = [value for value in vars(module).values() if isinstance(value, Tensor | dict | list | tuple)]
-            for tensor in tensors_in(held):
-                if id(tensor) not in memo:
-                    clone = self._moved(tensor.detach(), copy=True)
-                    memo[id(tensor)] = nn.Parameter(clone, False) if isinstance(tensor, nn.Parameter) else clone
-        self.model = copy.deepcopy(wrappers.model, memo).eval()
+        copies = {tensor: self._moved(tensor.detach(), copy=True) for tensor in held_tensors(wrappers.model)}
+        self.model = copy_with(wrappers.model, copies).eval()
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

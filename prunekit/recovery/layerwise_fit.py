@@ -1,144 +1,224 @@
 """The stage of reconstruction that refits each Linear and conv layer by least squares, in forward order.
 
 Each layer learns to give the dense model's result from the inputs that the pruned model now feeds it, and so corrects
-the errors before it. Every forward pass is recorded once on a tape and replayed layer by layer, so that the work is
-linear in the depth. `linear_ops.py` finds the layers on the tape, and `ridge.py` solves for each.
+the errors before it. A layer that ends in a residual sum learns the dense sum less the pruned shortcut, and its block
+is then refined. The ridge is chosen on held-out rows, and a fit that does not help those is dropped.
 """
 
-import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import some, warn
-from ..graph.tracing.tape import Replay, Tape
-from ..runtime import get_attribute, progress, stored_tensors, take, widened
-from ..scoring.samples import Sample, real_rows
-from ..surgery.journal import Cuts
+from ..runtime import take, widened
+from ..runtime.devices import from_host
+from ..runtime.gauges import trim_heap
+from ..runtime.progress import Progress
+from ..runtime.ranks import Ranks
+from ..scoring.least_squares import Sums, solve
+from ..scoring.samples import Sample
+from ..surgery.derived import set_weight
 from ..surgery.plan import Plan
-from .linear_ops import LinearOp, find_linear_ops
-from .ridge import Observations, regress
+from .block_refinement import BlockRefiner
+from .linear_ops import LinearOp, inverse
+from .rows import Accumulator, Choice, Rows, by_group, choose
+from .streams import Recorder, Stream, Streams
 
-MAX_BYTES = 2 << 30  # of the activations that wait between layers
-MAX_FEATURES = 8192  # inputs or outputs of a layer that is fitted
-ROWS_PER_FEATURE, MIN_ROWS, MAX_ENTRIES = 64, 1 << 14, 1 << 26  # these set how many rows a layer samples
+ROWS_PER_FEATURE, MIN_ROWS = 64, 1 << 14  # these set how many rows a layer samples
+RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # the penalties to try, as shares of each feature's variance
 ENOUGH_ROWS_PER_FEATURE = 2  # with fewer, the user is warned
 ADVICE_MARGIN = 1.25  # on the number of examples that the warning asks for, since those leave other widths
+WIDE_OUTPUT = 4  # outputs for each input; sums over more of them, as of a vocabulary, would take too much memory
+HELD_OUT_SHARE = 1 / 8  # of the rows, if no whole sample is held out
 
 
-class _Pass:
-    """One sample on its way through both models. `replays` and `ops` hold the pruned model's, then the dense one's."""
+@dataclass
+class LayerwiseFit:
+    """Refits the `pruned` model in place, which `plan` made from the `dense` one. Tensors in `frozen` stay."""
 
-    def __init__(self, sample: Sample, held_out: bool, pruned: nn.Module, dense: nn.Module) -> None:
-        self.sample, self.held_out = sample, held_out
-        self.replays, self.ops = [], []
-        for model in (pruned, dense):
-            with Tape(holds_choices=True) as tape:
-                result = sample.run(model)
-            tape.keep(result)
-            self.replays.append(Replay(tape))
-            self.ops.append({key: op for key, op in find_linear_ops(tape, model).items() if _can_fit(op)})
+    pruned: Recorder
+    dense: Recorder
+    plan: Plan
+    ranks: Ranks = field(default_factory=Ranks)
+    frozen: Collection[Tensor] = ()
+    shortfalls: dict[str, float] = field(default_factory=dict)  # by layer: how many times more rows it needs
 
-    def bytes_from(self, keys: Sequence[str]) -> np.ndarray:
-        """Return, for each layer, the most bytes that this pass holds from there on."""
-        parts = zip(self.replays, self.ops, strict=True)
-        return np.sum([r.tape.most_bytes(p[keys[-1]].end)[[p[key].start for key in keys]] for r, p in parts], axis=0)
+    def __post_init__(self) -> None:
+        self._cuts, self._generator = self.plan.by_key(), torch.Generator().manual_seed(0)
 
-    def rows(self, key: str, kept: Cuts, max_rows: int, generator: torch.Generator) -> Observations | None:
-        """Advance to a layer and sample its inputs and errors. Return None if this pass cannot reach that layer."""
-        ours, theirs = (ops.get(key) for ops in self.ops)
-        if not ours or not theirs or ours.start < self.replays[0].position:
-            return None
-        x = ours.inputs(self.replays[0].run_to(ours.start))
-        shape = x.shape[: 1 - ours.matrix.dim()]
-        real = None if ours.is_conv else real_rows(x, self.sample.masks)
-        candidates = torch.arange(shape.numel(), device="cpu") if real is None else real.nonzero()[:, 0].cpu()
-        order = torch.randperm(len(candidates), generator=generator, device="cpu")
-        chosen = candidates[order[:max_rows]].sort().values
-        index = torch.unravel_index(chosen.to(x.device), shape) if shape else (None,)
-        count = min(len(ours.results), len(theirs.results))
-        got, want = (
-            torch.stack([widened(part[index]) for part in op.outputs(replay, shape)[:count]]).sum(0)
-            for op, replay in ((ours, self.replays[0].fork()), (theirs, self.replays[1]))
-        )
-        if ours.output_dim in kept:
-            want = take(want, 1, np.array(kept[ours.output_dim].keep))
-        # Least squares on the error in the scaled result; a channel that its norm has switched off stays as it is.
-        scale = ours.scale
-        errors = (want - got) * scale / (scale.square() + 1e-4 * scale.square().mean() + 1e-30)
-        x, errors = (part.reshape(len(part), ours.groups, -1).transpose(0, 1) for part in (widened(x[index]), errors))
-        return Observations(x, errors, want.norm(dim=1))
+    @torch.no_grad()
+    def run(
+        self,
+        train: Sequence[Sample],
+        validation: Sequence[Sample],
+        progress: Progress,
+        share: float = 1,
+        refiner: BlockRefiner | None = None,
+    ) -> None:
+        # Held-out samples are spread among the others, so that any first few hold both kinds.
+        parts = {False: train, True: validation}
+        places = [
+            (n / len(part), held_out, sample) for held_out, part in parts.items() for n, sample in enumerate(part)
+        ]
+        samples = [(sample, held_out) for _, held_out, sample in sorted(places, key=lambda x: x[:2])]
+        streams, self._splits_rows = Streams([self.pruned, self.dense], samples, len(samples)), not validation
+        self._dense_ops = streams.active[0].tracks[1].recording.ops
+        keys = self.ranks.common([key for key in streams.ops if key in self._dense_ops])
+        for ops in progress.over("fitting", self._together([streams.ops[key] for key in keys]), share):
+            if ops[0].parameter not in self.frozen:
+                with self.pruned.fetch.holding(), self.dense.fetch.holding():
+                    self._fit(streams, ops, refiner)
+            if refiner and len(ops[0].results) == len(self._dense_ops[ops[0].key].results) == 2:
+                refiner.refine(streams, ops[0].key, ops[0].kept_outputs(self._cuts))
+            if len(ops[0].results) == 2:
+                trim_heap()
+
+    def warn_of_shortfalls(self, examples: int) -> None:
+        if self.shortfalls:
+            layers = some((f"`{name}`" for name in self.shortfalls), 3)
+            enough = examples * max(self.shortfalls.values()) * ADVICE_MARGIN
+            warn(
+                f"The batches give too few rows to refit {layers} well. They hold {examples:,} examples, and "
+                f"about {math.ceil(enough):,} like them would do."
+            )
+
+    def _corrects_inputs(self, op: LinearOp) -> bool:
+        """Whether it is cheaper to predict the layer's dense inputs than its outputs, and to fold that into it."""
+        is_plain = op.groups == 1 and len(op.results) == 1 and not op.derivation and op.parameter not in self.frozen
+        dense_features = self._dense_ops[op.key].features
+        if op.is_conv:
+            return is_plain and op.outputs >= op.features == dense_features
+        return is_plain and (op.features == dense_features or op.outputs > WIDE_OUTPUT * dense_features)
+
+    def _kept_inputs(self, op: LinearOp) -> np.ndarray | None:
+        cut = self._cuts.get(op.key, {}).get(1 - op.output_dim)
+        return None if cut is None else np.array(cut.keep)
+
+    def _together(self, ops: Sequence[LinearOp]) -> list[list[LinearOp]]:
+        """Put the layers that share a prediction of their inputs, as queries, keys and values do, in one list."""
+        lists: dict[object, list[LinearOp]] = {}
+        for op in ops:
+            shares = self._corrects_inputs(op) and not op.is_conv
+            lists.setdefault((op.kwargs["input"], self._has_constant(op)) if shares else op.key, []).append(op)
+        return list(lists.values())
+
+    def _has_constant(self, op: LinearOp) -> bool:
+        return op.offset is not None and op.offset not in self.frozen
+
+    def _as_cut(self, op: LinearOp, dense: Tensor) -> Tensor:
+        """Keep, along the last dimension, the dense outputs that the layer still has, and scale them as the cut did."""
+        kept, gain = op.kept_outputs(self._cuts), self.plan.gains.get(op.key)
+        dense = dense if kept is None else take(dense, -1, kept)
+        return dense * dense.new_tensor(gain.factors) if gain else dense
+
+    def _fit(self, streams: Streams, ops: Sequence[LinearOp], refiner: BlockRefiner | None) -> None:
+        op, fetch = ops[0], self.pruned.fetch
+        of_inputs = self._corrects_inputs(op)
+        targets = self._dense_ops[op.key].features if of_inputs else op.outputs // op.groups
+        accumulator = Accumulator(op, targets, fetch(op.parameter), holds_out=True)
+        wanted = max(ROWS_PER_FEATURE * op.features, MIN_ROWS)
+        for stream, count in streams.at(op.key, wanted // self.ranks.count):
+            if refiner:
+                refiner.mark_start(stream)
+            for rows, held_out in self._rows(stream, op.key, count, of_inputs):
+                accumulator.add(rows, held_out)
+        accumulator.flush()
+        for tensor in (tensor for sums in accumulator.sums for tensor in sums.tensors):
+            self.ranks.sum(tensor)
+        (train, validation), counts = accumulator.sums, self.ranks.total(*accumulator.counts)
+        if not all(counts) or not train.cross.any():
+            return
+        if counts[0] < ENOUGH_ROWS_PER_FEATURE * op.features:
+            self.shortfalls[op.layer] = ENOUGH_ROWS_PER_FEATURE * op.features / counts[0]
+        if of_inputs:  # an input matters as much as the weights that read it
+            weights = (self._as_cut(each, self._dense_ops[each.key].matrix(self.dense.fetch)) for each in ops)
+            norms = (torch.linalg.vector_norm(weight, dim=2, dtype=train.cross.dtype) for weight in weights)
+            importance = torch.stack([norm.square() for norm in norms]).sum(0)
+        else:
+            importance = op.scale(fetch).view(op.groups, -1).square()
+        solution = _best_solution(train, validation, counts[0], self._has_constant(op), importance)
+        if solution is not None and of_inputs:
+            for each in ops:
+                self._fold(each, solution)
+        elif solution is not None:
+            self._add(op, solution, validation, importance)
+
+    def _rows(self, stream: Stream, key: str, count: int, of_inputs: bool) -> Iterator[tuple[Rows, bool]]:
+        """Advance a stream to a layer. Yield some of its inputs with their errors, and whether those are held out."""
+        (pruned, dense), ours, theirs = stream.tracks, *(track.op(key) for track in stream.tracks)
+        if not ours or not theirs or ours.rows != theirs.rows:
+            return
+        x = ours.inputs(pruned.replay)
+        dims, parts = x.dim() + 1 - ours.parameter.dim(), min(len(ours.results), len(theirs.results))
+        if of_inputs:
+            got, want = x, theirs.inputs(dense.replay)
+        else:
+            got, want = ours.result(pruned.replay.fork(), parts), theirs.result(dense.replay, parts)
+            unscale = inverse(ours.scale(self.pruned.fetch))  # the error is in the result after the norm
+        for choice, held_out in self._held_out(choose(ours, x, stream.sample, count, self._generator), stream):
+            inputs = choice.of(x, dims)
+            if of_inputs:
+                target, kept = choice.of(want, dims), self._kept_inputs(ours)
+                if kept is None:
+                    errors = target - inputs
+                else:
+                    errors = target.index_add(1, from_host(kept, target.device), inputs, alpha=-1)
+            else:
+                target = self._as_cut(ours, choice.of(want, 2))
+                errors = (target - choice.of(got, 2)) * unscale
+            yield Rows(by_group(ours, inputs), by_group(ours, errors), target.norm(dim=1), choice.weights), held_out
+
+    def _held_out(self, choices: Iterator[Choice], stream: Stream) -> Iterator[tuple[Choice, bool]]:
+        for choice in choices:
+            if self._splits_rows:
+                count = len(choice.indices) - int(HELD_OUT_SHARE * len(choice.indices))
+                parts = zip(*(part.tensor_split([count]) for part in choice), (False, True), strict=True)
+                yield from ((Choice(index, weights), held_out) for index, weights, held_out in parts if len(index))
+            else:
+                yield choice, stream.held_out
+
+    def _fold(self, op: LinearOp, solution: Tensor) -> None:
+        """Make the layer apply its dense weights to the predicted inputs."""
+        dense, fetch = self._dense_ops[op.key], self.dense.fetch
+        weight = self._as_cut(op, dense.matrix(fetch))
+        change, kept = solution.to(weight.dtype), self._kept_inputs(op)
+        plain = weight if kept is None else take(weight, 1, kept)
+        op.parameter.copy_(op.as_weight(torch.baddbmm(plain, change[:, :-1], weight)))
+        if self._has_constant(op) and dense.offset is not None and op.offset is not None:
+            op.offset.copy_(self._as_cut(op, fetch(dense.offset)))
+            _shift(op, (change[:, -1:] @ weight).flatten())
+
+    def _add(self, op: LinearOp, solution: Tensor, validation: Sums, importance: Tensor) -> None:
+        """Add to the layer's weights. A parametrization may turn them into others, which must then help too."""
+        model, fetch = self.pruned.model, self.pruned.fetch
+        before = widened(op.matrix(fetch)).clone()
+        undo = set_weight(model, op.key, op.as_weight(before + solution[:, :-1]))
+        if op.derivation:
+            solution[:, :-1] = op.matrix(lambda tensor: tensor.to(before.device)) - before
+            if not (validation.error_change(solution) * importance).sum() < 0:
+                return undo()
+        if self._has_constant(op):
+            _shift(op, solution[:, -1].flatten())
 
 
-@torch.no_grad()
-def fit_in_order(
-    pruned: nn.Module,
-    dense: nn.Module,
-    plan: Plan,
-    train: Sequence[Sample],
-    validation: Sequence[Sample],
-    warns: bool = True,
-    frozen: Collection[str] = (),
-) -> None:
-    """Refit `pruned` in place, which `plan` made from `dense`. Each layer starts from its cut, unrepaired weights."""
-    # Held-out samples are spread among the others, so that any first few hold both kinds.
-    parts = {False: train, True: validation}
-    places = [(n / len(part), held_out, sample) for held_out, part in parts.items() for n, sample in enumerate(part)]
-    waiting = (_Pass(sample, held_out, pruned, dense) for _, held_out, sample in sorted(places, key=lambda x: x[:2]))
-    passes, cuts, generator = [next(waiting), next(waiting)], plan.by_key(), torch.Generator().manual_seed(0)
-    keys = [key for key in passes[0].ops[0] if key in passes[0].ops[1] and key not in frozen]
-    names = {tensor: key for key, tensor in stored_tensors(pruned).items()}
-    shortfalls = {}
-    for key, held in zip(progress(keys, "fitting"), passes[0].bytes_from(keys) if keys else (), strict=True):
-        # Deeper layers have fewer positions and need more examples, and there more of them fit in memory.
-        passes += itertools.islice(waiting, max(int(MAX_BYTES / max(held, 1)) - len(passes), 0))
-        op = passes[0].ops[0][key]
-        offset = _offset(op)
-        if offset is not None and names.get(offset) in frozen:
-            offset = None
-        for tensor in (op.kwargs["weight"], offset):
-            if tensor is not None and tensor in names:
-                _reset_to_plain_cut(tensor, get_attribute(dense, names[tensor]), cuts.get(names[tensor], {}))
-        features = op.matrix[0].numel()
-        max_rows = min(max(ROWS_PER_FEATURE * features, MIN_ROWS), MAX_ENTRIES // (features * op.groups))
-        found: tuple[list[Observations], list[Observations]] = [], []
-        for each in passes:
-            rows = each.rows(key, cuts.get(key, {}), math.ceil(max_rows / len(passes)), generator)
-            if rows:
-                found[each.held_out].append(rows)
-        if not all(found) or not any(rows.errors.any() for rows in found[0]):
-            continue
-        train_rows, validation_rows = map(Observations.concatenate, found)
-        del found
-        if len(train_rows.norms) < min(ENOUGH_ROWS_PER_FEATURE * features, max_rows // 2):
-            shortfalls[key.removesuffix(".weight")] = ENOUGH_ROWS_PER_FEATURE * features / len(train_rows.norms)
-        if fit := regress(train_rows, validation_rows, op.scale.view(op.groups, 1, -1), offset is not None):
-            op.matrix.add_(fit[0].mT.reshape(op.matrix.shape))
-            if offset is not None:
-                offset.add_(fit[1].flatten(), alpha=1 if offset is op.kwargs["bias"] else -1)
-    if shortfalls and warns:
-        examples = sum(each.sample.size for each in passes)
-        layers = some((f"`{name}`" for name in shortfalls), 3)
-        enough = examples * max(shortfalls.values()) * ADVICE_MARGIN
-        warn(
-            f"The batches give too few rows to refit {layers} well. They hold {examples:,} examples, and "
-            f"about {math.ceil(enough):,} like them would do."
-        )
+def _shift(op: LinearOp, constant: Tensor) -> None:
+    assert op.offset is not None
+    op.offset.add_(constant.to(op.offset.device), alpha=1 if op.offset is op.kwargs["bias"] else -1)
 
 
-def _can_fit(op: LinearOp) -> bool:
-    return bool(op.results) and max(len(op.matrix), op.matrix[0].numel()) <= MAX_FEATURES
-
-
-def _offset(op: LinearOp) -> Tensor | None:
-    """Return the tensor that can take a constant: the bias, or else the running mean of the norm that follows."""
-    return op.norm["running_mean"] if op.kwargs["bias"] is None and op.norm else op.kwargs["bias"]
-
-
-def _reset_to_plain_cut(tensor: Tensor, dense: Tensor, cuts: Cuts) -> None:
-    for dim, cut in cuts.items():
-        dense = take(dense, dim, np.array(cut.keep))
-    tensor.copy_(dense)
+def _best_solution(train: Sums, validation: Sums, rows: float, has_constant: bool, importance: Tensor) -> Tensor | None:
+    """Lower the ridge while that helps the held-out rows. Return None if no solution lowers their error."""
+    best, best_change, previous = None, 0.0, math.inf
+    for ridge in reversed(RIDGES):
+        solution = solve(train, rows, has_constant, ridge)
+        change = (validation.error_change(solution) * importance).sum().item()
+        if not change < previous:
+            break
+        previous = change
+        if change < best_change:
+            best, best_change = solution, change
+    return best

@@ -1,30 +1,33 @@
-"""Finds the Linear and conv operations in a recorded forward pass, for `layerwise_fit.py`.
+"""Finds the Linear and conv operations in a recorded forward pass.
 
-For each it says where it is on the tape, what it reads, and where its result is compared with the dense model's.
+For each it says where it is on the tape, what it reads, where its result is compared with the dense model's, and how
+its weight turns into a matrix and back.
 """
 
-from collections import Counter
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..graph.tracing.tape import SUMS, Operation, Replay, Slot, Tape
+from ..graph.tracing.tape import SUMS, Fetch, Operation, Replay, Slot, Tape
+from ..layers.rules import owner_path
 from ..runtime import stored_tensors, widened
 from ..scoring.input_layout import windows
+from ..surgery.plan import Cuts
 
+_CONV = ("input", "weight", "bias", "stride", "padding")
 _PARAMETERS = {
     "linear": ("input", "weight", "bias"),
     "addmm": ("bias", "input", "weight"),
-    **dict.fromkeys(
-        ["conv1d", "conv2d", "conv3d"], ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-    ),
-    "batch_norm": ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
+    **dict.fromkeys(["matmul", "mm"], ("input", "weight")),
+    **{f"conv{n}d": (*_CONV, "dilation", "groups") for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": (*_CONV, "output_padding", "groups", "dilation") for n in (1, 2, 3)},
 }
+_BATCH_NORM = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 _PASS_THROUGH = ("dropout", "dropout1d", "dropout2d", "dropout3d", "view", "reshape", "contiguous")
 
 
@@ -32,88 +35,189 @@ _PASS_THROUGH = ("dropout", "dropout1d", "dropout2d", "dropout3d", "view", "resh
 class LinearOp:
     """A Linear or a conv, with the BatchNorm and the residual sum that directly follow it."""
 
-    start: int  # positions on the tape
+    key: str  # of the parameter that holds its weight
+    parameter: Tensor
+    derivation: Sequence[Operation]  # what makes the weight from the parameter, as under weight_norm
+    start: int  # the position on the tape of the derivation, or else of the operation
+    position: int
     end: int
     name: str
     kwargs: Mapping[str, Any]  # all its arguments, by name
-    norm: Mapping[str, Any] | None  # the arguments of the BatchNorm
-    results: Sequence[Slot]  # before `end` runs: its result and, if that is a sum, the shortcut
+    output_dim: int  # the dimension of the parameter that holds the outputs
+    rows: int  # how many vectors of outputs it gives
+    norm: Mapping[str, Any] | None = None  # the arguments of the BatchNorm
+    results: Sequence[Slot] = ()  # before `end` runs: its result and, if that is a sum, the shortcut
+
+    @property
+    def layer(self) -> str:
+        return owner_path(self.key)
 
     @property
     def is_conv(self) -> bool:
         return self.name.startswith("conv")
 
     @property
-    def output_dim(self) -> int:
-        """The dimension of the weight that holds the outputs."""
-        return int(self.name == "addmm")
-
-    @property
-    def matrix(self) -> Tensor:
-        """A view of the weight, with the outputs first."""
-        return self.kwargs["weight"].movedim(self.output_dim, 0)
+    def is_transposed(self) -> bool:
+        return self.name.startswith("conv_transpose")
 
     @property
     def groups(self) -> int:
         return self.kwargs.get("groups", 1)
 
     @property
-    def scale(self) -> Tensor:
-        """What each output is multiplied by before it is compared."""
+    def outputs(self) -> int:
+        return self.parameter.shape[self.output_dim] * (self.groups if self.is_transposed else 1)
+
+    @property
+    def features(self) -> int:
+        """How many inputs one output is computed from."""
+        return self.parameter.numel() // self.outputs
+
+    @property
+    def offset(self) -> Tensor | None:
+        """The tensor that can take a constant: the bias, or else the running mean of the norm that follows."""
+        return self.norm["running_mean"] if self.kwargs["bias"] is None and self.norm else self.kwargs["bias"]
+
+    def kept_outputs(self, cuts: Mapping[str, Cuts]) -> np.ndarray | None:
+        """List the outputs that a plan's cuts have kept, or return None if they kept all."""
+        cut = cuts.get(self.key, {}).get(self.output_dim)
+        copies = np.arange(self.groups if self.is_transposed else 1)[:, None]
+        return None if cut is None else (np.array(cut.keep) + cut.length * copies).ravel()
+
+    def scale(self, fetch: Fetch) -> Tensor:
+        """Return what each output is multiplied by before it is compared."""
         if not self.norm:
-            return widened(self.matrix.new_ones(len(self.matrix)))
-        gain = self.norm.get("weight")
-        return (widened(self.norm["running_var"]) + self.norm.get("eps", 1e-5)).rsqrt() * (1 if gain is None else gain)
+            return widened(fetch(self.parameter).new_ones(self.outputs))
+        gain = 1 if self.norm.get("weight") is None else fetch(self.norm["weight"])
+        return (widened(fetch(self.norm["running_var"])) + self.norm.get("eps", 1e-5)).rsqrt() * gain
+
+    def matrix(self, fetch: Fetch) -> Tensor:
+        """Return the weight as [conv groups, features, outputs]."""
+        weight, values = fetch(self.parameter), dict[Slot, Tensor]()
+        for operation in self.derivation if not _is_transpose(self.derivation) else ():
+            weight = values[operation.writes[0]] = operation.run(values, fetch)
+        if self.is_transposed:
+            return weight.flip(self._kernel_dims).unflatten(0, (self.groups, -1)).movedim(2, -1).flatten(1, -2)
+        return weight.movedim(self.output_dim, 0).reshape(self.groups, -1, self.features).mT
+
+    def as_weight(self, matrix: Tensor) -> Tensor:
+        """Undo `matrix`."""
+        shape = self.parameter.shape
+        if self.is_transposed:
+            return matrix.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1).flip(self._kernel_dims)
+        return matrix[0] if self.output_dim else matrix.mT.reshape(shape)
+
+    @property
+    def _kernel_dims(self) -> list[int]:
+        return list(range(2, self.parameter.dim()))
 
     def inputs(self, replay: Replay) -> Tensor:
-        """Return the inputs as [*rows, inputs, *kernel], from a replay that stands before this operation."""
-        x, kernel = replay.values[self.kwargs["input"]], self.matrix.shape[2:]
+        """Advance the replay to `start`, and return the inputs as [*rows, inputs, *kernel]."""
+        slot, kernel = self.kwargs["input"], self.parameter.shape[2:]
+        values = replay.run_to(self.start).values
+        x = values[slot] if slot in values else replay.fork().run_to(self.position).values[slot]
         if not self.is_conv:
             return x
-        stride = np.broadcast_to(self.kwargs.get("stride", 1), len(kernel)).tolist()
-        dilation = np.broadcast_to(self.kwargs.get("dilation", 1), len(kernel)).tolist()
-        padding = self.kwargs.get("padding", 0)
-        if padding == "same":
-            reach = [(size - 1) * gap for size, gap in zip(kernel, dilation, strict=True)]
-            x = F.pad(x, [pad for total in reversed(reach) for pad in (total // 2, total - total // 2)])
-        padding = 0 if isinstance(padding, str) else padding
-        return windows(x, kernel, stride, np.broadcast_to(padding, len(kernel)).tolist(), dilation)
+        stride, dilation = (self._each_dim(name, 1) for name in ("stride", "dilation"))
+        reach, padding = dilation * (np.array(kernel) - 1), self.kwargs.get("padding")
+        before = reach // 2 * (padding == "same") if isinstance(padding, str) else self._each_dim("padding", 0)
+        after = reach - before if padding == "same" else before
+        if self.is_transposed:  # it is a plain conv over inputs with zeros between them
+            spaced = x.new_zeros(*x.shape[: -len(kernel)], *((x.shape[-len(kernel) :] - np.array(1)) * stride + 1))
+            spaced[(slice(None),) * (x.dim() - len(kernel)) + tuple(slice(None, None, step) for step in stride)] = x
+            x, stride, before = spaced, np.ones_like(stride), reach - before
+            after = before + self._each_dim("output_padding", 0)
+        if before.any() or after.any():
+            x = F.pad(x, np.stack([before, after], 1)[::-1].ravel().tolist())
+        return windows(x, kernel, stride.tolist(), [0] * len(kernel), dilation.tolist())
 
-    def outputs(self, replay: Replay, rows: torch.Size) -> list[Tensor]:
-        """Advance the replay to `end`, and return each result as [*rows, outputs]."""
-        values = [replay.run_to(self.end).values[slot] for slot in self.results]
-        return [(x.movedim(1 - self.matrix.dim(), -1) if self.is_conv else x).reshape(*rows, -1) for x in values]
+    def _each_dim(self, name: str, default: int) -> np.ndarray:
+        return np.broadcast_to(self.kwargs.get(name, default), self.parameter.dim() - 2)
+
+    def result(self, replay: Replay, parts: int = 2) -> Tensor:
+        """Advance the replay to `end`, and return [examples, positions, outputs]. `parts=1` leaves the shortcut out."""
+        first, *shortcut = replay.read(self.end, self.results[:parts])
+        x = widened(first) + shortcut[0] if shortcut else first
+        if not self.is_conv:
+            return x.reshape(1, -1, self.outputs)
+        return x.reshape(-1, self.outputs, x.shape[2 - self.parameter.dim() :].numel()).mT
+
+
+def inverse(scale: Tensor) -> Tensor:
+    """Return 1 / `scale`, but about 0 for a channel that its norm has switched off."""
+    return scale / (scale.square() + 1e-4 * scale.square().mean() + 1e-30)
 
 
 def find_linear_ops(tape: Tape, model: nn.Module) -> dict[str, LinearOp]:
     """Return the operations by their weight's key, in forward order. A weight that is used twice is left out."""
     keys = {tensor: key for key, tensor in stored_tensors(model).items()}
-    uses = Counter(x for operation in tape.operations for x in operation.leaves if isinstance(x, Tensor))
-    starts = {}
+    uses, makers = uses_of(tape), {slot: n for n, operation in enumerate(tape.operations) for slot in operation.writes}
+    found = {}
     for position, operation in enumerate(tape.operations):
-        kwargs = _named_arguments(operation) if operation.name != "batch_norm" else {}
-        weight = kwargs.get("weight")
-        if not isinstance(weight, Tensor) or weight not in keys or uses[weight] > 1 or weight.dim() < 2:
+        kwargs = _named_arguments(operation, _PARAMETERS.get(operation.name, ()))
+        if not isinstance(kwargs.get("input"), Slot) or "weight" not in kwargs or {"alpha", "beta"} & kwargs.keys():
             continue
-        if isinstance(kwargs["input"], Slot) and not {"alpha", "beta"} & kwargs.keys():
-            starts[position] = keys[weight]
-    return {key: _follow(tape, start, starts, uses) for start, key in starts.items()}
+        weight = kwargs["weight"]
+        shape = tape.shapes[weight.number] if isinstance(weight, Slot) else weight.shape
+        steps = _derivation(tape, weight, makers)
+        if steps is None or len(shape) < 2 or (len(shape) > 2) != operation.name.startswith("conv"):
+            continue
+        derivation = [tape.operations[n] for n in steps]
+        flipped = _is_transpose(derivation)
+        leaves = {x for step in derivation for x in step.leaves if isinstance(x, Tensor)} if steps else {weight}
+        sources = [x for x in leaves if x in keys and x.shape == (shape[::-1] if flipped else shape)]
+        sources = [x for x in sources if isinstance(x, nn.Parameter)] if len(sources) > 1 else sources
+        if len(sources) != 1 or not uses[sources[0]] <= {*steps, position} or not shape.numel():
+            continue
+        if isinstance(weight, Slot) and len(tape.readers[weight]) > 1:
+            continue
+        if not isinstance(bias := kwargs.get("bias"), Tensor) or len(uses[bias]) > 1 or bias.dim() != 1:
+            kwargs["bias"] = None  # computed or shared, so no constant can go there
+        dim = int((operation.name != "linear" and not operation.name[4:5].isdigit()) != flipped)
+        places = min(steps, default=position), position, position + 1
+        op = LinearOp(keys[sources[0]], sources[0], derivation, *places, operation.name, kwargs, dim, 0)
+        found[position] = replace(op, rows=tape.shapes[operation.writes[0].number].numel() // op.outputs)
+    starts = {op.start for op in found.values()}
+    return {op.key: _followed(op, tape, starts, uses) for op in found.values()}
 
 
-def _named_arguments(operation: Operation) -> dict[str, Any]:
-    if operation.name not in _PARAMETERS:
-        return {}
+def uses_of(tape: Tape) -> dict[Tensor, set[int]]:
+    """Return the positions at which each weight or other constant is read."""
+    uses: dict[Tensor, set[int]] = defaultdict(set)
+    for position, operation in enumerate(tape.operations):
+        for tensor in (x for x in operation.leaves if isinstance(x, Tensor)):
+            uses[tensor].add(position)
+    return uses
+
+
+def _derivation(tape: Tape, weight: Slot | Tensor, makers: Mapping[Slot, int]) -> list[int] | None:
+    """Return the positions that compute a weight, or None if it depends on the model's inputs."""
+    steps, waiting = set(), [weight] if isinstance(weight, Slot) else []
+    while waiting:
+        slot = waiting.pop()
+        if slot not in makers or slot in tape.overwritten or len(tape.operations[makers[slot]].writes) > 1:
+            return None
+        if makers[slot] not in steps:
+            steps.add(makers[slot])
+            waiting += tape.operations[makers[slot]].reads
+    return sorted(steps)
+
+
+def _is_transpose(derivation: Sequence[Operation]) -> bool:
+    # A property such as `T` is recorded as its `__get__`.
+    names = [cast(Any, x.function).__self__.__name__ if x.name == "__get__" else x.name for x in derivation]
+    return names in (["t"], ["T"], ["mT"], ["transpose"])
+
+
+def _named_arguments(operation: Operation, names: Sequence[str]) -> dict[str, Any]:
     args, keywords = operation.arguments()
-    return dict(zip(_PARAMETERS[operation.name], args, strict=False)) | keywords
+    return dict(zip(names, args, strict=False)) | keywords if names else {}
 
 
-def _follow(tape: Tape, start: int, starts: Container[int], uses: Mapping[Tensor, int]) -> LinearOp:
-    """Follow the result of the operation at `start` through a BatchNorm, dropout and reshapes, up to a sum."""
-    operation, norm, end = tape.operations[start], None, start + 1
-    kwargs, slot = _named_arguments(operation), operation.writes[0]
-    if uses.get(kwargs.get("bias"), 0) != 1:  # type: ignore[arg-type]
-        kwargs["bias"] = None  # computed or shared, so no constant can go there
-    while len(tape.readers[slot]) == 1 and tape.readers[slot][0] < len(tape.operations):
+def _followed(op: LinearOp, tape: Tape, starts: Collection[int], uses: Mapping[Tensor, set[int]]) -> LinearOp:
+    """Follow the operation's result through a BatchNorm, dropout and reshapes, up to a sum."""
+    slot, end, norm = tape.operations[op.position].writes[0], op.end, None
+    while len(tape.readers[slot]) == 1:
         position = tape.readers[slot][0]
         reader, between = tape.operations[position], range(end, position)
         # What lies between is run on trial, so it must write to nothing. A later layer takes the sum for itself.
@@ -122,15 +226,17 @@ def _follow(tape: Tape, start: int, starts: Container[int], uses: Mapping[Tensor
         if reader.name in SUMS and len(reader.leaves) == len(set(reader.reads)) == 2:
             shortcut = next(other for other in reader.reads if other != slot)
             if tape.shapes[shortcut.number] == tape.shapes[slot.number]:
-                return LinearOp(start, position, operation.name, kwargs, norm, (slot, shortcut))
-        found = _named_arguments(reader) if reader.name == "batch_norm" and end == start + 1 else {}
-        channels_first = operation.name.startswith("conv") or len(tape.shapes[slot.number]) == 2
-        if channels_first and not found.get("training") and uses.get(found.get("running_mean"), 0) == 1:  # type: ignore[arg-type]
+                return replace(op, end=position, norm=norm, results=(slot, shortcut))
+        found = _named_arguments(reader, _BATCH_NORM) if reader.name == "batch_norm" and end == op.end else {}
+        channels_first = op.is_conv or len(tape.shapes[slot.number]) == 2
+        is_stored = not any(isinstance(found.get(name), Slot) for name in ("running_var", "weight"))
+        has_own_mean = "running_mean" in found and len(uses.get(found["running_mean"], ())) == 1
+        if channels_first and is_stored and has_own_mean and not found.get("training"):
             norm = found
-        elif reader.name not in _PASS_THROUGH or (operation.name.startswith("conv") and "drop" not in reader.name):
+        elif reader.name not in _PASS_THROUGH or (op.is_conv and "drop" not in reader.name):
             break
         slot, end = reader.writes[0], position + 1
-    return LinearOp(start, end, operation.name, kwargs, norm, (slot,) if tape.readers[slot] else ())
+    return replace(op, end=end, norm=norm, results=(slot,))
 
 
 def _is_in_place(operation: Operation) -> bool:

@@ -14,8 +14,9 @@ from ..runtime import tensors_in, widened
 
 MAX_MASKED_LOGIT = -1e4  # models mask logits with -inf, or with a number that is at least this low
 MAX_VARIANCE_RATIO = 16  # of a whole output to its flattest column; above it, each column gets its own scale
-SCALE_PASSES = 16  # of the dense model, from which those scales are estimated
+SCALE_EXAMPLES = 64  # from which those scales are estimated
 MIN_ROWS = 8  # to estimate a column's variance from
+CHUNK_ENTRIES = 1 << 22  # of logits that are worked on at a time
 
 
 class Output(NamedTuple):
@@ -29,6 +30,10 @@ def outputs_of(result: Any) -> list[Output]:
     tensors = (torch.view_as_real(x) if x.is_complex() else x for x in tensors_in(result))
     floats = (x for x in tensors if x.is_floating_point() and x.dim())
     return [Output(x, x is logits and x.dim() in (2, 3) and x.shape[-1] > 1) for x in floats]
+
+
+def in_chunks(logits: Tensor) -> Sequence[Tensor]:
+    return logits.flatten(0, -2).split(max(CHUNK_ENTRIES // logits.shape[-1], 1))
 
 
 def is_unmasked(x: Tensor) -> Tensor:
@@ -70,11 +75,15 @@ class Columns(NamedTuple):
 def find_columns(passes: Iterable[Sequence[Output]]) -> dict[int, Columns]:
     """From some passes of the dense model, find the outputs whose columns need scales of their own, by position."""
     moments: dict[tuple[int, int, int], list[Tensor]] = {}
+    examples = 0
     for outputs in passes:
         for position, (x, is_logits) in enumerate(outputs):
             if x.numel() and not is_logits:
                 for dim in (-1, 1)[: x.dim() - 1]:  # channels come last or first
                     moments.setdefault((position, dim, x.shape[dim]), []).append(_moments(x.detach().movedim(dim, -1)))
+        examples += max(min((len(x) for x, _ in outputs), default=0), 1)
+        if examples >= SCALE_EXAMPLES or (outputs and all(is_logits for _, is_logits in outputs)):
+            break
     candidates = [(position, dim, *_deviations(torch.stack(parts))) for (position, dim, _), parts in moments.items()]
     return {  # of an output's two dimensions, the one with the greater ratio wins
         position: Columns(dim, deviations)

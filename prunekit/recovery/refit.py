@@ -17,7 +17,8 @@ from ..runtime import get_attribute, join, take
 from ..runtime.devices import solve_with_factor
 from ..runtime.distributed import gathered
 from ..scoring.input_layout import InputLayout
-from ..scoring.input_statistics import Correlation, InputStatistics
+from ..scoring.input_statistics import InputStatistics
+from ..scoring.least_squares import Correlation
 from ..surgery.journal import Journal
 from ..surgery.plan import Cut, Plan
 

@@ -4,7 +4,7 @@ Read `modules` and `tensors` first: every part uses their helpers, which are re-
 It unwraps a compiled or distributed model, with `compiling`, `distributed` and `ranks`. Each other file stands alone.
 """
 
-from .extras import import_submodules, progress, require
+from .extras import import_submodules, require
 from .modules import (
     enclosing_paths,
     find_attribute,

@@ -1,12 +1,9 @@
-"""Imports optional dependencies and the files of a registry, and makes the progress bar."""
+"""Imports optional dependencies, and the files of a registry."""
 
 import importlib
 import pkgutil
 import sys
-from collections.abc import Iterable
 from typing import Any
-
-from tqdm import tqdm
 
 from ..errors import PruneError
 
@@ -26,8 +23,3 @@ def import_submodules(package: str) -> None:
     """Import each file of a package, so that a new one registers itself with no edit elsewhere."""
     for module in pkgutil.iter_modules(sys.modules[package].__path__):
         importlib.import_module(f"{package}.{module.name}")
-
-
-def progress(items: Iterable[Any], label: str) -> Any:
-    """Wrap the items in a progress bar that appears once the work has taken a few seconds."""
-    return tqdm(items, label, leave=False, delay=3, mininterval=1)

@@ -36,9 +36,8 @@ class LeakDetector:
         self._warned = False
 
     def read(self, model: nn.Module) -> dict[str, int]:
-        # Ever smaller tensors leave gaps in glibc's heap, which stay resident until it is asked to give them back.
-        if _MALLOC_TRIM and _resident() > self._lowest.get("resident", math.inf) + _TRIM_ABOVE:
-            _MALLOC_TRIM(0)
+        if _resident() > self._lowest.get("resident", math.inf) + _TRIM_ABOVE:
+            trim_heap()
         figures = _figures(model)
         for name, value in figures.items():
             self._lowest[name] = min(value, self._lowest.get(name, value))
@@ -50,6 +49,12 @@ class LeakDetector:
                 warn(f"The model shrinks, but {name} memory keeps rising: by {gain / MIB:.0f} MiB so far. {causes}")
         self._last = figures
         return figures
+
+
+def trim_heap() -> None:
+    """Tensors of changing sizes leave gaps in glibc's heap, which stay resident until it is asked to give them back."""
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)
 
 
 def _resident() -> int:

@@ -3,8 +3,8 @@
 A path is a name as in `named_modules()`, where the model's own is empty. A key is the path of a tensor.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from operator import attrgetter
 from types import FunctionType
 from typing import Any
@@ -73,11 +73,15 @@ def leave_inference_mode(model: nn.Module) -> None:
         torch.utils.swap_tensors(tensor, copy)
 
 
+def full_precision(model: nn.Module, device: torch.device | None = None) -> AbstractContextManager[None]:
+    """Switch off the user's autocast on the model's devices, and on another that works on it."""
+    return without_autocast([*(parameter.device for parameter in model.parameters()), *([device] if device else [])])
+
+
 @contextmanager
-def full_precision(model: nn.Module) -> Iterator[None]:
-    """Switch off the user's autocast on the model's devices."""
+def without_autocast(devices: Iterable[torch.device]) -> Iterator[None]:
     with ExitStack() as stack:
-        for kind in filter(torch.amp.is_autocast_available, {p.device.type for p in model.parameters()}):
+        for kind in filter(torch.amp.is_autocast_available, {device.type for device in devices}):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
 

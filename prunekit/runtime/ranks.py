@@ -26,6 +26,14 @@ class Ranks:
             dist.all_reduce(tensor, group=group)
         return tensor
 
+    def total(self, *values: float) -> list[float]:
+        """Add each number up over the ranks."""
+        return (
+            self.sum(torch.tensor(values, dtype=torch.float64, device=self._device)).tolist()
+            if self._groups
+            else list(values)
+        )
+
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite the tensors with the first rank's values."""
         for tensor, group in itertools.product(tensors, self._groups):
@@ -43,6 +51,12 @@ class Ranks:
             dist.broadcast(text, group_src=0, group=group)
             value = json.loads(text.cpu().numpy().tobytes())
         return value
+
+    def common(self, names: list[str]) -> list[str]:
+        """Keep the names that every rank has passed, in the first rank's order."""
+        first = self.first(names)
+        counts = self.total(*(name in names for name in first))
+        return [name for name, count in zip(first, counts, strict=True) if count == self.count]
 
     def agree(self, value: Any) -> bool:
         """Whether every rank passed the same value. All ranks get the same answer."""

@@ -54,6 +54,17 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return node.unflatten_fn([map_leaves(function, part) for part in parts], context)
 
 
+def map_arguments(kind: Any, function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply the function to each `kind` among a torch call's arguments. It is far quicker than `map_leaves`."""
+    if isinstance(value, kind):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([map_arguments(kind, function, item) for item in value])
+    if type(value) is dict:
+        return {key: map_arguments(kind, function, item) for key, item in value.items()}
+    return map_leaves(lambda x: function(x) if isinstance(x, kind) else x, value) if isinstance(value, tuple) else value
+
+
 def map_floats(function: Callable[[Tensor], Any], value: Any) -> Any:
     """Like `map_tensors`, for floating-point tensors alone: only those carry channels."""
     return map_tensors(lambda tensor: function(tensor) if tensor.is_floating_point() else tensor, value)

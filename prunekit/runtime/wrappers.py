@@ -3,8 +3,8 @@
 Pruning and loading begin here, so this is also where unsupported wrappers and tensor types are refused.
 """
 
-from collections.abc import Callable, Container
-from contextlib import ExitStack
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -66,6 +66,15 @@ class Wrappers:
         for module in self._sharded:
             module.reshard()
 
+    @contextmanager
+    def unsynchronised(self) -> Iterator[None]:
+        """Inside, DDP only calls its module, so that the ranks may run different numbers of batches."""
+        with ExitStack() as stack:
+            for wrapper in self._replicated:
+                stack.callback(vars(wrapper).pop, "forward", None)
+                vars(wrapper)["forward"] = wrapper.module
+            yield
+
     def expect_changes(self, dims: Callable[[], Changing] | None) -> None:
         """Tell the compiler which tensors will shrink from now on. Pass None once no more prunes will come."""
         if dims is None and self._relaxed:
@@ -112,7 +121,8 @@ def _refuse_unsupported(model: nn.Module, sharded: Container[Tensor]) -> None:
             raise PruneError(f"`{name}` belongs to a lazy layer that has no size yet. Run the model once first.")
         if parameter.is_meta:
             raise PruneError(
-                f"`{name}` is on the meta device. Move the model to a real one with to_empty(), and fill it."
+                f"`{name}` is on the meta device. If the model is offloaded, load it whole into host memory, and pass "
+                "`device` to prune_once. If it has no weights yet, give it memory with to_empty(), and fill that."
             )
         if type(parameter.data) is not Tensor and parameter not in sharded:
             kind = type(parameter.data).__name__

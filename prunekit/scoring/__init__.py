@@ -11,5 +11,7 @@ square of input x gradient at a unit's consumers, which are the layers that read
 
 The same hooks feed repair, which refits a consumer once it has lost inputs. `input_layout` says which layers can be
 refitted, and `input_statistics` sums the covariances of their inputs. From those, `residual` and `discount` work out
-how much of each score repair will restore. `samples` and `recent_inputs` keep whole batches for `recovery`.
+how much of each score repair will restore. Their linear algebra is in `least_squares` and `elimination`, which
+reconstruction uses too. `samples` and `recent_inputs` keep whole batches for `recovery`, and `head_scores` scores the
+directions of attention heads for `prune_once`.
 """

@@ -44,6 +44,7 @@ class Calibrator:
     ranks: Ranks
     keeps_inputs: bool = False  # whether to keep `recent`
     protected: Collection[str] = ()  # the keys of the tensors that even a full repair leaves alone
+    reads_frozen: bool = False  # whether a frozen model is scored too, which spares its weights' gradients
     saw_backward: bool = False
     was_stopped: bool = False  # true once something else has resized the model
     gradients: GradientStatistics | None = field(default=None, init=False)  # for the scores
@@ -77,7 +78,7 @@ class Calibrator:
             hooks = [each for each in hooks if absent.isdisjoint(self.graph.blocks_of(each.consumer.layer.name))]
             units = {axis: x for each in hooks for axis, x in each.units(self.graph, mask).items()}
             self._collector = Collector(gradients, self.begin_inputs(mask, groups), self.recent, units)
-            self._mask = mask
+            self._mask, self._collector.reads_frozen = mask, self.reads_frozen
             listeners.add(self)
             note = self._stepped.add
             self._step_hook = register_optimizer_step_post_hook(lambda optimizer, *_: note(id(optimizer)))

@@ -51,6 +51,7 @@ class Collector:
     ) -> None:
         self.gradients, self.inputs, self.recent = gradients, inputs, recent
         self.any_mode = False  # whether eval-mode passes count as training
+        self.reads_frozen = False  # whether to ask for gradients even where no weight needs any
         self.backward_pass = -1
         together = from_host(np.concatenate([*units.values(), np.zeros(0, int)]), gradients.device)
         parts = together.split(list(map(len, units.values())))

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..graph.graph import Graph
 from .input_layout import InputLayout
-from .input_statistics import Correlation, to_host
+from .input_statistics import to_host
+from .least_squares import Correlation
 
 PASSES = 2  # the second takes the units in the order that the first found
 BATCH_FLOATS = 1 << 18  # factored at a time, which is few enough to stay in the cache
@@ -42,7 +43,7 @@ def discounted(scores: np.ndarray, graph: Graph, correlations: Mapping[InputLayo
         for matrices, units, weights in batches:
             order = np.argsort(-result[units], axis=1, kind="stable")
             suppliers.append(np.take_along_axis(units, order, 1).ravel())
-            supplied.append(_supplied(torch.cat(matrices), order, np.take_along_axis(weights, order, 1)))
+            supplied.append(supplied_scores(torch.cat(matrices), order, np.take_along_axis(weights, order, 1)))
         found = np.bincount(np.concatenate(suppliers), to_host(supplied), len(scores))
         result = np.where(can_go, found * largest + each * unrepaired, np.inf)
     return result
@@ -59,7 +60,7 @@ def _batches(correlations: Mapping[InputLayout, Correlation]) -> Iterator[list[I
     yield from alike.values()
 
 
-def _supplied(matrix: Tensor, order: np.ndarray, weights: np.ndarray) -> Tensor:
+def supplied_scores(matrix: Tensor, order: np.ndarray, weights: np.ndarray) -> Tensor:
     """Give the score that each input supplies, by block and place in the order, as a mean over the conv groups."""
     blocks, size = order.shape
     index = torch.from_numpy(order).to(matrix.device)

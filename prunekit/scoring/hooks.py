@@ -137,7 +137,7 @@ class ConsumerHooks:
         if x.is_nested or x.layout != torch.strided:
             self.skip("takes a sparse or nested tensor")
             return x
-        if not trains and not x.requires_grad:
+        if not trains and not x.requires_grad and not self.collector().reads_frozen:
             self.skip("and everything before it is frozen")
             return x
         kind = x.device.type

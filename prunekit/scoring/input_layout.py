@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..errors import some, warn
 from ..graph.graph import Consumer, ConsumerInput, Graph
-from ..runtime import get_attribute, is_stock, join
+from ..runtime import find_attribute, get_attribute, is_stock, join
 from ..runtime.devices import from_host
 
 # A channel is fitted from the others in its block, which keeps memory and time linear in the width.
@@ -117,6 +117,10 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
+def is_mixer(module: Any) -> bool:
+    return is_linear(module) or isinstance(module, nn.modules.conv._ConvNd)
+
+
 def windows(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], gaps: Sequence[int]
 ) -> Tensor:
@@ -133,16 +137,20 @@ def refittable(model: nn.Module, graph: Graph) -> list[Consumer]:
     found = []
     for consumer in graph.consumers:
         module, key = model.get_submodule(consumer.layer.name), join(consumer.layer.name, "weight")
-        linear = is_linear(module) or isinstance(module, nn.modules.conv._ConvNd)
-        if linear and len(consumer.readings) == 1 and uses[key] == 1 and consumer.readings[0].axis.spec.exact:
+        if is_mixer(module) and len(consumer.readings) == 1 and uses[key] == 1 and consumer.readings[0].axis.spec.exact:
             columns = [(span.key, span.repeat, span.inner) for span in consumer.readings[0].axis.spans_of("column")]
             if columns == [(key, 1, 1)]:
                 found.append(consumer)
     return found
 
 
-def warn_of_unrepaired(model: nn.Module, graph: Graph, groups: set[int]) -> None:
+def warn_of_unrepaired(model: nn.Module, graph: Graph, groups: set[int], reconstructs: bool) -> None:
+    """Reconstruction also refits a layer whose weight is parametrized, or is used as a function's argument."""
     fitted, names = {consumer.layer for consumer in refittable(model, graph)}, []
+    for consumer in graph.consumers if reconstructs else ():
+        module = find_attribute(model, consumer.layer.name)
+        if is_mixer(module) or isinstance(module, Tensor):
+            fitted.add(consumer.layer)
     for consumer in graph.consumers:
         read = graph.group_of[np.concatenate([graph.units[axis] for axis in consumer.axes])]
         if consumer.layer not in fitted and np.isin(read, list(groups)).any():

@@ -20,9 +20,8 @@ from ..runtime import get_attribute, join
 from ..runtime.devices import from_host
 from ..runtime.foreach import add_all, multiply_all
 from .input_layout import InputLayout
+from .least_squares import Correlation, correlation
 
-MIN_RIDGE = 1e-4  # relative to a feature's variance, however many rows there are
-SHARED_RIDGE = 0.5  # how much of the block's typical variance joins each feature's own in its ridge
 MAX_SIZE_RATIO = 10.0  # an example whose inputs are more than this many times the usual size is weighted down
 MAX_GROWTH = 4.0  # the usual size may grow by this factor from one pass to the next
 
@@ -33,16 +32,6 @@ class Source(IntEnum):
     FORWARD = 0
     OTHER_BACKWARD = 1  # in eval mode, or under autograd.grad
     TRAINING = 2
-
-
-class Correlation(NamedTuple):
-    """The correlation of one consumer's features, by block. Each tensor is [conv groups x blocks, size, ...]."""
-
-    matrix: Tensor
-    ridge: Tensor  # the part of each diagonal entry that was added
-    deviation: Tensor  # what each feature was divided by
-    mean: Tensor  # zero where no constant is fitted
-    rows_a_feature: float
 
 
 class Rows(NamedTuple):
@@ -268,20 +257,4 @@ def to_host(parts: list[Tensor]) -> np.ndarray:
 
 
 def _correlation(layout: InputLayout, sums: Tensor, rows: float) -> Correlation:
-    count = sums[:, -1:, -1].clamp(min=1e-9)
-    mean = sums[:, -1, :-1] / count * bool(layout.bias or layout.norm)
-    square = sums.diagonal(0, 1, 2)[:, :-1] / count
-    variance = square - mean.square()
-    # A dead or constant feature, or one whose variance is lost in rounding, predicts nothing.
-    varies = variance > 1e3 * torch.finfo(sums.dtype).eps * square
-    variance = torch.where(varies, variance, 0)
-    # The fewer the rows, the less of a fit is believed. A feature that is seldom active would get a huge slope,
-    # so part of its ridge comes from its neighbours' variance.
-    typical = variance.sum(1, keepdim=True) / varies.sum(1, keepdim=True).clamp(min=1)
-    ridge = torch.where(varies, max(layout.size / rows / 2, MIN_RIDGE) * (variance + SHARED_RIDGE * typical), 1)
-    deviation = (variance + ridge).sqrt()
-    scale, ridge = varies / deviation, ridge / (variance + ridge)
-    matrix = sums[:, :-1, :-1] * (scale / count)[:, :, None]
-    matrix.mul_(scale[:, None]).addcmul_((mean * scale)[:, :, None], (mean * scale)[:, None], value=-1)
-    matrix.nan_to_num_(0, 0, 0).diagonal(0, 1, 2).fill_(1)
-    return Correlation(matrix, ridge, deviation, mean.nan_to_num(0, 0, 0), rows / layout.size)
+    return correlation(sums, rows, has_constant=bool(layout.bias or layout.norm))

@@ -1,11 +1,10 @@
 """A `Sample` is one recorded call of the model, with masks for its padding, which `recovery` can run again.
 
-`prune_once` records its samples with `SampleRecorder`. In a training loop they come from `recent_inputs.py`.
+`prune_once` records its samples in `recovery/calibration.py`. In a training loop they come from `recent_inputs.py`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 
 from ..runtime import map_tensors, tensors_in, widened
 from ..runtime.devices import unless_it_fails
-from .input_layout import is_linear
 
 MAX_EXAMPLES = 32  # in one sample, so that a step of refinement is quick
 MIN_SAMPLES = 8  # so that some can be held out for validation
@@ -27,58 +25,44 @@ class Sample:
     masks: Sequence[Tensor]  # [examples, positions], true where the loss depends on the position
     call: Callable[[nn.Module], Any] | None = None  # for a loss that runs the model's parts instead of the model
     entry: str = ""  # the part of the model that takes the arguments
+    devices: Sequence[torch.device] = ()  # where the model takes each tensor, if they wait on the host
+    # By layer: each row's squared gradient at its output, if this call was scored.
+    importance: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def on_host(cls, arguments: tuple[tuple, dict[str, Any]]) -> "Sample":
+        """Copy a call. Its padding is read from an `attention_mask`, if it has one."""
+        devices, mask = list[torch.device](), arguments[1].get("attention_mask")
+
+        def copy(x: Tensor) -> Tensor:
+            devices.append(x.device)
+            return x.detach().to("cpu", copy=True)
+
+        masks = [mask.ne(0).cpu()] if isinstance(mask, Tensor) and mask.dim() == 2 and not mask.all() else []
+        return cls(map_tensors(copy, arguments), masks, devices=devices)
 
     @property
     def size(self) -> int:
         return next((len(x) for x in tensors_in(self.arguments) if x.dim()), 1)
 
+    def loaded(self) -> "Sample":
+        """Return this sample with its tensors where the model takes them."""
+        devices = iter(self.devices)
+        return replace(self, arguments=map_tensors(lambda x: x.to(next(devices, x.device)), self.arguments), devices=())
+
     def run(self, model: nn.Module) -> Any:
-        args, kwargs = map_tensors(Tensor.clone, self.arguments)  # the model may write to its input
+        args, kwargs = map_tensors(Tensor.clone, self.loaded().arguments)  # the model may write to its input
         return self.call(model) if self.call else model.get_submodule(self.entry)(*args, **kwargs)
 
     def part(self, rows: slice) -> "Sample":
-        size = self.size
-        parts = map_tensors(lambda x: x[rows] if x.dim() and len(x) == size else x, (self.arguments, list(self.masks)))
-        return replace(self, arguments=parts[0], masks=parts[1])
+        size, whole = self.size, (self.arguments, list(self.masks), dict(self.importance))
+        arguments, masks, importance = map_tensors(lambda x: x[rows] if x.dim() and len(x) == size else x, whole)
+        return replace(self, arguments=arguments, masks=masks, importance=importance)
 
 
-class SampleRecorder:
-    """Records how a loss calls the model, and finds padding as the positions that get no gradient in any layer."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.samples: list[Sample] = []
-
-    @contextmanager
-    def recording(self, call: Callable[[nn.Module], Any]) -> Iterator[None]:
-        """Run a batch and its backward pass inside. `call` repeats that batch, if the model itself is not called."""
-        calls: list[tuple[tuple, dict[str, Any]]] = []
-        reached: dict[torch.Size, Tensor] = {}
-
-        def note_gradient(gradient: Tensor) -> None:
-            reached[gradient.shape[:2]] = gradient.ne(0).any(-1) | reached.get(gradient.shape[:2], False)
-
-        def note_output(module: nn.Module, args: Any, output: Any) -> None:
-            if isinstance(output, Tensor) and output.dim() == 3 and output.requires_grad:
-                output.register_hook(note_gradient)
-
-        def note_call(module: nn.Module, *arguments: Any) -> None:
-            calls.append(map_tensors(lambda x: x.detach().clone(), arguments))
-
-        with ExitStack() as stack:
-            stack.enter_context(self.model.register_forward_pre_hook(note_call, with_kwargs=True, prepend=True))
-            for module in filter(is_linear, self.model.modules()):
-                stack.enter_context(module.register_forward_hook(note_output))
-            yield
-        # An example with no gradient at all is one that the loss is content with, not padding.
-        masks = [mask | ~mask.any(1, keepdim=True) for mask in reached.values()]
-        masks = [mask for mask in masks if not mask.all()]
-        self.samples += [Sample(arguments, masks) for arguments in calls] or [Sample(((), {}), masks, call)]
-
-
-def real_rows(x: Tensor, masks: Sequence[Tensor]) -> Tensor | None:
-    """Give a flat mask of the token vectors in `x` that are not padding, or None if no padding is known."""
-    return next((m.flatten().to(x.device) for m in masks if x.shape[:-1] in (m.shape, (m.numel(),))), None)
+def real_rows(shape: torch.Size, masks: Sequence[Tensor]) -> Tensor | None:
+    """Give a flat mask of the token vectors in a tensor that are not padding, or None if no padding is known."""
+    return next((mask.flatten() for mask in masks if shape[:-1] in (mask.shape, (mask.numel(),))), None)
 
 
 def can_split(model: nn.Module, sample: Sample) -> bool:

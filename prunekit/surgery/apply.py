@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from ..errors import PruneError
 from ..graph.tracing.sandbox import sandbox
 from ..layers.head_sizes import freed_class, is_freed_length
-from ..layers.own_sizes import AT, with_size
+from ..layers.own_sizes import AT, is_scale, scale_at, with_size
 from ..layers.removed import running_modules
 from ..layers.rules import KIND, is_depthwise, looks_depthwise, owner_path, renormalised_weights
 from ..runtime import find_attribute, get_attribute, stored_tensors
@@ -26,7 +26,7 @@ from .journal import Journal
 from .optimizers import restart_lbfgs, state_cuts
 from .plan import Cuts, Located, Plan
 from .reported_widths import follow_widths
-from .size_buffers import record_sizes
+from .size_buffers import is_recorded, record_sizes
 from .unsaved import make_persistent
 
 
@@ -85,6 +85,8 @@ def apply(
             journal.cut(tensor, cuts)
     for renormalise in renormalisers:
         renormalise()
+    for each, (key, gain) in itertools.product(models.values(), plan.gains.items()):
+        journal.scale(get_attribute(each, key), *gain)
     for tensor in emptied:  # or DistributedDataParallel would wait for their gradients
         journal.assign(tensor, "grad", None)
         journal.assign(tensor, "requires_grad", False)
@@ -92,7 +94,8 @@ def apply(
     for each in models.values():
         make_persistent(journal, each, shrunk_keys)
         _set_sizes(journal, each, plan.sizes)
-        record_sizes(journal, each, {path: plan.sizes[path] for path in plan.recorded})
+        recorded = [*plan.recorded, *(path for path in plan.sizes if is_recorded(each, path))]
+        record_sizes(journal, each, {path: plan.sizes[path] for path in recorded})
         skip_modules(journal, each, plan.skips)
     for update in width_updates:
         update(journal)
@@ -115,6 +118,8 @@ def _set_sizes(journal: Journal, model: nn.Module, sizes: Mapping[str, Any]) -> 
         name, _, part = name.partition(AT)
         if part:
             size = with_size(getattr(owner, name), part, size)
+        elif is_scale(scale := getattr(owner, name, None)):
+            size = scale_at(scale, size)
         elif not isinstance(size, int):
             size = type(getattr(owner, name))(size)
         elif is_freed_length(owner, name):

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.rules import Storage, refresh
-from ..runtime import floats_in, get_attribute
+from ..layers.rules import Storage, owner_path, refresh, renormalised_weights
+from ..runtime import floats_in, get_attribute, join
 from ..runtime.distributed import gathered
 from .journal import Journal
 from .plan import Located
@@ -42,6 +42,26 @@ def refresh_derived(modules: Iterable[nn.Module]) -> None:
                 inner.training = mode
 
 
+def set_weight(model: nn.Module, key: str, weight: Tensor) -> Callable[[], None]:
+    """Give the layer that stores `key` this weight, as nearly as its parametrization allows. Returns the undo."""
+    parameter, path = get_attribute(model, key), owner_path(key)
+    owner, before = model.get_submodule(path), {parameter: parameter.clone()}
+    parameter.copy_(weight)
+    for storage in (each for each in renormalised_weights(owner) if join(path, each.main) == key):
+        others = [get_attribute(owner, name) for name in storage.singular or [storage.gain or ""]]
+        before |= {tensor: tensor.clone() for tensor in others}
+        if storage.singular:
+            _power_iteration(Journal(), parameter, storage.dim, *others)
+        else:
+            others[0].copy_(_norms(parameter, others[0]))
+
+    def undo() -> None:
+        for tensor, values in before.items():
+            tensor.copy_(values)
+
+    return undo
+
+
 def renormaliser(journal: Journal, owner: nn.Module, storage: Storage, tensors: Located) -> Callable[[], None]:
     """Call this before the cut. Its result corrects a weight_norm's gain, or a spectral_norm's vectors, afterwards."""
     weight = get_attribute(owner, storage.main)
@@ -50,15 +70,15 @@ def renormaliser(journal: Journal, owner: nn.Module, storage: Storage, tensors: 
         return partial(_power_iteration, journal, weight, storage.dim, *vectors)
     # The gain makes up for the removed entries' share of the norm, so the kept weights keep their values.
     gain = get_attribute(owner, storage.gain or "")
-    dims = [dim for dim in range(weight.dim()) if not gain.dim() or gain.shape[dim] == 1]
-
-    def norm() -> Tensor:
-        return torch.linalg.vector_norm(gathered(weight), dim=dims, keepdim=bool(gain.dim()))
-
-    ratio = gathered(gain) / norm()
+    ratio = gathered(gain) / _norms(weight, gain)
     if gain in tensors:
         ratio = journal.sliced(ratio, tensors[gain][1])
-    return lambda: journal.replace(gain, ratio * norm())
+    return lambda: journal.replace(gain, ratio * _norms(weight, gain))
+
+
+def _norms(weight: Tensor, gain: Tensor) -> Tensor:
+    dims = [dim for dim in range(weight.dim()) if not gain.dim() or gain.shape[dim] == 1]
+    return torch.linalg.vector_norm(gathered(weight), dim=dims, keepdim=bool(gain.dim()))
 
 
 def _power_iteration(journal: Journal, weight: Tensor, dim: int, u: Tensor, v: Tensor) -> None:

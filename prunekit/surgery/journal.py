@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..runtime import widened
 from ..runtime.distributed import gathered, is_sharded
 from ..runtime.interrupts import interrupts_deferred
 from ..runtime.wrappers import Wrappers
@@ -116,6 +117,17 @@ class Journal:
 
         add(1)
         self.on_undo(partial(add, -1))
+
+    def scale(self, tensor: Tensor, dim: int, factors: list[float]) -> None:
+        """Multiply each index along `dim` by its factor. The slices that change wait in host memory for the undo."""
+        changed = [index for index, factor in enumerate(factors) if factor != 1]
+        indices = torch.tensor(changed, dtype=torch.long, device=tensor.device)
+        old = tensor.index_select(dim, indices)
+        if self._wrappers:
+            held = old.cpu()
+            self.on_undo(lambda: tensor.index_copy_(dim, indices.to(tensor.device), held.to(tensor.device)))
+        by = widened(old).new_tensor([factors[index] for index in changed])
+        tensor.index_copy_(dim, indices, (old.movedim(dim, -1) * by).movedim(-1, dim).to(tensor.dtype))
 
     def assign(self, owner: Any, name: str, value: Any) -> None:
         """`setattr`, with an undo."""

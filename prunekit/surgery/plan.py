@@ -22,6 +22,13 @@ class Cut(NamedTuple):
     keep: list[int]
 
 
+class Gain(NamedTuple):
+    """Multiplies a tensor once it is cut. Narrower heads need this on their queries, to keep the softmax's scale."""
+
+    dim: int
+    factors: list[float]  # one for each index that the cut keeps along `dim`
+
+
 Cuts = Mapping[int, Cut]  # those of one tensor, by dimension
 Located = Mapping[Tensor, tuple[str, Cuts]]  # each tensor of a model that a plan cuts, with its key and its cuts
 
@@ -34,6 +41,7 @@ class Plan(NamedTuple):
     sizes: Mapping[str, Any]  # the new value of each size attribute, by path
     skips: Mapping[str, str] = {}  # by the path of each module in a removed block: the name of its marker buffer
     recorded: Sequence[str] = ()  # the size attributes that no weight shows, which the state dict must record
+    gains: Mapping[str, Gain] = {}  # by key
 
     def by_key(self) -> dict[str, dict[int, Cut]]:
         found: dict[str, dict[int, Cut]] = {}
@@ -60,7 +68,36 @@ def plan_between(graph: Graph, before: np.ndarray, after: np.ndarray) -> Plan:
     blocks = [group.block for group in changed if group.block]
     skips = {path: name for block in blocks for path, name in block.skips.items()}
     recorded = [path for axis in axes for path in axis.recorded]
-    return Plan(removed, [*cuts.values(), *emptying(graph, before, blocks)], sizes, skips, recorded)
+    gains: dict[str, Gain] = {}
+    for number, attention in graph.attentions.items():
+        units, places = graph.direction_units(number), [x for each in attention.projections for x in each.places]
+        is_cut = number in numbers or not cuts.keys().isdisjoint(places)
+        if after[units].all() or not is_cut or attention.output.weight in present.emptied:
+            continue
+        for key, dim in places:
+            stays = graph.entries(key, dim, after)[graph.entries(key, dim, before)]
+            cuts[key, dim] = Cut(key, dim, len(stays), np.flatnonzero(stays).tolist())
+        sizes |= head_attributes(graph, number, after)
+        recorded += [*attention.recorded, *attention.scales]
+        if (gain := attention.gain(int(before[units].sum()), int(after[units].sum()))) != 1:
+            for key, dim in attention.query.places:
+                is_query = np.isin(np.flatnonzero(graph.entries(key, dim, after)), attention.query.channels)
+                gains[key] = Gain(dim, np.where(is_query, gain, 1).tolist())
+    return Plan(removed, [*cuts.values(), *emptying(graph, before, blocks)], sizes, skips, recorded, gains)
+
+
+def head_attributes(graph: Graph, number: int, mask: np.ndarray) -> dict[str, Any]:
+    """The attributes of an attention with the heads and directions in this mask. A scale is given as its head size."""
+    attention, size = graph.attentions[number], int(mask[graph.direction_units(number)].sum())
+    paths, at_whole_size = {*attention.sizes, *attention.recorded}, dict(attention.sizes)
+    for axis in (axis for axis in graph.units if not paths.isdisjoint(axis.attributes)):
+        at_whole_size |= axis.attributes_at(int(mask[graph.units[axis]].sum()))
+    narrower = {path: at_whole_size[path] * size // attention.size for path in attention.sizes}
+    return (
+        {path: x for path, x in at_whole_size.items() if path in paths}
+        | narrower
+        | dict.fromkeys(attention.scales, size)
+    )
 
 
 def emptying(graph: Graph, mask: np.ndarray, blocks: Iterable[Block]) -> Iterator[Cut]:
@@ -69,6 +106,10 @@ def emptying(graph: Graph, mask: np.ndarray, blocks: Iterable[Block]) -> Iterato
     for block in blocks:
         for key, (shape, _) in block.tensors.items():
             if absent.isdisjoint(graph.blocks_of(key)):
-                layout = graph.layouts.get(key, {})
                 for dim, length in enumerate(shape):
-                    yield Cut(key, dim, int(mask[layout[dim]].sum()) if dim in layout else length, [])
+                    yield Cut(
+                        key,
+                        dim,
+                        int(graph.entries(key, dim, mask).sum()) if graph.units_along(key, dim) else length,
+                        [],
+                    )

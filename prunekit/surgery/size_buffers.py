@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..layers.head_sizes import is_freed_length
 from ..layers.rules import SIZE_PREFIX
-from ..runtime import join, stored_tensors
+from ..runtime import find_attribute, join, stored_tensors
 from .journal import Journal
 from .plan import Cut
 from .size_guesses import sizes_in_doubt
@@ -28,6 +28,11 @@ def record_sizes(journal: Journal, model: nn.Module, sizes: Mapping[str, int]) -
     for path, size in sizes.items():
         owner, _, name = path.rpartition(".")
         add_record(journal, model, owner, SIZE_PREFIX + name, (size, 0))
+
+
+def is_recorded(model: nn.Module, path: str) -> bool:
+    owner, _, name = path.rpartition(".")
+    return SIZE_PREFIX + name in getattr(find_attribute(model, owner), "_buffers", ())
 
 
 def record_unchanged(journal: Journal, model: nn.Module, cuts: Sequence[Cut]) -> None:

@@ -4,7 +4,7 @@ import copy
 import threading
 import warnings
 from contextlib import nullcontext
-from functools import partial, wraps
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,14 +15,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import prunekit as pk
-from prunekit.graph.tracing.tape import Replay, Tape
-from prunekit.recovery import augmentation, layerwise_fit, reconstruction
+from prunekit.recovery import augmentation, calibration, layerwise_fit, memory_check, model_refinement, reconstruction
 from prunekit.recovery.distances import Activations
+from prunekit.runtime.ranks import Ranks
 from prunekit.scoring.samples import Sample
-from prunekit.surgery.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:The batches give too few rows")
-NO_CUT = Plan({}, [], {})
 
 
 def error(model, dense, x):
@@ -41,60 +39,6 @@ def plain_cut(dense, pruner, example):
         if gone := sorted(set(before.original_indices) - set(after.original_indices)):
             by_hand.remove(before.name, gone)
     return model
-
-
-@torch.no_grad()
-def test_a_replay_gives_the_models_result_and_holds_little():
-    def wiring(m, x):
-        y = m.net(x).relu_()
-        y[:, 0] += 1
-        return torch.cat(y.chunk(2, 1)[::-1], 1).T * y.size(0)
-
-    model, x = Wired(wiring, net=Residual()).eval(), images()
-    with Tape() as tape:
-        result = model(x)
-    tape.keep(result)
-    model.net.head.weight.mul_(2)
-    replay = Replay(tape).run_to(len(tape.operations))
-    assert_same(list(replay.values.values()), [model(x)])
-
-
-LAYERS = {
-    "3x3": lambda: [conv(6, 4)],
-    "strided, dilated and grouped": lambda: [conv(6, 4, stride=2, dilation=2, groups=2)],
-    "same padding, even kernel": lambda: [nn.Conv2d(6, 4, 2, padding="same")],
-    "reflected padding": lambda: [conv(6, 4, padding_mode="reflect")],
-    "depthwise": lambda: [conv(6, 6, groups=6)],
-    "no bias, before a norm": lambda: [conv(6, 4, bias=False, padding=0), nn.BatchNorm2d(4)],
-    "1-D": lambda: [nn.Flatten(2), nn.Conv1d(6, 4, 3)],
-    "linear": lambda: [nn.Linear(6, 4)],
-}
-
-
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", LAYERS)
-def test_a_layer_makes_up_for_a_change_before_it(name):
-    """Its inputs are doubled and, where no padding would show that, shifted. Least squares can undo both."""
-    dense = nn.Sequential(Wired(lambda m, x: x * m.gain + m.shift, gain=torch.ones(()), shift=torch.zeros(())))
-    dense = dense.extend(LAYERS[name]()).double().eval()
-    changed = copy.deepcopy(dense)
-    changed[0].gain *= 2
-    changed[0].shift += name in ("no bias, before a norm", "linear", "reflected padding")
-    data = samples(*images(256, 6).double().split(32))
-    layerwise_fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
-    assert error(changed, dense, images(8, 6).double()) < 2e-3
-
-
-def test_a_branch_corrects_the_drift_of_its_shortcut():
-    def wiring(m, x):
-        return m.norm(m.branch(x)) + x * m.gain
-
-    dense = Wired(wiring, branch=conv(3, 3, bias=False), norm=nn.BatchNorm2d(3), gain=torch.ones(())).eval()
-    nn.init.uniform_(dense.norm.weight, 0.5, 2)
-    changed, data = copy.deepcopy(dense), samples(*images(128).split(16))
-    changed.gain /= 2
-    layerwise_fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
-    assert error(changed, dense, images()) < 2e-3
 
 
 def test_the_fit_equals_least_squares():
@@ -149,29 +93,6 @@ def test_each_stage_improves_on_the_last():
         errors.append(error(model, dense, fresh))
         assert pruner.done and hook_count(model) == 0 and all(p.grad is None for p in model.parameters())
     assert errors == sorted(set(errors), reverse=True)
-
-
-def test_the_work_is_linear_in_depth(monkeypatch):
-    def convolutions(depth):
-        dense, calls = chain(*[4] * depth), []
-        real = torch.conv2d
-        with monkeypatch.context() as patch:
-            patch.setattr(F, "conv2d", wraps(real)(lambda *args: calls.append(0) or real(*args)))
-            layerwise_fit.fit_in_order(copy.deepcopy(dense), dense, NO_CUT, samples(images()), samples(images()))
-        return len(calls)
-
-    assert convolutions(16) == 4 * convolutions(4) > 0
-
-
-def test_more_samples_join_as_the_activations_shrink(monkeypatch):
-    dense = nn.Sequential(conv(3, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 4), nn.Linear(4, 2))
-    data, counts, regress = samples(*images(64, size=16).split(4)), [], layerwise_fit.regress
-    monkeypatch.setattr(layerwise_fit, "MAX_BYTES", 200_000)
-    monkeypatch.setattr(layerwise_fit, "regress", lambda x, *rest: counts.append(len(x.norms)) or regress(x, *rest))
-    changed = copy.deepcopy(dense)
-    changed.insert(0, Wired(lambda m, x: 2 * x)), dense.insert(0, nn.Identity())
-    layerwise_fit.fit_in_order(changed, dense, NO_CUT, data[1:], data[:1])
-    assert counts[0] < 15 * 4 * 256 / 3 and counts[-1] == 15 * 4
 
 
 @pytest.mark.parametrize(("count", "seed"), [(1, 0), (2, 1), (6, 2), (40, 0), (40, 1), (40, 2)])
@@ -268,15 +189,16 @@ def test_a_loss_may_run_the_parts_instead_of_the_model():
 
 
 def test_half_precision_weights_are_refined():
-    dense = Residual().bfloat16().eval()
-    models, data = [copy.deepcopy(dense) for _ in range(2)], images(128).bfloat16().split(64)
+    dense = chain(12, 12).bfloat16().eval()
+    models, data = [copy.deepcopy(dense) for _ in range(2)], images(256).bfloat16().split(128)
     for model, steps in zip(models, (0, 40), strict=True):
         pk.prune_once(model, data[0], data, keep=pk.Macs(0.5), rounds=1, refine=steps)
-    assert error(models[1], dense, data[0]) < error(models[0], dense, data[0])
+    assert {parameter.dtype for parameter in models[1].parameters()} == {torch.bfloat16}
+    assert error(models[1].float(), dense.float(), data[0].float()) < error(models[0].float(), dense, data[0].float())
 
 
 def spoil(failure, parameters, *_):
-    parameters[-1].mul_(torch.nan)
+    parameters[-1].detach().mul_(torch.nan)
     raise failure
 
 
@@ -284,7 +206,7 @@ def spoil(failure, parameters, *_):
 def test_a_stage_that_fails_is_raised_and_leaves_the_dense_model(monkeypatch, failure, words):
     model = Residual()
     before = copy.deepcopy(model.state_dict())
-    monkeypatch.setattr(reconstruction, "refine", partial(spoil, failure))
+    monkeypatch.setattr(model_refinement, "refine", partial(spoil, failure))
     with pytest.raises(pk.PruneError, match=f"{words}.*repair=False"):
         pk.prune_once(model, images(), [images(128)], keep=pk.Macs(0.5), rounds=2)
     assert_same(model.state_dict(), before)
@@ -308,7 +230,7 @@ def test_a_fit_that_fails_in_a_loop_takes_the_cut_back(monkeypatch):
             train_step(model, optimizer, step)
     assert any("(block)" in name for name in pruner.plan().removed)
     before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"], pruner.groups])
-    monkeypatch.setattr(reconstruction, "fit_in_order", lambda model, *_: spoil(MemoryError, [*model.parameters()]))
+    monkeypatch.setattr(layerwise_fit.LayerwiseFit, "run", lambda *_: spoil(MemoryError, [*model.parameters()]))
     with pytest.raises(torch.OutOfMemoryError):
         pruner.prune()
     assert_same([model.state_dict(), optimizer.state_dict()["state"]], before[:2])
@@ -355,9 +277,9 @@ def test_a_call_that_fails_late_leaves_the_dense_model(monkeypatch, stop, option
     model(x).sum().backward()
     before, macs = copy.deepcopy(model), pk.count(model, x).macs
     gradients = [p.grad.clone() for p in model.parameters()]
-    monkeypatch.setattr(reconstruction, "refine", partial(spoil, KeyboardInterrupt))
+    monkeypatch.setattr(model_refinement, "refine", partial(spoil, KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt if stop == "Ctrl-C" else pk.PruneError):
-        pk.prune_once(model, x, images(64).split(32), loss, keep=pk.Macs(0.1), **options)
+        pk.prune_once(model, x, images(64).split(32), loss, keep=pk.Macs(0.1), rounds=3, **options)
     assert_same(model.state_dict(), before.state_dict(), 0)
     assert_same([p.grad for p in model.parameters()], gradients, 0)
     assert repr(model) == repr(before) and all(p.requires_grad for p in model.parameters())
@@ -372,7 +294,8 @@ def test_a_batch_with_nan_or_an_infinite_loss_is_named_and_left_out(loss):
     options = {"keep": pk.Macs(0.5), "score": "l2", "rounds": 2, "refine": 0}
     pk.prune_once(clean, images(), data, loss, **options)
     with pytest.warns(pk.PruneWarning, match="1 of 5 batches give NaN"):
-        pk.prune_once(model, images(), [bad, *data], loss, **options)
+        # The default loss draws new numbers for each batch, so there the bad one comes last.
+        pk.prune_once(model, images(), [bad, *data] if loss else [*data, bad], loss, **options)
     assert_same(model.state_dict(), clean.state_dict(), 1e-4)
 
 
@@ -383,6 +306,8 @@ def test_a_batch_with_nan_or_an_infinite_loss_is_named_and_left_out(loss):
         ({"refine": True}, "refine must be"),
         ({"refine": 5, "repair": False}, "refine needs"),
         ({"distill": True}, "distill"),
+        ({"device": "cdua"}, "device='cdua' cannot be used"),
+        ({"batches": [images() * torch.nan]}, "Every batch gives NaN"),
         ({"batches": [images(channels=5)]}, "each batch is an input"),
         ({"batches": images()}, r"x\.split"),
     ],
@@ -430,7 +355,135 @@ def test_aligning_the_norms_changes_train_mode_alone(norm):
     model = nn.Sequential(conv(3, 4), norm(4), nn.ReLU(), conv(4, 4), norm(4)).double().eval()
     x = 2 * images(64).double() + 1
     want, graph = model(x), pk.Pruner(model, None, x).engine.submodel.graph
-    changed = reconstruction.Reconstruction(model, graph, samples(*x.split(8))).align_norms()
+    aligning = reconstruction.Reconstruction(model, graph, Ranks())
+    aligning.use(samples(*x.split(8)))
+    changed = aligning.align_norms()
     assert_same(model(x), want, 1e-9)
     assert changed == (["1", "4"] if norm is nn.BatchNorm2d else [])
     assert torch.allclose(model.train()(x), want) == bool(changed)
+
+
+def test_a_layer_of_any_width_is_fitted():
+    dense, x = nn.Sequential(nn.Linear(4, 600), nn.Tanh(), nn.Linear(600, 9000)), torch.randn(3000, 4)
+    pruner = pk.prune_once(model := copy.deepcopy(dense), x[:2], x.split(500), keep=pk.Channels(0.1), refine=0)
+    assert error(model, dense, x) < 0.1 * error(plain_cut(dense, pruner, x[:2]), dense, x)
+
+
+def test_one_large_sample_is_enough():
+    dense = Wired(lambda m, x: m.b(m.a(x - x.mean(0)).relu()), a=nn.Linear(4, 32), b=nn.Linear(32, 3))
+    x, fresh, errors = torch.randn(1000, 4), torch.randn(1000, 4), []
+    for batches in ([x], [x, x.flip(0)]):
+        pk.prune_once(model := copy.deepcopy(dense), x, batches, keep=pk.Macs(0.4), refine=0)
+        errors.append(error(model, dense, fresh))
+    assert errors[0] < 1.2 * errors[1]
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.parametrizations.weight_norm, nn.utils.weight_norm])
+@pytest.mark.filterwarnings("error::prunekit.PruneWarning", "ignore::FutureWarning")
+def test_a_layer_under_weight_norm_is_fitted_like_a_plain_one(wrap):
+    dense, x = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 3)), torch.randn(1024, 4)
+    plain, wrapped = copy.deepcopy(dense), copy.deepcopy(dense)
+    wrap(wrapped[2])
+    for model in (plain, wrapped):
+        pk.prune_once(model, x[:2], x.split(128), keep=pk.Macs(0.3), refine=0, score="l2")
+    assert error(wrapped, dense, x) < 1.5 * error(plain, dense, x)
+
+
+def test_scoring_takes_one_backward_pass_over_some_batches_and_no_weight_gets_a_gradient():
+    def loss(model, x):
+        result = model(x)
+        passes.append(any(parameter.requires_grad for parameter in model.parameters()))
+        return result.square().sum()
+
+    model, passes, x = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 3)), [], torch.randn(4096, 4)
+    pk.prune_once(model, x[:2], iter(x.split(64)), loss, keep=pk.Macs(0.5), refine=0)
+    assert passes == [False] * (calibration.ENOUGH_EXAMPLES // 64)
+
+
+def test_a_long_run_of_batches_is_thinned_out_without_favour(monkeypatch):
+    monkeypatch.setattr(calibration, "MAX_BYTES", 100 * 8)
+    kept = calibration.read_batches(torch.tensor([number]) for number in range(1000))
+    numbers = torch.cat(kept)
+    assert 40 < len(numbers) <= 100 and numbers.diff().min() > 0
+    assert min(numbers.remainder(2).bincount().min(), (numbers // 500).bincount().min()) > len(numbers) / 3
+
+
+def test_two_kinds_of_batch_that_take_turns_are_both_scored_and_fitted():
+    parts = {name: nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 4)) for name in "ab"}
+    dense, x = (
+        Wired(lambda m, x: m.a(x[:, :4]) * (x[:, 4:] > 0) + m.b(x[:, :4]) * (x[:, 4:] < 0), **parts),
+        torch.randn(2048, 5),
+    )
+    x[:, 4] = torch.tensor([1.0, -1.0]).repeat_interleave(32).repeat(32)
+    model = copy.deepcopy(dense)
+    pk.prune_once(model, x[:2], x.split(32), keep=pk.Params(0.5), refine=0)
+    assert max(model.a[0].out_features, model.b[0].out_features) < 32 and error(model, dense, x) < 0.1
+
+
+def test_work_that_cannot_fit_is_refused_at_the_start_with_its_size(monkeypatch):
+    model, x = nn.Sequential(nn.Linear(1, 20_000), nn.ReLU(), nn.Linear(20_000, 1)), torch.randn(8, 1)
+    monkeypatch.setattr(memory_check, "free_bytes", lambda device: 2 << 30)
+    with pytest.raises(pk.PruneError, match=r"`2`, with its 20,000 inputs, needs 6.0 GiB, and cpu has 2.0 GiB"):
+        pk.prune_once(model, x, [x], lambda model, x: pytest.fail("scoring began"), keep=pk.Macs(0.5))
+    assert model[0].out_features == 20_000
+
+
+def test_blocks_are_refined_where_the_whole_model_does_not_fit(monkeypatch):
+    monkeypatch.setattr(model_refinement, "MAX_STATE_BYTES", 0)
+    blocks = [Wired(lambda m, x: x + m.b(m.a(x).relu()), a=nn.Linear(8, 32), b=nn.Linear(32, 8)) for _ in range(3)]
+    dense, x, errors = nn.Sequential(*blocks), torch.randn(4096, 8), []
+    for refine in (0, None):
+        pruner = pk.prune_once(model := copy.deepcopy(dense), x[:2], [x], keep=pk.Macs(0.4), refine=refine)
+        errors.append(error(model, dense, torch.randn(4096, 8)))
+    assert errors[1] < 0.9 * errors[0] and pruner.engine.refinement_steps == 0
+
+
+def test_a_follower_moves_with_the_model():
+    model, x = network().eval(), images(128)
+    follower = copy.deepcopy(model)
+    pk.prune_once(model, x[:2], [x], keep=pk.Macs(0.5), refine=3, followers=[follower])
+    assert_same(follower.state_dict(), model.state_dict(), 1e-4)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_residual_block_may_end_in_a_transposed_conv(groups):
+    layers = {"stem": conv(3, 12), "down": conv(12, 32), "up": nn.ConvTranspose2d(32, 12, 3, 1, 1, groups=groups)}
+    dense = Wired(lambda m, x: m.head((x := m.stem(x)) + m.up(m.down(x).relu())), **layers, head=conv(12, 2))
+    model, x = copy.deepcopy(dense), images(128)
+    pruner = pk.prune_once(model, x[:2], [x], keep=pk.Macs(0.3), refine=3)
+    assert model.up.out_channels < 12 and error(model, dense, x) < 0.7 * error(plain_cut(dense, pruner, x), dense, x)
+
+
+def test_batches_may_share_one_buffer_or_be_made_in_inference_mode():
+    def run(batches):
+        torch.manual_seed(0)
+        pk.prune_once(
+            model := chain(8, 8), x[:2], batches, lambda m, x: (m(x) * x.mean()).sum(), keep=pk.Macs(0.5), refine=0
+        )
+        return model.state_dict()
+
+    x, buffer = images(64), images(16)
+    with torch.inference_mode():
+        copies = x.clone().split(16)
+    assert_same(run(buffer.copy_(part) for part in x.split(16)), run(x.split(16)))
+    assert_same(run(copies), run(x.split(16)))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_graph_may_come_as_a_compressed_sparse_matrix():
+    dense = Wired(lambda m, x: m.b(torch.sparse.mm(x[1], m.a(x[0])).relu()), a=nn.Linear(4, 32), b=nn.Linear(32, 5))
+    model, graph = copy.deepcopy(dense), [torch.randn(600, 4), (torch.rand(600, 600) < 0.01).float().to_sparse_csr()]
+    pk.prune_once(model, (graph,), [(graph,)], keep=pk.Params(0.6))
+    assert model.a.out_features < 32 and error(model, dense, graph) < 0.1
+
+
+def test_a_wide_output_layer_is_fitted_through_its_inputs_and_equals_least_squares(monkeypatch):
+    dense = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 200)).double()
+    model, x, targets = copy.deepcopy(dense), torch.randn(4096, 6).double(), []
+    solve = layerwise_fit.solve
+    monkeypatch.setattr(layerwise_fit, "solve", lambda sums, *a: targets.append(sums.cross.shape[2]) or solve(sums, *a))
+    pk.prune_once(model, x[:2], [x], keep=pk.Channels(0.5), refine=0)
+    with torch.no_grad():
+        features = F.pad(model[:2](x), (0, 1), value=1)
+        best = features @ torch.tensor(np.linalg.lstsq(features.numpy(), dense(x).numpy(), rcond=None)[0])
+        assert error(model, dense, x) < 1.02 * (best - dense(x)).norm() / dense(x).norm() and set(targets) == {12}

@@ -5,7 +5,7 @@ import json
 import sys
 import time
 import traceback
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -106,6 +106,31 @@ def pruned_once():
     model, x = DistributedDataParallel(build()), batch(0, 128, torch.float64)[0][mine()]
     assert pk.prune_once(model, x[:2], x.split(16), keep=pk.Macs(0.5), refine=3).done
     assert_in_step(model)
+
+
+def gradients_are_averaged_after_prune_once_succeeds_or_fails():
+    x = batch(0, 128, torch.float64)[0][mine()]
+    for loss in (None, lambda model, x: 1 / 0):
+        model = DistributedDataParallel(build())
+        with suppress(pk.PruneError):
+            pk.prune_once(model, x[:2], x.split(16), loss, keep=pk.Macs(0.5), refine=0)
+        model(x).square().mean().backward()
+        for gradient in (parameter.grad for parameter in model.parameters()):
+            dist.broadcast(first := gradient.clone(), 0)
+            assert torch.equal(gradient, first)
+
+
+def every_ranks_batches_are_fitted():
+    """Each rank has its own number of batches, whose inputs vary in its own half of the features."""
+    torch.manual_seed(0)
+    dense = nn.Sequential(nn.Linear(6, 40), nn.Tanh(), nn.Linear(40, 3)).double()
+    halves = torch.randn(2, 1024, 6).double() * torch.eye(2).repeat_interleave(3, 1)[:, None]
+    together, alone, own = DistributedDataParallel(copy.deepcopy(dense)), copy.deepcopy(dense), halves[dist.get_rank()]
+    pk.prune_once(together, own[:2], own.split(64 + 64 * dist.get_rank()), keep=pk.Macs(0.3), refine=0)
+    pk.prune_once(alone, own[:2], halves.flatten(0, 1).split(64), keep=pk.Macs(0.3), refine=0)
+    assert_in_step(together)
+    for x in halves:
+        assert (together.module(x) - dense(x)).norm() < 1.5 * (alone(x) - dense(x)).norm()
 
 
 def static_graph():
@@ -248,7 +273,8 @@ def fsdp_gathers_one_tensor_at_a_time():
 CASES = [
     *(ddp, static_graph, bucket_views_and_no_sync, unused_parameters, comm_hook, compressing_hooks, zero_redundancy),
     *(compiled_ddp, scores_that_differ_by_rank, resume_from_the_first_ranks_state, disagreement_is_refused),
-    *(static_graph_with_bucket_views, distilled, pruned_once, blocks),
+    *(static_graph_with_bucket_views, distilled, pruned_once, every_ranks_batches_are_fitted, blocks),
+    gradients_are_averaged_after_prune_once_succeeds_or_fails,
     *(fsdp, fsdp_by_magnitude_down_to_one_channel, fsdp_gathers_one_tensor_at_a_time),
 ]
 

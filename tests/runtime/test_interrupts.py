@@ -21,7 +21,7 @@ from prunekit.runtime.files import write_atomically
 PACKAGE = str(Path(pk.__file__).parent)
 # Every line of these is tried. The others change nothing of the user's, so a sample of them is.
 CHANGING = ("sandbox.py", "snapshots.py", "interrupts.py", "journal.py", "loading.py", "resizing.py", "oneshot.py")
-CHANGING += ("attachment.py", "reconstruction.py")
+CHANGING += ("attachment.py", "reconstruction.py", "at_once.py")
 X = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
 pytestmark = pytest.mark.filterwarnings("ignore")
 

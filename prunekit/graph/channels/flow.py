@@ -45,6 +45,7 @@ class Flow:
         self.boundaries: list[tuple[marks.Boundary, list[Operand | None]]] = []  # each with the tensors that cross it
         self.touched: set[str] = set()  # the stored tensors that traced code used
         self.within_heads: set[str] = set()  # the layers that are applied to each head by itself
+        self.attention: set[str] = set()  # the modules whose own code multiplies batches of matrices
         self.port_dims: dict[LayerAxis, int] = {}
 
         self._storages: dict[int | None, StorageLabels] = defaultdict(StorageLabels)
@@ -82,7 +83,7 @@ class Flow:
         sealed = {key for key, axes in self._owners.items() if self._sealed.intersection(axes)}
         self._holds_weight = find_weights(steps, {key for key, first in self.canonical.items() if first in sealed})
         products = (step for step in steps if step.place and operator_name(step.action).startswith(_ATTENTION))
-        self._attention = {step.module for step in products if step.modules}
+        self.attention = {step.module for step in products if step.modules}
         for step in steps:
             keep_joins = step.kind is StepKind.INSIDE_LAYER
             with nullcontext() if step.kind is StepKind.MAIN else self.couplings.tentative(keep_joins):
@@ -100,7 +101,7 @@ class Flow:
             for ref in step.inputs
         ]
         weights = [self._weights[x.storage].viewed(x) if x.storage in self._weights else None for x in step.inputs]
-        operation = Operation(step, inputs, self.couplings, self.products, not self._attention.isdisjoint(step.modules))
+        operation = Operation(step, inputs, self.couplings, self.products, not self.attention.isdisjoint(step.modules))
         if isinstance(step.action, marks.SizeArgument):
             self._note_size(step, inputs, weights)
         elif step.is_view:
@@ -113,15 +114,19 @@ class Flow:
                 results = self._apply_mark(operation, weights)
             elif not all(step.shapes[0]):
                 results = []
+            elif any(weights):
+                results = apply_with_weights(operation, weights, self.weight_uses)
             else:
-                results = (
-                    apply_with_weights(operation, weights, self.weight_uses) if any(weights) else apply_rule(operation)
-                )
+                results = self.apply_operator(operation)
             for position, ref in enumerate(step.outputs):
                 if all(ref.shape):
                     labels = results[position] if position < len(results) else constant(FREE, len(ref.shape))
                     is_new = ref.storage not in storages and not step.writes
                     storages[ref.storage].write(ref, labels, is_new)
+
+    def apply_operator(self, operation: Operation) -> list[np.ndarray]:
+        """Return the labels of the results of an operator that is given no functional weight."""
+        return apply_rule(operation)
 
     def _note_size(self, step: Step, inputs: list[Operand | None], weights: Weights) -> None:
         def labels(ref: Ref, dim: int) -> np.ndarray:

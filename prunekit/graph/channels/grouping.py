@@ -71,6 +71,7 @@ def find_groups(model: nn.Module, flow: Flow, usage: Usage) -> tuple[Graph, np.n
         watched={name: set().union(*map(groups_in, results)) for name, results in flow.watched.items()},
         statistics=frozenset(site for _, site in flow.couplings.statistics),
         within_heads=frozenset(flow.within_heads),
+        has_attention=bool(flow.attention),
         routed=frozenset(usage.routed),
         exposed=frozenset(flow.touched & flow.owned),
         unreached=tuple(axis for axis in (*partition.idle_experts, *followers) if axis in units),

@@ -5,7 +5,7 @@ That entry of its generation config lists the cross-attention heads that give ti
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -16,15 +16,20 @@ from ...surgery.plan import Cut
 _QUERIES = re.compile(r"(.*layers\.(\d+)\.encoder_attn)\.q_proj\.(base_layer\.)?weight")
 
 
-def renumber_alignment_heads(journal: Journal, model: nn.Module, cuts: Sequence[Cut], heads_are_known: bool) -> None:
-    """Drop the list, with a warning, if it cannot be followed. A load's cuts do not say which heads stayed."""
+def renumber_alignment_heads(
+    journal: Journal, model: nn.Module, cuts: Sequence[Cut], heads_are_known: bool, lost: Mapping[str, int]
+) -> None:
+    """Drop the list, with a warning, if it cannot be followed. A load's cuts do not say which heads stayed.
+
+    `lost` says by how many directions the cut has narrowed each head, by the key of the queries' weight.
+    """
     holders = [x for x in model.modules() if getattr(vars(x).get("generation_config"), "alignment_heads", None)]
     if not holders:
         return
     kept: dict[int, list[int]] = {}  # the remaining heads of each layer that was cut
     for cut in map(Cut._make, cuts):
         if cut.dim == 0 and (found := _QUERIES.fullmatch(cut.key)):
-            size = vars(model.get_submodule(found[1]))["head_dim"]
+            size = vars(model.get_submodule(found[1]))["head_dim"] + lost.get(cut.key, 0)
             kept[int(found[2])] = sorted({row // size for row in cut.keep})
     if not kept:
         return

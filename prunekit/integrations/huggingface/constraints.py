@@ -46,8 +46,11 @@ class AnyWidths(Constraint):
 
     def after_cut(self, journal: Journal, plan: Plan, graph: Graph, widths: Sequence[int]) -> None:
         if plan.cuts:
+            lost = {
+                x.query.weight: len(plan.removed.get(graph.groups[n].name, ())) for n, x in graph.attentions.items()
+            }
             for model in self.models:
-                renumber_alignment_heads(journal, model, plan.cuts, heads_are_known=True)
+                renumber_alignment_heads(journal, model, plan.cuts, heads_are_known=True, lost=lost)
                 mark_resized(journal, model)
 
 

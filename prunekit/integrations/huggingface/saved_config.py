@@ -4,7 +4,7 @@ If that config describes the saved weights, as after `fit_config=True`, the mode
 Otherwise it only serves to refuse a checkpoint of another kind of model, which may have the same keys and shapes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -32,9 +32,9 @@ class SavedConfig(Extras):
     saved: Fields  # the content of config.json, or nothing if there is no such file
 
     @contextmanager
-    def resizing(self, journal: Journal, model: Any, state: Mapping[str, Any]) -> Iterator[None]:
+    def resizing(self, journal: Journal, model: Any, state: Mapping[str, Any]) -> Iterator[Collection[str]]:
         if not self.saved or not is_transformers_model(model):
-            yield
+            yield ()
             return
         _require_same_family(model.config, self.saved)
         shapes = {key: tuple(x.shape) for key, x in state.items() if isinstance(x, Tensor) and not is_marker(key)}
@@ -44,16 +44,16 @@ class SavedConfig(Extras):
             before, after, lengths = Outline.of(_build(model, {})), Outline.of(described), Outline.of(model).lengths
             surplus = {path: range(n, lengths[path]) for path, n in after.lengths.items() if n < lengths.get(path, 0)}
             delete_layers(journal, model, surplus)
-            yield
+            yield before.changed_attributes(after)
             _require_unsaved_shapes(shapes_of(model), after.shapes, shapes)
             mark_pruned(journal, model)  # `after_resize` does not run if it has only lost layers
             update_config(journal, model, fields, before, after)
         else:
-            yield
+            yield ()
             _require_same_heads(model.config, fields)
 
     def after_resize(self, journal: Journal, model: nn.Module, cuts: Sequence[Cut]) -> None:
-        renumber_alignment_heads(journal, model, cuts, heads_are_known=False)
+        renumber_alignment_heads(journal, model, cuts, heads_are_known=False, lost={})
         mark_resized(journal, model)
 
 

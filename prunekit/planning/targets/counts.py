@@ -89,8 +89,9 @@ class ChannelCost(Cost):
     graph: Graph | None = None
 
     def for_groups(self, numbers: Iterable[int]) -> Cost:
-        blocks, around = (self.graph.blocks, self.graph.around) if self.graph else ({}, {})
-        cost = ChannelCost(Term(1, factors([n, *around.get(n, ())])) for n in numbers if n not in blocks)
+        graph = self.graph
+        uncounted, around = ({*graph.blocks, *graph.attentions}, graph.around) if graph else (set(), {})
+        cost = ChannelCost(Term(1, factors([n, *around.get(n, ())])) for n in numbers if n not in uncounted)
         cost.graph = self.graph
         return cost
 

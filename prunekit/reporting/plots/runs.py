@@ -79,7 +79,7 @@ def removals(source: Source, *, ax: Axes | None = None) -> Axes:
     """
     run = read(source, None, Inspection.run)
     events = _events(run)
-    groups = [group for group in run["groups"] if not group["locked"]]
+    groups = [group for group in run["groups"] if not group["locked"] and not group["name"].endswith("(head size)")]
     ax = axes(ax, height_for(len(groups)))
     colours = colormaps["viridis"].resampled(len(events)).with_extremes(bad="0.92")
     for row, group in enumerate(groups):

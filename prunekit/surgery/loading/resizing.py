@@ -3,7 +3,7 @@
 It needs no pruner: the plan is read from the checkpoint's shapes and marker buffers, and goes through `apply`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -36,9 +36,11 @@ from .size_attributes import inferred_sizes, saved_sizes
 class Extras:
     """Hooks for what a library keeps beside the weights, such as a config. In this base class they do nothing."""
 
-    def resizing(self, journal: Journal, model: nn.Module, state: Mapping[str, Any]) -> AbstractContextManager[None]:
-        """A context manager, inside which the model is resized."""
-        return nullcontext()
+    def resizing(
+        self, journal: Journal, model: nn.Module, state: Mapping[str, Any]
+    ) -> AbstractContextManager[Collection[str]]:
+        """A context manager, inside which the model is resized. It gives the paths of the sizes that it will set."""
+        return nullcontext(())
 
     def after_resize(self, journal: Journal, model: nn.Module, cuts: Sequence[Cut]) -> None:
         """Called if the model shrank. The cuts give the new lengths, but not which entries the prune kept."""
@@ -69,8 +71,8 @@ def load_resized(
     def load() -> None:
         dense = None if example is None else profile_example(model, layers_of(model), example)[0].outputs
         with transaction(wrappers, journal):
-            with extras.resizing(journal, model, state):
-                values, shapes = _resize(journal, model, state, extras, example, whole)
+            with extras.resizing(journal, model, state) as described:
+                values, shapes = _resize(journal, model, state, extras, example, whole, described)
             if example is not None and dense is not None:
                 _check_outputs(model, example, dense, shapes)
             if copies and undo:
@@ -86,7 +88,13 @@ def load_resized(
 
 
 def _resize(
-    journal: Journal, model: nn.Module, state: Mapping[str, Any], extras: Extras, example: Example | None, whole: bool
+    journal: Journal,
+    model: nn.Module,
+    state: Mapping[str, Any],
+    extras: Extras,
+    example: Example | None,
+    whole: bool,
+    described: Collection[str],
 ) -> tuple[Mapping[str, Any], Shapes]:
     """Shrink the model. Returns the state under the model's own keys, and how its shapes compared."""
     paths = {plain_name(path): path for path, _ in model.named_modules()}
@@ -100,7 +108,7 @@ def _resize(
     own = model.state_dict(keep_vars=True)
     values = match_keys(own, state)
     shapes = Shapes(own, values)
-    lengths = shapes.axis_lengths(model, has_example=example is not None)
+    lengths = shapes.axis_lengths(model, example is not None, sizes, described)
     if shapes.changed and not sizes and (example is not None or not whole):
         sizes = inferred_sizes(model, example, {} if whole else shapes.shrunk(), shapes.after)
         record_sizes(journal, model, sizes)

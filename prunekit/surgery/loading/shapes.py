@@ -1,7 +1,7 @@
 """Compares a checkpoint's shapes with the model's, refuses those that no prune can give, and makes a `Plan` of them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...errors import PruneError
 from ...layers.removed import PREFIX, VERSION
 from ...layers.rules import LayerAxis, layers_of
-from ...runtime import get_attribute
+from ...runtime import enclosing_paths, get_attribute
 from ..plan import Cut, Plan
 from .checkpoints import SAME_MODEL
 
@@ -67,12 +67,19 @@ class Shapes:
     def _mismatch(self, key: str, why: str) -> PruneError:
         return PruneError(f"{self.describe(key)}: {why}. {SAME_MODEL}")
 
-    def axis_lengths(self, model: nn.Module, has_example: bool) -> dict[LayerAxis, int]:
-        """The new length of each axis that shrinks. Without an example, a tensor outside the layers must match one."""
+    def axis_lengths(
+        self, model: nn.Module, has_example: bool, recorded: Collection[str], described: Collection[str]
+    ) -> dict[LayerAxis, int]:
+        """The new length of each axis that shrinks. Without an example, a tensor outside the layers must match one.
+
+        `recorded` has the paths of the sizes that the checkpoint records, and `described` those that a config gives.
+        """
         sizes: dict[LayerAxis, int] = {}
         channel_dims: dict[str, set[int]] = {}
         latest: dict[int, int] = {}  # by old width: the new width of the last layer that had it
         for axis in (axis for layer in layers_of(model).values() for axis in layer.axes if not axis.recorded):
+            if axis.spec.sealed and _has_stated_sizes(axis, recorded, described):
+                continue
             spans = [(key, span) for span in axis.spans if (key := self.keys.get(get_attribute(model, span.key)))]
             lengths = {key: Fraction(self.after[key][s.dim], s.repeat * s.inner) for key, s in spans}
             # A norm with no tensors keeps a width only to warn with. It follows the layer before it.
@@ -102,6 +109,15 @@ class Shapes:
             if key not in channel_dims and not is_explained and not has_example:
                 raise self._mismatch(key, "no layer shrank like that (pass `example` to have it tried)")
         return sizes
+
+
+def _has_stated_sizes(heads: LayerAxis, recorded: Collection[str], described: Collection[str]) -> bool:
+    """Whether a block's sizes are stated. Its weights do not tell fewer heads from narrower ones."""
+
+    def any_inside(paths: Collection[str]) -> bool:
+        return any(heads.layer in enclosing_paths(path) for path in paths)
+
+    return any_inside(described) or (all(path in recorded for path in heads.attributes) and any_inside(recorded))
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

@@ -13,7 +13,7 @@ from ...errors import PruneError, some
 from ...graph.analysis import trace_model
 from ...graph.example import Example
 from ...layers.head_sizes import PERMIT, can_be_freed, is_freed_length
-from ...layers.own_sizes import AT, find_size
+from ...layers.own_sizes import AT, find_size, is_scale
 from ...layers.rules import SIZE_PREFIX
 from ...runtime import join
 from ..journal import Journal
@@ -38,6 +38,8 @@ def saved_sizes(
             if not getattr(module, PERMIT, False):
                 for block in filter(can_be_freed, model.modules()):
                     journal.assign(block, PERMIT, True)
+        if is_scale(now) and now > 0:
+            now = round(max(now, 1 / now) ** 2)
         if isinstance(now, int):
             if not 0 < size <= now:
                 raise PruneError(f"`{path}` is {size} in the state dict and {now} in the model. {SAME_MODEL}")

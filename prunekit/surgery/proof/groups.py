@@ -3,7 +3,7 @@
 All groups are probed at once, with several patterns of removed units. If a probe fails, bisection finds which did.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from ...runtime.devices import raise_if_out_of_memory
 from ...runtime.ranks import Ranks
 from .blocks import prove_blocks
 from .hazards import raise_floors
+from .head_sizes import add_head_sizes
 from .probe import Probe, precise_probe
 from .recheck import Recheck
 
@@ -31,9 +32,18 @@ Removal = Callable[[int, ChannelGroup], np.ndarray]  # picks the units that a pr
 
 @unscored
 def analyse(
-    model: nn.Module, example: Example, watched: Collection[str], ranks: Ranks, blocks: bool = False
+    model: nn.Module,
+    example: Example,
+    watched: Collection[str],
+    ranks: Ranks,
+    blocks: bool = False,
+    head_sizes: bool = False,
+    protected: Container[str] = (),
 ) -> tuple[Graph, Recheck]:
-    """Trace and prove the model. Returns its graph, and the `Recheck` for later cuts."""
+    """Trace and prove the model. Returns its graph, and the `Recheck` for later cuts.
+
+    With `head_sizes`, an attention that has no `protected` tensor also gets a group for the size of its heads.
+    """
     graph, small, usage = trace_model(model, example, watched, blocks)
     modes = [False, True] if any(usage.trains) else [False]
     proven = _prove_groups(model, small, graph, modes)
@@ -47,8 +57,10 @@ def analyse(
     # Ranks may hold examples of different sizes, and so count different MACs.
     macs, *own_macs = map(terms_from_lists, ranks.first([graph.macs, *graph.own_macs]))
     reads_sizes = usage.reads_sizes or any(axis.is_size_attribute for axis in graph.units.keys() - graph.unreached)
-    recheck = Recheck(model, small, modes, ranks.first(reads_sizes), graph)
-    return replace(graph, macs=macs, own_macs=own_macs), recheck
+    graph = replace(graph, macs=macs, own_macs=own_macs)
+    if head_sizes:
+        graph = add_head_sizes(model, small, graph, modes, protected, ranks)
+    return graph, Recheck(model, small, modes, ranks.first(reads_sizes) or bool(graph.attentions), graph)
 
 
 def _misfits(model: nn.Module, traced: Graph, proven: Graph) -> set[str]:
@@ -79,7 +91,7 @@ def _prove_groups(model: nn.Module, example: Example, graph: Graph, modes: list[
         if not search.unlocked():
             break
         try:
-            probe = precise_probe(model, example, graph, training)
+            probe = precise_probe(model, example, graph, training, Probe)
         except Exception as error:
             raise_if_out_of_memory(error)
             reason = f"the proof cannot run the model on random values: {brief(error)}"

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -38,6 +38,8 @@ MAX_CHECKED_WEIGHTS = 1 << 20
 MAX_CHECKED_MACS = 1 << 25
 # The largest error that passes, relative to the root mean square of the expected tensor.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
+
+_P = TypeVar("_P", bound="Probe")
 
 
 class _Mismatch(Exception):
@@ -112,7 +114,9 @@ class Probe:
     def _prepare_input(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
-        return tensor.to(self.dtype) if tensor.any() else self._noise("input", tensor.shape, tensor.device).clone()
+        if tensor.layout != torch.strided or tensor.any():
+            return tensor.to(self.dtype)
+        return self._noise("input", tensor.shape, tensor.device).clone()
 
     def _around(self, layer: Layer, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         if self._in_layer:
@@ -247,17 +251,17 @@ def _last_line(error: Exception) -> str | None:
     return next((quoted(x.f_code.co_filename, line) for x, line in reversed(lines) if package_of(x) != "einops"), None)
 
 
-def precise_probe(model: nn.Module, example: Example, graph: Graph, training: bool) -> Probe:
+def precise_probe(model: nn.Module, example: Example, graph: Graph, training: bool, kind: Callable[..., _P]) -> _P:
     """A probe in the widest type that runs. Some devices have no float64, and some kernels only half precision."""
     with suppress(Exception):
-        return Probe(model, example, graph, training, torch.float64)
+        return kind(model, example, graph, training, torch.float64)
     try:
-        return Probe(model, example, graph, training, torch.float32)
+        return kind(model, example, graph, training, torch.float32)
     except Exception as error:
         raise_if_out_of_memory(error)
         for dtype in (torch.float16, torch.bfloat16):
             with unless_it_fails():
-                return Probe(model, example, graph, training, dtype)
+                return kind(model, example, graph, training, dtype)
         raise
 
 

@@ -24,6 +24,7 @@ from ...runtime.autograd import unscored
 from ...runtime.devices import raise_if_out_of_memory
 from .blocks import removal_fault
 from .fingerprint import carried_state, fingerprint
+from .head_sizes import Narrowing, head_fault
 from .probe import Probe, precise_probe
 
 _T = TypeVar("_T")
@@ -65,9 +66,8 @@ class Recheck:
         if self.example is None:
             return Fault(None, "an earlier release pickled this pruner without its example")
         try:
-            return self._as_proven(
-                lambda: self._channel_fault(graph, before, after) or self._block_fault(graph, before, after)
-            )
+            checks = self._channel_fault, self._head_fault, self._block_fault
+            return self._as_proven(lambda: next(filter(None, (check(graph, before, after) for check in checks)), None))
         except Exception as error:
             raise_if_out_of_memory(error)
             return Fault(None, f"the model fails on the example with {brief(error)}")
@@ -89,12 +89,21 @@ class Recheck:
     def _channel_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
         """Probe the groups that get narrower. Those that go whole, with a block, are left to `_block_fault`."""
         going = before & ~after & np.append(graph.widths(after), 0)[graph.group_of].astype(bool)
+        going &= ~np.isin(graph.group_of, list(graph.attentions))
         if not going.any():
             return None
         graph = graph.at(before)
-        graph = replace(graph, units={axis: graph.present(axis, before) for axis in graph.units})
-        probes = (precise_probe(self._model, self._moved_example(), graph, training) for training in self._modes)
+        graph = replace(graph, units={axis: graph.present(axis, before) for axis in graph.units}, attentions={})
+        probes = (precise_probe(self._model, self._moved_example(), graph, training, Probe) for training in self._modes)
         return next(filter(None, (_first_fault(probe, going) for probe in probes)), None)
+
+    def _head_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
+        old, new = graph.widths(before), graph.widths(after)
+        narrowings = {n: Narrowing.of(graph, n, before, after) for n in graph.attentions if 0 < new[n] < old[n]}
+        if not narrowings:
+            return None
+        found = head_fault(self._model, self._moved_example(), graph.at(before), self._modes, narrowings)
+        return Fault(*found) if found else None
 
     def _block_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
         going = sorted(set(graph.absent_blocks(after)) - set(graph.absent_blocks(before)))

@@ -65,14 +65,16 @@ def analyse_config(
     channel_groups = [number for number in open_groups if number not in graph.blocks]
     space, faults = find_axes(space, graph, channel_groups, dense, prove)
     for number in channel_groups:  # a group in the user's own layers needs no field, and may take any width
-        if not any(_is_inside(span.key, space.path) for axis in graph.groups[number].axes for span in axis.spans):
+        keys = [span.key for axis in graph.groups[number].axes for span in axis.spans]
+        keys += graph.attentions[number].keys if number in graph.attentions else []
+        if not any(_is_inside(key, space.path) for key in keys):
             space = replace(space, axes=[*space.axes, ConfigAxis({}, [number], widths[number])])
 
     described = {n for axis in space.axes for n in axis.groups}
     described |= {n for stack in space.stacks for blocks in stack.layers.values() for n in blocks}
     locks = {n: {"locked": _lock_reason(faults.get(n))} for n in open_groups if n not in described}
-    if locks:
-        names = some((f"`{graph.groups[number].name}`" for number in locks), 4)
+    if expected := [number for number in locks if number not in graph.attentions]:  # many configs have no head size
+        names = some((f"`{graph.groups[number].name}`" for number in expected), 4)
         warn(f"fit_config=True leaves these groups whole, since the config cannot describe them: {names}.")
     return graph.with_groups(locks), space
 

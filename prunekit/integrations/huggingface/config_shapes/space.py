@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ....graph.graph import Graph
+from ....graph.graph import Graph, Term
 from ..config_fields import Fields, changed_config, config_errors, field_value
 from ..meta_models import Outline, Shapes
 from ..models import base_name
@@ -110,8 +110,9 @@ class ConfigSpace:
     def shape_mismatch(self, graph: Graph, widths: Sequence[int], built: Shapes) -> str | None:
         """Describe the first tensor whose shape at these widths is not that in `built`. Removed blocks are exempt."""
         for key, traced in self.shapes.items():
-            layout = graph.layouts.get(graph.canonical.get(key, key), {})
-            shape = tuple(round(graph.extent(layout[d]).at(widths)) if d in layout else n for d, n in enumerate(traced))
+            first = graph.canonical.get(key, key)
+            lengths = (Term.scaled_to(n, graph.extents(first, d), graph.traced_widths) for d, n in enumerate(traced))
+            shape = tuple(round(length.at(widths)) for length in lengths)
             is_removed = not all(shape) or not all(widths[number] for number in graph.blocks_of(key))
             if (other := built.get(self.built_key(key))) != shape and not is_removed:
                 return f"`{key}` has shape {shape}, where the config gives {other or 'no such tensor'}"
