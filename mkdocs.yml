@@ -38,6 +38,7 @@ nav:
       - plots.md
       - distillation.md
       - blocks.md
+      - heads.md
       - training.md
       - memory.md
       - models.md
