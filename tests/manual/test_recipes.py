@@ -30,7 +30,7 @@ def test_own_loop(run_script):
 
 def test_the_leak_is_found(run_script):
     printed = run_script(RECIPES / "find_a_leak.py")
-    assert "in `activations` (48)" in printed
+    assert "in `activations` (64)" in printed  # 48 steps, and the two passes that check the model before each of 8 cuts
     assert "keeps rising" in printed or sys.platform != "linux"
 
 
