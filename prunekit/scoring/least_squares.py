@@ -77,7 +77,7 @@ def correlation(gram: Tensor, rows: float, has_constant: bool, ridge: float | No
     # A dead or constant feature, or one whose variance is lost in rounding, predicts nothing.
     varies = variance > 1e3 * torch.finfo(gram.dtype).eps * square
     # A feature that is seldom active would get a huge slope, so part of its ridge comes from the others' variance.
-    typical = torch.where(varies, variance, torch.nan).nanquantile(0.5, 1, keepdim=True)
+    typical = _median(variance, varies)
     variance = torch.where(varies, variance, 0)
     ridge = max(features / rows / 2, MIN_RIDGE) if ridge is None else ridge
     added = torch.where(varies, ridge * (variance + SHARED_RIDGE * typical), 1)
@@ -87,6 +87,13 @@ def correlation(gram: Tensor, rows: float, has_constant: bool, ridge: float | No
     matrix.mul_(scale[:, None]).addcmul_((mean * scale)[:, :, None], (mean * scale)[:, None], value=-1)
     matrix.nan_to_num_(0, 0, 0).diagonal(0, 1, 2).fill_(1)
     return Correlation(matrix, added / (variance + added), deviation, mean.nan_to_num(0, 0, 0), rows / features)
+
+
+def _median(values: Tensor, counted: Tensor) -> Tensor:
+    """`nanquantile` waits for the device in torch 2.6, and `nanmedian` has no deterministic kernel on CUDA."""
+    count = counted.sum(1, keepdim=True)
+    middle = torch.cat([count - 1, count], 1).clamp(min=0) // 2
+    return torch.where(counted, values, torch.inf).sort(1).values.gather(1, middle).mean(1, keepdim=True)
 
 
 def solve(sums: Sums, rows: float, has_constant: bool, ridge: float) -> Tensor:
