@@ -122,7 +122,7 @@ class PruningCallback(_Callback):
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Gather the recent inputs of all ranks. Every rank runs this hook, though only one of them saves."""
         if self.pruner and trainer.world_size > 1 and self.state_key in checkpoint.get("callbacks", ()):
-            self.pruner.engine.calibrator.share_inputs()
+            self.pruner.engine.calibrator.share_for_saving()
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from ..layers.removed import running_modules
 from ..planning.settings import check_options
 from ..pruner import Pruner
 from ..runtime import find_attribute, require
+from ..runtime.files import tensors_from_text, tensors_to_text
 from ..surgery.followers import as_list
 from .best_model import is_short_of_target
 
@@ -111,8 +112,8 @@ class _PruningMixin:
         elif event == "on_train_epoch_start":
             self._was_pruning = bool(self.pruner and not self.pruner.done)
         elif event == "on_train_epoch_end" and self.pruner:
-            self.pruner.engine.calibrator.share_inputs()  # every rank comes here, and one of them saves
-            setattr(self.ema.ema, STATE, json.dumps(self.pruner.state_dict()))
+            self.pruner.engine.calibrator.share_for_saving()  # every rank comes here, and one of them saves
+            setattr(self.ema.ema, STATE, _as_json(self.pruner.state_dict()))
             _leave_removed_unfused(self.ema.ema)
             if is_short_of_target(self.pruner):
                 self._forget_best()
@@ -206,7 +207,16 @@ class _PruningMixin:
 
 
 def _state_in(model: nn.Module | None) -> dict[str, Any] | None:
-    return json.loads(getattr(model, STATE, "null"))
+    state = json.loads(getattr(model, STATE, "null"))
+    if state and "refinement" in state:
+        state["refinement"]["tensors"] = tensors_from_text(state["refinement"]["tensors"])
+    return state
+
+
+def _as_json(state: dict[str, Any]) -> str:
+    if "refinement" in state:
+        state["refinement"]["tensors"] = tensors_to_text(state["refinement"]["tensors"])
+    return json.dumps(state)
 
 
 def _restore_layers(model: Any, optimizer: torch.optim.Optimizer, saved: Any) -> None:

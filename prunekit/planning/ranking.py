@@ -89,11 +89,10 @@ def discount(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs, statisti
     """Compute the error that repair leaves where the statistics are detailed enough, and estimate it elsewhere."""
     correlations = statistics.correlations()
     channels = {number: scores for number, scores in ranking.scores.items() if number not in submodel.graph.blocks}
-    exact, by_unit = {}, np.full(len(submodel.mask), np.inf)
+    exact = residual_errors(inputs, channels, correlations) if statistics.detailed else {}
+    by_unit = np.full(len(submodel.mask), np.inf)
     for number, scores in channels.items():
         by_unit[submodel.units(number)] = scores
-        if statistics.detailed and (errors := residual_errors(inputs, number, scores, correlations)) is not None:
-            exact[number] = errors
     estimated = [number for number in channels if number not in exact]
     if estimated:
         by_unit = discounted(by_unit, submodel.present, correlations)

@@ -13,6 +13,7 @@ from ..errors import PruneError, closest, positive_integer
 from ..scoring.criteria.criterion import CRITERIA, Criterion, score_with_callable
 from ..scoring.criteria.torch_pruning import is_importance, score_with_importance
 from ..scoring.gradients import Statistic
+from ..scoring.recent_inputs import FOR_BLOCKS, FOR_REFINEMENT, InputLimit
 from .targets.cost import TARGETS, Target
 from .targets.counts import Channels
 from .targets.latency import Latency
@@ -34,6 +35,7 @@ class Settings:
     repair: bool | None
     blocks: bool = False
     fit_config: bool = False
+    refine: int | None = None
 
     def __post_init__(self) -> None:
         if self.keep is not None and not isinstance(self.keep, Target):
@@ -69,12 +71,15 @@ class Settings:
             raise PruneError(f"fit_config must be True or False, not {self.fit_config!r}.")
         if self.fit_config and (self.keep is None or self.units):
             raise PruneError("fit_config=True narrows all layers at once, so it needs `keep`, and takes no `units`.")
+        self.refine = checked_refine(self.refine, self.repair is not False)
+        if self.refine is not None and self.keep is None:
+            raise PruneError("refine follows the prune that reaches `keep`. Pass keep=pk.Macs(0.5) too.")
 
         if self.keep is None and self.rounds is not None:
             raise PruneError("rounds counts the prunes that reach `keep`. Pass keep=pk.Macs(0.5) too, or leave it out.")
         if self.keep is None:
             self.units = self.units or 1
-        self.rounds = None if self.units else self.rounds or DEFAULT_ROUNDS
+        self.rounds = None if self.units else self.rounds or (DEFAULT_ROUNDS if self.refine is None else 1)
         self.round_to = self.round_to or (1 if self.units else None)
 
     @property
@@ -91,9 +96,11 @@ class Settings:
         return self.criterion.statistic or (Statistic(torch.square) if self.repair else None)
 
     @property
-    def keeps_inputs(self) -> bool:
-        """Whether to keep the model's recent inputs, from which all the layers after a removed block are refitted."""
-        return self.blocks and self.repair is not False
+    def input_limit(self) -> InputLimit | None:
+        """How many of the model's recent inputs to keep for reconstruction, if any."""
+        if self.refine is not None:
+            return FOR_REFINEMENT
+        return FOR_BLOCKS if self.blocks and self.repair is not False else None
 
     @property
     def measure(self) -> str:
@@ -103,6 +110,8 @@ class Settings:
         """Give the settings as numbers and strings, for a state dict."""
         keep = self.keep and {"measure": self.keep.measure, **asdict(self.keep)}
         used = {name: value for name, value in vars(self).items() if name not in _SWITCHES or value}
+        if self.refine is None:
+            used.pop("refine", None)
         return used | {"keep": keep, "score": None if callable(self.score) else self.score}
 
     def adopt(self, plain: Mapping[str, Any]) -> "Settings":
@@ -117,6 +126,14 @@ class Settings:
         if isinstance(keep, Latency) and isinstance(self.keep, Latency) and keep.runtime != self.keep.runtime:
             raise PruneError(f"The saved pruner had keep={keep}, which is measured at construction. Pass it again.")
         return Settings(**{**plain, "keep": keep, "score": plain["score"] or self.score})
+
+
+def checked_refine(refine: Any, repairs: bool) -> int | None:
+    if refine is not None and (isinstance(refine, bool) or not isinstance(refine, Integral) or int(refine) < 0):
+        raise PruneError(f"refine must be a number of steps, or 0 for the fit alone, not {refine!r}.")
+    if refine is not None and not repairs:
+        raise PruneError("refine needs the full repair. Leave out either it or `repair`.")
+    return None if refine is None else int(refine)
 
 
 def _floor(name: str, value: Any) -> float:

@@ -22,6 +22,7 @@ from ..recovery.block_refinement import Sketches
 from ..recovery.calibration import Calibration
 from ..recovery.followers import moving_along
 from ..recovery.head_rotation import rotate_heads
+from ..recovery.imitation import DenseCopy
 from ..recovery.memory_check import require_room
 from ..recovery.ordering import after_refit, sketched_layers
 from ..recovery.reconstruction import ONLY_CUT, Reconstruction, evaluating, fetcher_for, trainable
@@ -49,7 +50,7 @@ def prune_at_once(
     model, calibrator = engine.model, engine.calibrator  # not a DDP wrapper, whose new reducer must outlive the undo
     journal = engine.journal = Journal(engine.wrappers)
     flags = {parameter: (parameter.requires_grad, parameter.grad) for parameter in model.parameters()}
-    usual = {name: getattr(calibrator, name) for name in ("repair", "keeps_inputs", "reads_frozen", "protected")}
+    usual = {name: getattr(calibrator, name) for name in ("repair", "input_limit", "reads_frozen", "protected")}
 
     def undo() -> None:
         """Make the model dense again, so that repeating the call after Ctrl-C does not prune it twice."""
@@ -88,7 +89,7 @@ class _Run:
         self.calibration.scores_all |= is_sharded
         self.calibration.levels_gradients &= bool(engine.settings.repair)
         if reconstructs:  # the samples take the place of what the hooks would gather for repair
-            calibrator.repair = calibrator.keeps_inputs = False
+            calibrator.repair, calibrator.input_limit = False, None
         work = dict(_WORK) if reconstructs else {"scoring": 1.0}
         work["fitting"] = work.get("fitting", 0) + _BLOCK_REFINEMENT * (reconstructs and self.refine != 0)
         read = _weights_read(engine.model, engine.submodel.graph)
@@ -152,7 +153,9 @@ class _Run:
 
         parts = engine.journal, self.protected, ranks, engine.followers.values()
         self.heads = rotate_heads(engine.model, graph, engine.submodel.limits, run, *parts)
-        self.reconstruction = Reconstruction(engine.model, graph, ranks, self.protected, self.device)
+        with explaining("Making the dense copy that reconstruction learns from", ONLY_CUT):
+            dense = DenseCopy(engine.model, self.device)
+        self.reconstruction = Reconstruction(engine.model, dense, graph, ranks, self.protected, self.device)
         # This undo comes after those of the cuts, and takes their rounding errors out.
         engine.journal.on_undo(partial(self.reconstruction.dense.restore, engine.model))
 

@@ -19,6 +19,7 @@ from ..errors import PruneError, warn
 from ..graph.example import Example
 from ..planning.events import describe
 from ..planning.floors import warn_of_thin_groups
+from ..planning.ignoring import protected_keys
 from ..planning.proven import proven_round, require_proven
 from ..planning.ranking import Ranking, rank
 from ..planning.reach import require_reachable
@@ -27,11 +28,12 @@ from ..planning.settings import Settings
 from ..planning.submodel import SubModel
 from ..planning.targets.latency import slow_speedup_warning
 from ..records import Group, PruneEvent
+from ..recovery.dense_weights import DenseWeights
 from ..recovery.distiller import Distiller
 from ..recovery.features import kept_after
-from ..recovery.in_loop import reconstructing
+from ..recovery.in_loop import LoopReconstruction
 from ..recovery.refit import refitting
-from ..runtime import full_precision, leave_inference_mode
+from ..runtime import frozen_parameters, full_precision, leave_inference_mode
 from ..runtime.gauges import LeakDetector
 from ..runtime.ranks import Ranks
 from ..runtime.wrappers import Wrappers
@@ -40,7 +42,7 @@ from ..scoring.criteria.criterion import ScoreInputs
 from ..surgery.apply import apply, locate
 from ..surgery.journal import Journal, transaction
 from ..surgery.listeners import announce
-from ..surgery.optimizers import state_cuts
+from ..surgery.optimizers import state_cuts, weight_copies_following
 from ..surgery.plan import Located, Plan
 from ..surgery.proof.changes import Members, changed_paths, members_of, require_same_groups
 from ..surgery.proof.recheck import Recheck
@@ -79,7 +81,8 @@ class Engine:
     rounds: int = 0
     skipped: frozenset[str] = frozenset()  # the groups without scores that the user was warned of
     last_ranking: LastRanking | None = None
-    refinement_steps: int = 0  # that prune_once took
+    dense_weights: DenseWeights | None = None  # with `refine`, from the first prune to the last
+    refinement_steps: int = 0  # that the whole model took
     journal: Journal | None = None  # if set, it collects every change, so that several prunes can be undone together
     stepping: SteppingOptimizers = field(init=False)
     _leaks: LeakDetector = field(default_factory=LeakDetector)
@@ -224,14 +227,18 @@ class Engine:
         if distiller:
             distiller.copy_teacher()
         repairs = prune.is_round or after.settings.repair
-        statistics, recent = (self.calibrator.inputs, self.calibrator.recent) if repairs else (None, None)
+        statistics, dense = self.calibrator.inputs if repairs else None, self.dense_weights
+        if after.done or after.settings.refine is None:
+            dense = None
+        elif plan.cuts:
+            dense = (dense or DenseWeights.of(model, after.graph)).after(plan)
         with ExitStack() as stack:
-            outer = self.journal
-            if plan.skips and recent and not outer:  # prune_once reconstructs once, at the end
+            outer, recent = self.journal, self.calibrator.recent
+            if reconstruction := self._reconstruction(plan, after, repairs):
                 if distiller:
                     distiller.detach()
-                parts = self.wrappers, self.followers, self.submodel.present
-                outer = stack.enter_context(reconstructing(*parts, recent.samples(), plan, bool(after.settings.repair)))
+                stack.enter_context(weight_copies_following(optimizers))
+                outer = stack.enter_context(reconstruction.around(plan, recent.samples() if recent else []))
             with transaction(self.wrappers, outer) as journal, full_precision(model):
                 with refitting(journal, models, statistics, plan):
                     apply(plan, model, journal, optimizers, self.followers)
@@ -240,6 +247,7 @@ class Engine:
                 after.constraint.after_cut(journal, plan, after.graph, after.widths())
                 journal.assign(self, "members", members_of(model))
                 journal.assign(self, "submodel", after)
+                journal.assign(self, "dense_weights", dense)
                 journal.assign(self, "history", (*self.history, event))
                 journal.assign(self, "rounds", self.rounds + prune.is_round)
                 if distiller:
@@ -249,6 +257,20 @@ class Engine:
                 also(journal)
                 self.calibrator.clear()
                 announce(tensors)
+        if reconstruction:
+            self.refinement_steps = reconstruction.steps
+
+    def _reconstruction(self, plan: Plan, after: SubModel, repairs: bool) -> LoopReconstruction | None:
+        """Say how this cut is to be followed by a reconstruction from the loop's inputs, if it is."""
+        settings, parts = after.settings, (self.wrappers, self.followers, self.submodel.present, self.example)
+        if self.journal or not plan.cuts:  # prune_once has its own samples
+            return None
+        if settings.refine is not None and after.done and not self.submodel.done:
+            frozen = protected_keys(self.model, self.ignored)
+            return LoopReconstruction(*parts, frozen, settings.refine, self.dense_weights)
+        if plan.skips and repairs and self.calibrator.recent:
+            return LoopReconstruction(*parts, () if settings.repair else frozen_parameters(self.model), None, None)
+        return None
 
     def _next_round(
         self, ranks: Ranks, inputs: ScoreInputs | None = None, discount: Discount | None = None

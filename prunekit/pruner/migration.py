@@ -23,6 +23,7 @@ from ..planning.submodel import SubModel
 from ..planning.targets.cost import Cost
 from ..planning.targets.counts import ChannelCost
 from ..planning.targets.latency import LatencyCost
+from ..recovery.teacher_weight import TeacherWeight
 from ..runtime import stored_tensors
 from ..runtime.ranks import Ranks
 from .engine import Engine
@@ -138,6 +139,8 @@ def _from_format_2(old: dict[str, Any]) -> tuple[Engine, Schedule]:
     submodel = SubModel(**{field.name: then[field.name] for field in fields(SubModel) if field.name in then})
     engine = _engine(old, old["_wrappers"], old["_followers"], submodel, old["_calibrator"].scaler)
     engine.distiller, engine.members = old.get("_distiller"), old.get("_members")
+    if engine.distiller:
+        engine.distiller.weight = TeacherWeight()
     engine.last_ranking, engine.refinement_steps = old.get("_last_ranking"), old.get("_refinement_steps", 0)
     if recheck := old.get("_recheck"):
         recheck.example = vars(recheck).pop("_example")

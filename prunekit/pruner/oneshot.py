@@ -5,7 +5,6 @@ This file checks its arguments and makes its pruner. `at_once.py` then drives th
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import PruneError, brief
 from ..graph.example import Example
+from ..planning.settings import checked_refine
 from ..planning.targets.cost import Target
 from ..recovery.calibration import Calibration, read_batches, reported_as
 from ..recovery.output_loss import OutputLoss
@@ -106,9 +106,6 @@ def _check(batches: Any, loss: Any, keep: Any, refine: Any, options: Mapping[str
         raise PruneError("batches must hold several batches. Pass a list of them, such as x.split(64) or [batch].")
     if loss is not None and not callable(loss):
         raise PruneError("loss must be a function loss(model, batch) that gives a scalar. Or leave it out.")
-    if refine is not None and (isinstance(refine, bool) or not isinstance(refine, Integral) or int(refine) < 0):
-        raise PruneError(f"refine must be a number of steps, or 0 for the fit alone, not {refine!r}.")
-    if refine and not options["repair"]:
-        raise PruneError("refine needs the full repair. Leave out either it or `repair`.")
+    checked_refine(refine, bool(options["repair"]) or not refine)
     if options.get("distill"):
         raise PruneError("prune_once learns from the dense model anyway. Leave out distill, which is for a loop.")

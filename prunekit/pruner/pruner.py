@@ -48,8 +48,8 @@ class Pruner:
         example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords. Pass
             `pk.Calls` if one call does not reach the whole model.
         keep: How much to keep, such as `pk.Macs(0.5)`. Without it, pruning goes on until no unit is left to remove.
-        rounds: How many prunes reach `keep`. The default is 2. Each keeps the same share, and one may remove nothing
-            if a large unit has already met its goal.
+        rounds: How many prunes reach `keep`. The default is 2, or 1 with `refine`. Each keeps the same share, and one
+            may remove nothing if a large unit has already met its goal.
         units: How many units each prune removes, instead of `rounds`. With neither this nor `keep`, it is 1.
         score: "taylor", "molchanov2017", "molchanov2019", "l1", "l2", "bn_scale", "random", one of torch-pruning's
             importance objects, or a function from a `Group` to one score for each of its units. Low scores go first.
@@ -72,6 +72,8 @@ class Pruner:
         blocks: Whether whole residual blocks may go too. Each then appears as a group of one unit.
         fit_config: Whether to keep to the shapes that a Hugging Face model's config can describe, and update that
             config, so that plain transformers loads the result.
+        refine: If given, the last prune reconstructs the dense model from the inputs of its window, as `prune_once`
+            does, with this many steps of refinement. 0 is the fit alone.
 
     Raises:
         PruneError: If an option is invalid, or the model is unsupported or does not run on the example.
@@ -116,9 +118,10 @@ class Pruner:
         distill: bool = False,
         blocks: bool = False,
         fit_config: bool = False,
+        refine: int | None = None,
     ) -> None:
         settings = Settings(
-            keep, rounds, units, score, allocation, round_to, min_channels, window, repair, blocks, fit_config
+            keep, rounds, units, score, allocation, round_to, min_channels, window, repair, blocks, fit_config, refine
         )
         example = Example(example, forward)
         self.engine = build_engine(
@@ -191,7 +194,7 @@ class Pruner:
         if self.schedule.phase is Phase.CREATED:
             self._open()
         if engine.distiller:
-            engine.distiller.end_step()
+            engine.distiller.end_step(engine.wrappers.ranks)
         if self.done:
             self.schedule = replace(self.schedule, step=self.schedule.step + 1)  # for the report
             return None
@@ -333,8 +336,8 @@ class Pruner:
         """Save the settings, the position in the schedule and the scores gathered so far.
 
         Returns:
-            Plain numbers and strings and, with `distill=True`, the teacher's tensors. Save the model and the
-            optimizer beside it.
+            Plain numbers and strings and the dense model's tensors where `distill` or `refine` needs them. Save the
+            model and the optimizer beside it.
 
         Examples:
             >>> checkpoint = [model.state_dict(), optimizer.state_dict(), pruner.state_dict()]

@@ -100,9 +100,7 @@ def build_engine(
 
 def new_calibrator(model: nn.Module, graph: Graph, settings: Settings, scaler: Any, ranks: Ranks) -> Calibrator:
     in_rounds = bool(settings.rounds)
-    return Calibrator(
-        model, graph, settings.statistic, settings.repair, in_rounds, scaler, ranks, settings.keeps_inputs
-    )
+    return Calibrator(model, graph, settings.statistic, settings.repair, in_rounds, scaler, ranks, settings.input_limit)
 
 
 def _suits_head_sizes(settings: Settings) -> bool:
@@ -118,5 +116,7 @@ def _require_supported(wrappers: Wrappers, settings: Settings, distill: bool) ->
         raise PruneError("distill=True cannot copy a sharded model. Make a pk.distill.Teacher before fully_shard.")
     if settings.blocks and wrappers.sharded:
         raise PruneError("blocks=True cannot prove or remove the blocks of a sharded model. Prune before fully_shard.")
+    if settings.refine is not None and wrappers.sharded:
+        raise PruneError("refine cannot reconstruct a sharded model. Leave it out, or prune before fully_shard.")
     if settings.fit_config and wrappers.sharded:
         raise PruneError("fit_config=True cannot rebuild a sharded model. Prune before fully_shard.")

@@ -16,6 +16,7 @@ import torch
 from ..errors import PruneError, brief
 from ..planning.submodel import SubModel
 from ..records import PruneEvent
+from ..recovery.dense_weights import DenseWeights
 from ..recovery.distiller import Distiller
 from ..scoring.calibrator import Calibrator
 from ..scoring.recent_inputs import RecentInputs
@@ -57,6 +58,7 @@ def save_state(engine: Engine, schedule: Schedule, with_scores: bool = True) -> 
         **submodel.constraint.state(submodel.graph, submodel.widths()),
         **({"recent": recent.plain()} if recent else {}),
         **({"distillation": engine.distiller.state()} if engine.distiller else {}),
+        **({"refinement": engine.dense_weights.state()} if engine.dense_weights else {}),
     }
 
 
@@ -100,10 +102,11 @@ def load_state(engine: Engine, state: Any) -> Schedule:
         calibrator = calibrator.emptied(statistic=saved.statistic, repair=saved.repair, in_rounds=bool(saved.rounds))
         if state["gathered"]:
             _load_scores(calibrator, submodel, state["gathered"])
-        calibrator.keeps_inputs = saved.keeps_inputs
-        if "recent" in state:
-            calibrator.recent = RecentInputs(calibrator.model)
-            calibrator.recent.adopt(state["recent"])
+        calibrator.input_limit = saved.input_limit
+        if "recent" in state and saved.input_limit:
+            calibrator.recent = RecentInputs(calibrator.model, saved.input_limit)
+            calibrator.recent.adopt(state["recent"], calibrator.ranks)
+        dense = DenseWeights.restored(state["refinement"]) if "refinement" in state else None
         taught = state.get("distillation")
         distiller = taught and Distiller.restored(calibrator.model, present.graph, taught)
     except (KeyError, TypeError, ValueError, IndexError, AttributeError, RuntimeError, UnpicklingError) as error:
@@ -116,7 +119,7 @@ def load_state(engine: Engine, state: Any) -> Schedule:
     engine.stop_scoring()
     engine.submodel, engine.calibrator, engine.distiller = submodel, calibrator, distiller or engine.distiller
     engine.seed, engine.rounds, engine.skipped, engine.history = counters
-    engine.last_ranking = None
+    engine.last_ranking, engine.dense_weights = None, dense
     return schedule
 
 

@@ -17,19 +17,16 @@ from torch import Tensor, nn
 from ..errors import PruneError, brief, warn
 from ..graph.example import Example
 from ..graph.graph import Graph
-from ..layers.own_sizes import find_size
-from ..runtime import as_scalar, get_attribute, plain_slots, stored_tensors, tensors_in
+from ..runtime import as_scalar, get_attribute, tensors_in
+from ..runtime.ranks import Ranks
 from ..runtime.wrappers import is_redirected
 from ..scoring.attachment import Attachment
-from ..surgery.apply import apply, set_values
-from ..surgery.blocks import restore_modules, skips_in
-from ..surgery.journal import Journal
-from ..surgery.plan import Cut, Plan, plan_between
-from ..surgery.size_buffers import forget_sizes, sizes_in
-from ..surgery.unsaved import make_persistent
+from ..surgery.plan import plan_between
+from ..surgery.regrowing import regrow, tensors_and_sizes
 from .distances import Activations, distances
 from .distillation import Teacher
 from .features import Feature, kept_after
+from .teacher_weight import TeacherWeight
 
 VERSION = 1  # of the format of `Distiller.state`
 OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 8.0  # these suit a task loss of the size of cross-entropy
@@ -43,12 +40,10 @@ class Distiller:
         self.model, self.graph, self.features = model, graph, features
         self.teacher: Teacher | None = None
         self.kept: dict[str, list[int]] = {}  # the teacher's channels that each feature still has
+        self.weight = TeacherWeight()
         self._stepped = self._taught = False
         self._last = _LastPass()
         self._attachments: list[Attachment] = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": _LastPass(), "_attachments": []}
 
     def __del__(self) -> None:
         self.detach()
@@ -94,9 +89,10 @@ class Distiller:
             self._attachments.pop().detach()
         self._last.clear()
 
-    def end_step(self) -> None:
+    def end_step(self, ranks: Ranks) -> None:
         self._stepped = True
         self._last.clear()
+        self.weight.share(ranks, next(self.model.parameters()).device)
 
     def warn_if_unused(self) -> None:
         if self._stepped and not self._taught:
@@ -141,27 +137,26 @@ class Distiller:
             raise PruneError(f"The teacher does not run ({brief(error)}). Pass the x that the model got.") from error
         mask = kwargs.get("attention_mask")
         masks = [mask.ne(0)] if isinstance(mask, Tensor) and mask.dim() == 2 else []
-        at_outputs, at_features = distances(Activations.of(result, features), target, self.features, self.kept, masks)
+        own = Activations.of(result, features)
+        for position, (output, (wanted, _)) in enumerate(zip(own.outputs, target.outputs, strict=False)):
+            own.outputs[position] = output._replace(values=self.weight.watch(output.values, wanted))
+        at_outputs, at_features = distances(own, target, self.features, self.kept, masks)
         if not isinstance(at_outputs + at_features, Tensor):
             raise PruneError("The teacher's results have other shapes than the model's. Pass the x that the model got.")
         weight = FEATURE_WEIGHT * (FEATURE_FACTOR_WITH_BLOCKS if self.graph.blocks else 1)
         # The logarithm bounds the gradient where the model is far from its teacher.
-        return OUTPUT_WEIGHT * as_scalar(at_outputs).log1p() + weight * as_scalar(at_features).log1p()
+        term = OUTPUT_WEIGHT * as_scalar(at_outputs).log1p() + weight * as_scalar(at_features).log1p()
+        return term * self.weight.value
 
     def state(self) -> dict[str, Any]:
-        tensors = sizes = None
-        if self.teacher:
-            teacher = self.teacher.model
-            keys = [*stored_tensors(teacher), *(key for key, *_ in plain_slots(teacher) if key in self.graph.layouts)]
-            tensors = {key: get_attribute(teacher, key).detach() for key in keys}
-            paths = (path for axis in self.graph.units for path in axis.attributes)
-            sizes = {path: size for path in paths if (size := find_size(teacher, path)) is not None}
+        tensors, sizes = tensors_and_sizes(self.teacher.model, self.graph) if self.teacher else (None, None)
         return {
             "version": VERSION,
             "features": [list(feature) for feature in self.features],
             "kept": copy.deepcopy(self.kept),
             "teacher": tensors,
             "sizes": sizes,
+            "weight": float(self.weight.value),
         }
 
     @classmethod
@@ -171,20 +166,9 @@ class Distiller:
             raise PruneError(f"The saved teacher has format version {state['version']!r}. Upgrade prunekit.")
         distiller = cls(model, graph, [Feature(*feature) for feature in state["features"]])
         distiller.kept = copy.deepcopy(state["kept"])
-        if saved := state["teacher"]:
-            teacher = distiller.copy_teacher().model
-            removed = skips_in(stored_tensors(teacher)).keys() - skips_in(saved).keys()
-            restore_modules(teacher, removed, {key: (x.shape, x.dim_order()) for key, x in saved.items()})
-            forget_sizes(teacher)
-            make_persistent(Journal(), teacher, saved)
-            cuts = [  # repeating index 0 gives the saved length, and `set_values` then fills it
-                Cut(key, dim, old, [0] * new)
-                for key, tensor in stored_tensors(teacher).items()
-                for dim, (old, new) in enumerate(zip(tensor.shape, saved[key].shape, strict=True))
-                if old != new
-            ]
-            apply(Plan({}, cuts, {**state["sizes"], **sizes_in(saved)}, {}, list(sizes_in(saved))), teacher)
-            set_values(teacher, saved)
+        distiller.weight = TeacherWeight(state.get("weight", 1.0))
+        if state["teacher"]:
+            regrow(distiller.copy_teacher().model, state["teacher"], state["sizes"])
         return distiller
 
 

@@ -4,7 +4,7 @@ The copy lies in host memory or in a temporary file, and each of its weights vis
 It also undoes the call after an error.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +21,19 @@ from .outputs import find_columns, outputs_of
 
 
 class DenseCopy:
-    def __init__(self, model: nn.Module, device: torch.device | None) -> None:
+    """`regrow` makes the copy dense, if the model is no longer."""
+
+    def __init__(
+        self, model: nn.Module, device: torch.device | None, regrow: Callable[[nn.Module], None] | None = None
+    ) -> None:
         copies = Offloaded({tensor: tensor for tensor in held_tensors(model)})
         self.model = copy_with(model, copies)
         self.fetch = Fetcher({copy: device or tensor.device for tensor, copy in copies.items()}, copies)
+        if regrow:  # which gives the tensors new memory
+            devices = {copy: self.fetch.device_of(copy) for copy in held_tensors(self.model) if copy.numel()}
+            regrow(self.model)
+            usual = device or next(model.parameters()).device
+            self.fetch = Fetcher({copy: devices.get(copy, usual) for copy in held_tensors(self.model)})
 
     def restore(self, model: nn.Module) -> None:
         """Give the model, which has its dense shapes again, its dense values."""

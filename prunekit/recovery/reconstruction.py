@@ -1,8 +1,8 @@
 """Makes a pruned model imitate the dense one on unlabelled samples.
 
-A `Reconstruction` is made before the cut, and keeps the dense model off the device. After the cut, `run` fits and
-refines the model block by block, and then refines it as a whole where that fits in memory. Each of the two stages is
-kept only if it helps on held-out samples. `align_norms` comes last.
+A `Reconstruction` is made before the cut, with a copy of the dense model that lies off the device. After the cut,
+`run` fits and refines the model block by block, and then refines it as a whole where that fits in memory. Each of the
+two stages is kept only if it helps on held-out samples. `align_norms` comes last.
 """
 
 import logging
@@ -43,22 +43,23 @@ ONLY_CUT = "To cut without reconstructing, pass repair=False"
 
 
 class Reconstruction:
-    """The model must still be dense, and be `evaluating`. Tensors in `frozen` keep their values.
+    """The model must be `evaluating`. Tensors in `frozen` keep their values.
 
-    `device` is where the work is done, if that is not where each weight lies.
+    `device` is where the work is done, if that is not where each weight lies. `remedy` ends the message of an error.
     """
 
     def __init__(
         self,
         model: nn.Module,
+        dense: DenseCopy,
         graph: Graph,
         ranks: Ranks,
         frozen: Collection[str] = (),
         device: torch.device | None = None,
+        remedy: str = ONLY_CUT,
     ) -> None:
-        self.model, self.graph, self.ranks, self.device = model, graph, ranks, device
-        with explaining("Making the dense copy that reconstruction learns from", ONLY_CUT):
-            self.dense = DenseCopy(model, device)
+        self.model, self.dense, self.graph, self.ranks = model, dense, graph, ranks
+        self.device, self.remedy = device, remedy
         # The two models may send other rows to an expert, so its results cannot be compared.
         self.frozen, self.unfitted = frozen, {*frozen, *(key for key in stored_tensors(model) if graph.is_routed(key))}
         self.dense_recorder = Recorder(self.dense.model, self.dense.fetch)
@@ -66,7 +67,7 @@ class Reconstruction:
 
     @torch.no_grad()
     def use(self, samples: Sequence[Sample]) -> None:
-        """Split the samples, and hold some out. Call it while the model is dense."""
+        """Split the samples, and hold some out. Call it before the cut."""
         with self.dense.fetch:
             self.samples = split(samples) if can_split(self.dense.model, samples[0]) else list(samples)
         self.validation = self.samples[::VALIDATION_STRIDE] if len(self.samples) > 1 else []
@@ -93,7 +94,7 @@ class Reconstruction:
         """
         fetch = self.fetcher()
         self.imitation.follow(plan, fetch)
-        with explaining("The reconstruction", ONLY_CUT):
+        with explaining("The reconstruction", self.remedy):
             best_error, rows = self._held_out_error()
         if rows < MIN_VALIDATION_ROWS * (1 if self.validation else VALIDATION_STRIDE // 2):
             remedy = "Pass hundreds" if warns else "Score more of them before a prune"
@@ -117,7 +118,7 @@ class Reconstruction:
         if self.steps:
             stages["refinement"] = partial(whole.run, self.steps, progress)
         for name, stage in stages.items():
-            with explaining(f"The reconstruction's {name}", ONLY_CUT):
+            with explaining(f"The reconstruction's {name}", self.remedy):
                 before = Offloaded(stored_tensors(self.model))
                 stage()
                 error, _ = self._held_out_error()

@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..runtime import get_attribute, join, take
-from ..runtime.devices import solve_with_factor
+from ..runtime.devices import from_host, solve_with_factor
 from ..runtime.distributed import gathered
 from ..scoring.input_layout import InputLayout
 from ..scoring.input_statistics import InputStatistics
@@ -41,21 +40,22 @@ class Fit(NamedTuple):
 @contextmanager
 def refitting(journal: Journal, models: list[nn.Module], inputs: InputStatistics | None, plan: Plan) -> Iterator[None]:
     """Wrap a cut: read the weight columns that `plan` drops on entry, and fold them into the kept ones on exit."""
-    folds, by_key = [], plan.by_key()
+    folds, by_key, fits, stays = [], plan.by_key(), dict[InputLayout, Fit](), {}
     correlations = inputs.correlations() if inputs else {}
     for layout, correlation in correlations.items():
-        cuts = by_key.get(join(layout.layer, "weight"), {})
-        if layout.dim not in cuts or not cuts[layout.dim].keep:
-            continue
-        stays = np.bincount(cuts[layout.dim].keep, minlength=cuts[layout.dim].length) > 0
-        fit, rows = _fit(layout, correlation, stays[:: layout.run]), correlation.rows_a_feature
-        if inputs and rows < SAFE_ROWS_PER_FEATURE and (split := inputs.held_out(layout, rows * layout.size)):
-            is_better = _beats_a_plain_cut(_fit(layout, split[0], stays[:: layout.run]), split[1])
-            constant = fit.constant.unflatten(1, (layout.blocks, -1)) * is_better
-            fit = fit._replace(slopes=fit.slopes * is_better, constant=constant.flatten(1, 2))
+        if (cut := by_key.get(join(layout.layer, "weight"), {}).get(layout.dim)) and cut.keep:
+            stays[layout] = np.bincount(cut.keep, minlength=cut.length)[:: layout.run] > 0
+            fits[layout] = _fit(layout, correlation, stays[layout])
+    doubtful = [layout for layout in fits if correlations[layout].rows_a_feature < SAFE_ROWS_PER_FEATURE]
+    for layout, earlier, last in inputs.held_out(doubtful) if inputs else ():
+        fit, is_better = fits[layout], _beats_a_plain_cut(_fit(layout, earlier, stays[layout]), last)
+        constant = fit.constant.unflatten(1, (layout.blocks, -1)) * is_better
+        fits[layout] = fit._replace(slopes=fit.slopes * is_better, constant=constant.flatten(1, 2))
+    for layout, fit in fits.items():
+        outputs = by_key[join(layout.layer, "weight")].get(1 - layout.dim)
         for model in models:
             weight = gathered(get_attribute(model, join(layout.layer, "weight")))
-            folds.append((model, layout, _target_columns(layout, weight, cuts.get(1 - layout.dim), fit), fit))
+            folds.append((model, layout, _target_columns(layout, weight, outputs, fit), fit))
     yield
     for fold in folds:
         _fold(journal, *fold)
@@ -66,8 +66,8 @@ def _fit(layout: InputLayout, correlation: Correlation, stays: np.ndarray) -> Fi
     targets = np.argsort(~removed, axis=1, kind="stable")[:, : removed.sum(1).max()]
     needed = np.take_along_axis(removed, targets, 1)
     matrix, ridge, deviation, mean = (part.unflatten(0, (layout.copies, layout.blocks)) for part in correlation[:4])
-    index = torch.from_numpy(targets).to(matrix.device).expand(layout.copies, -1, -1)
-    mask = torch.from_numpy(kept).to(matrix.device)[..., None]
+    index = from_host(targets, matrix.device).expand(layout.copies, -1, -1)
+    mask = from_host(kept, matrix.device)[..., None]
     covariances = matrix.gather(3, index[:, :, None].expand(-1, -1, layout.size, -1)) * mask
     system = matrix * (mask & mask.mT)
     system.diagonal(0, 2, 3).add_(~mask[..., 0])
@@ -77,7 +77,7 @@ def _fit(layout: InputLayout, correlation: Correlation, stays: np.ndarray) -> Fi
     for _ in range(min(int(correlation.rows_a_feature / 2) - 1, MAX_DEBIAS_STEPS)):
         solution = solve_with_factor(factor, covariances + ridge[..., None] * solution)
 
-    usable = torch.from_numpy(needed).to(matrix.device)[..., None] & (failed == 0)[..., None, None]
+    usable = from_host(needed, matrix.device)[..., None] & (failed == 0)[..., None, None]
     slopes = solution.mT * deviation.gather(2, index)[..., None] / deviation[:, :, None]
     constant = mean.gather(2, index)[..., None] - slopes @ mean[..., None]
     slopes, constant = (torch.where(usable, part, 0).nan_to_num_(0, 0, 0) for part in (slopes, constant))
@@ -89,8 +89,7 @@ def _beats_a_plain_cut(fit: Fit, sums: Tensor) -> Tensor:
     """Whether the fit predicts held-out rows better than zeros do, as [conv groups, blocks, 1, 1]."""
     copies, blocks, targets, size = fit.slopes.shape
     predicted = torch.cat([fit.slopes, fit.constant.view(copies, blocks, targets, 1)], 3)
-    index = torch.from_numpy(fit.targets % size).to(sums.device).view(blocks, targets)
-    wanted = F.one_hot(index, size + 1).to(predicted)
+    wanted = from_host(fit.targets.reshape(blocks, targets, 1) % size == np.arange(size + 1), sums.device, sums.dtype)
     change = ((predicted @ sums.unflatten(0, (copies, blocks))) * (predicted - 2 * wanted)).sum((2, 3), keepdim=True)
     return change <= 0
 

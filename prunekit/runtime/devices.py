@@ -55,9 +55,9 @@ def unless_it_fails() -> Iterator[None]:
         raise_if_out_of_memory(error)
 
 
-def from_host(values: np.ndarray, device: torch.device) -> Tensor:
+def from_host(values: np.ndarray, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy an array to a device. Only CUDA does so without blocking: MPS might read the array after its deletion."""
-    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
+    return torch.from_numpy(values).to(dtype).to(device, non_blocking=device.type == "cuda")
 
 
 def solve_with_factor(factor: Tensor, right: Tensor) -> Tensor:

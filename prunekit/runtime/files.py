@@ -1,9 +1,16 @@
-"""Writes one file, such as a checkpoint or a report, whole or not at all. `replacing` does so for several files."""
+"""Writes one file, such as a checkpoint or a report, whole or not at all. `replacing` does so for several files.
 
+It also turns tensors into text, for the trainers that store a pruner's state as JSON.
+"""
+
+import base64
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..errors import PruneError, brief
 
@@ -28,3 +35,12 @@ def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
         ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def tensors_to_text(value: Any) -> str:
+    torch.save(value, file := io.BytesIO())
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def tensors_from_text(text: str) -> Any:
+    return torch.load(io.BytesIO(base64.b64decode(text)), "cpu", weights_only=True)

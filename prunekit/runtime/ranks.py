@@ -43,12 +43,24 @@ class Ranks:
 
     def first(self, value: Any) -> Any:
         """Return the first rank's value. It travels as JSON."""
+        return self._from(0, value)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value, in their order. It needs ranks that are in one group, as DDP's are."""
+        return [self._from(source, value) for source in range(self.count)]
+
+    @property
+    def own(self) -> int:
+        """This process's place in `gather`."""
+        return dist.get_rank(self._groups[0]) if self._groups else 0
+
+    def _from(self, source: int, value: Any) -> Any:
         for group in self._groups:
             text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self._device)
             length = torch.tensor(len(text), device=self._device)
-            dist.broadcast(length, group_src=0, group=group)
-            text = text if dist.get_rank(group) == 0 else text.new_empty(int(length))
-            dist.broadcast(text, group_src=0, group=group)
+            dist.broadcast(length, group_src=source, group=group)
+            text = text if dist.get_rank(group) == source else text.new_empty(int(length))
+            dist.broadcast(text, group_src=source, group=group)
             value = json.loads(text.cpu().numpy().tobytes())
         return value
 

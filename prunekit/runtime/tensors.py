@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import SUPPORTED_NODES, _get_node_type, tree_leaves
 
+from .devices import from_host
+
 _INTERMEDIATE_FIELDS = ("hidden_states", "attentions", "_last_hidden_state", "_model_output")
 
 
@@ -114,7 +116,8 @@ def _map_leaf(function: Callable[[Tensor], Any], leaf: Any) -> Any:
 
 def widened(tensor: Tensor) -> Tensor:
     """Convert a tensor to float32, unless it is more precise already."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    is_precise = tensor.is_complex() or (tensor.is_floating_point() and tensor.itemsize >= 4)
+    return tensor if is_precise else tensor.float()
 
 
 def as_scalar(value: Tensor | float) -> Tensor:
@@ -123,4 +126,4 @@ def as_scalar(value: Tensor | float) -> Tensor:
 
 
 def take(tensor: Tensor, dim: int, indices: np.ndarray) -> Tensor:
-    return tensor.index_select(dim, torch.as_tensor(indices, device=tensor.device))
+    return tensor.index_select(dim, from_host(indices, tensor.device))

@@ -26,7 +26,7 @@ from .gradients import GradientStatistics, Statistic
 from .hooks import BlockHooks, ConsumerHooks, pooled_units
 from .input_layout import layouts_of
 from .input_statistics import InputStatistics, Source
-from .recent_inputs import RecentInputs
+from .recent_inputs import InputLimit, RecentInputs
 
 MAX_DETAILED = 1 << 23  # by default, the input statistics are detailed only if they fit into this many floats
 
@@ -42,14 +42,14 @@ class Calibrator:
     in_rounds: bool  # whether there are a few large prunes, and not many small ones
     scaler: Any
     ranks: Ranks
-    keeps_inputs: bool = False  # whether to keep `recent`
+    input_limit: InputLimit | None = None  # without one, `recent` is not kept
     protected: Collection[str] = ()  # the keys of the tensors that even a full repair leaves alone
     reads_frozen: bool = False  # whether a frozen model is scored too, which spares its weights' gradients
     saw_backward: bool = False
     was_stopped: bool = False  # true once something else has resized the model
     gradients: GradientStatistics | None = field(default=None, init=False)  # for the scores
     inputs: InputStatistics | None = field(default=None, init=False)  # for repair
-    recent: RecentInputs | None = field(default=None, init=False)  # for removing blocks
+    recent: RecentInputs | None = field(default=None, init=False)  # for reconstruction
     _hooks: dict[ConsumerHooks, Attachment] = field(default_factory=dict, init=False)
     _collector: Collector | None = field(default=None, init=False)  # it exists while the hooks are on
     _mask: np.ndarray | None = field(default=None, init=False)  # the units that the hooks expect
@@ -62,8 +62,8 @@ class Calibrator:
 
     def attach(self, mask: np.ndarray, groups: set[int], by_step: bool, any_mode: bool) -> None:
         """Hook the consumers of these groups. `Engine.start_scoring` explains the two flags."""
-        if self.keeps_inputs:
-            self.recent = self.recent or RecentInputs(self.model)
+        if self.input_limit:
+            self.recent = self.recent or RecentInputs(self.model, self.input_limit)
             self.recent.attach()
         if self.statistic is None:
             return
@@ -169,6 +169,12 @@ class Calibrator:
         """Average the input statistics over the ranks. Every rank calls this, once before a prune."""
         if self.inputs:
             self.inputs.share(self.ranks.sum)
+
+    def share_for_saving(self) -> None:
+        """Let one rank save what all have gathered. Every rank calls this."""
+        self.share_inputs()
+        if self.recent:
+            self.recent.gather(self.ranks)
 
     def means(self) -> np.ndarray | None:
         """Give each unit's mean statistic, or None if no backward pass counted. This is the one host sync."""

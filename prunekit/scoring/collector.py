@@ -19,7 +19,7 @@ from .gradients import GradientStatistics
 from .input_statistics import InputStatistics, Rows, Source
 from .recent_inputs import RecentInputs
 
-MAX_WAITING = 1 << 21  # floats in the buffer, which bounds the memory that scoring adds
+MAX_WAITING = 1 << 22  # floats in the buffer, which bounds the memory that scoring adds
 AxisUnits = Mapping[LayerAxis, np.ndarray]
 
 
@@ -57,7 +57,7 @@ class Collector:
         parts = together.split(list(map(len, units.values())))
         self.units = dict(zip(units, parts, strict=True))
         self._waiting: dict[LayerAxis, _Entry] = {}
-        self._floats, self._is_training = 0, False
+        self._floats, self._is_training, self._has_pass = 0, False, False
 
     def add(self, axis: LayerAxis, repeat: int, values: Tensor, call: int, training: bool, *tensors: Tensor) -> None:
         """Take one layer's sums of input x gradient. `tensors` are those two, unless weights were read instead."""
@@ -66,6 +66,7 @@ class Collector:
         if is_training != self._is_training or axis in self._waiting or self._floats > MAX_WAITING:
             self.flush()
         if not self._waiting:
+            self._has_pass = True
             self.gradients.begin_pass()
             if self.recent:
                 self.recent.begin_backward()
@@ -87,8 +88,10 @@ class Collector:
             self._add_together(entries)
 
     def end_pass(self) -> None:
-        self.flush()
-        end_pass(self.gradients, self.inputs, self.recent)
+        if self._has_pass:  # every layer's forward hook comes here
+            self.flush()
+            end_pass(self.gradients, self.inputs, self.recent)
+            self._has_pass = False
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -5,21 +5,19 @@ input i adds to those before it, and L[j, i]^2 is the share of input j that only
 rest, so i gets the sum of score[j] * L[j, i]^2. Of two twins the first then gets both scores, and the second 0.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..graph.graph import Graph
+from ..runtime.batching import in_batches, to_host
+from ..runtime.devices import from_host
 from .input_layout import InputLayout
-from .input_statistics import to_host
-from .least_squares import Correlation
+from .least_squares import BATCH_FLOATS, Correlation
 
 PASSES = 2  # the second takes the units in the order that the first found
-BATCH_FLOATS = 1 << 18  # factored at a time, which is few enough to stay in the cache
 
 
 def discounted(scores: np.ndarray, graph: Graph, correlations: Mapping[InputLayout, Correlation]) -> np.ndarray:
@@ -35,7 +33,13 @@ def discounted(scores: np.ndarray, graph: Graph, correlations: Mapping[InputLayo
         features = layout.span * np.append(counts, 1).take(units, mode="clip").clip(1)
         places[layout] = units, each[units] / largest / features
     batches, result = [], scores
-    for batch in _batches(correlations):
+
+    def kind(layout: InputLayout) -> Hashable:
+        """Layers of one kind are factored together. A grouped conv stays alone."""
+        matrix = correlations[layout].matrix
+        return layout if layout.copies > 1 else (layout.size, matrix.dtype, matrix.device)
+
+    for batch in in_batches(correlations, kind, lambda layout: layout.blocks * layout.size**2, BATCH_FLOATS):
         units, weights = map(np.concatenate, zip(*(places[layout] for layout in batch), strict=True))
         batches.append(([correlations[layout].matrix for layout in batch], units, weights))
     for _ in range(PASSES):
@@ -49,25 +53,14 @@ def discounted(scores: np.ndarray, graph: Graph, correlations: Mapping[InputLayo
     return result
 
 
-def _batches(correlations: Mapping[InputLayout, Correlation]) -> Iterator[list[InputLayout]]:
-    """Yield the layers whose blocks can be factored together. A grouped conv stays alone."""
-    alike: dict[Any, list[InputLayout]] = defaultdict(list)
-    for layout, (matrix, *_) in correlations.items():
-        kind = layout if layout.copies > 1 else (layout.size, matrix.dtype, matrix.device)
-        alike[kind].append(layout)
-        if sum(each.blocks for each in alike[kind]) * layout.size**2 >= BATCH_FLOATS:
-            yield alike.pop(kind)
-    yield from alike.values()
-
-
 def supplied_scores(matrix: Tensor, order: np.ndarray, weights: np.ndarray) -> Tensor:
     """Give the score that each input supplies, by block and place in the order, as a mean over the conv groups."""
     blocks, size = order.shape
-    index = torch.from_numpy(order).to(matrix.device)
+    index = from_host(order, matrix.device)
     rows = index + size * torch.arange(blocks, device=matrix.device)[:, None]
     matrix = matrix.view(-1, blocks * size, size).index_select(1, rows.flatten()).view(-1, blocks, size, size)
     # The matrix is symmetric, and LAPACK wants its columns dense.
     factor, failed = torch.linalg.cholesky_ex(matrix.gather(3, index[:, None].expand_as(matrix)).mT)
-    scores = torch.from_numpy(weights).to(matrix.dtype).to(matrix.device)[:, None]
+    scores = from_host(weights, matrix.device, matrix.dtype)[:, None]
     supplied = torch.where(failed[..., None, None] > 0, scores, scores @ factor.square_())
     return supplied.mean(0)

@@ -2,20 +2,22 @@
 
 With H the correlation of a layer's inputs and W its weights, dropping the inputs r and refitting the others leaves the
 error tr(Wr^T inv(inv(H)rr) Wr). The cheapest units go, W and inv(H) are updated by the Schur complement, and so on.
-Every step has a fixed shape, so the host reads only the final result.
+Every step has a fixed shape, so the host reads only the final result, and groups of one shape share their operators.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.batching import in_batches
 from ..runtime.devices import from_host, solve_with_factor
 from .least_squares import Correlation
 
 STEPS = 24  # in which all of a group's units are dropped
+MAX_STACKED = 1 << 22  # floats in the readers that wait to be stacked, which copies them
 MAX_ERROR_RATIO = 10  # a unit whose error is over this many times its group's 90th percentile is weighted down
 
 
@@ -44,43 +46,75 @@ class Reader:
             setattr(self, name, tensor.to(device))
         return self
 
+    @property
+    def kind(self) -> Hashable:
+        """Readers of one kind can be stacked."""
+        return self.weight.shape, self.features.shape, self.weight.dtype, self.weight.device
+
+    @property
+    def floats(self) -> int:
+        return self.weight.numel() + self.inverse.numel()
+
+
+class _Stack:
+    """Readers of one kind, equally many from each of several groups. Each tensor has them along a first dimension."""
+
+    def __init__(self, groups: Sequence[Sequence[Reader]]) -> None:
+        parts = zip(*((x.features, x.weight, x.inverse) for readers in groups for x in readers), strict=True)
+        self.features, self.weight, self.inverse = (torch.stack(x) if len(x) > 1 else x[0][None] for x in parts)
+        readers, copies = (torch.arange(length, device=self.weight.device) for length in self.weight.shape[:2])
+        self.readers, self.copies, self.groups = readers[:, None, None], copies[:, None], len(groups)
+
     def errors_alone(self) -> Tensor:
         """Return each unit's error if it were the only one to go next."""
-        rows, blocks = self.weight[:, self.features], _blocks(self.inverse, self.features)
+        readers, copies, features = self.readers[..., None], self.copies[..., None], self.features[:, None]
+        rows = self.weight[readers, copies, features]
+        blocks = self.inverse[readers[..., None], copies[..., None], features[..., :, None], features[..., None, :]]
         rows = rows / _clamped(blocks).sqrt() if blocks.shape[-1] == 1 else _whitened(blocks, rows)
-        return rows.square_().sum((0, 2, 3))
+        return rows.square_().unflatten(0, (self.groups, -1)).sum((1, 2, 4, 5))
 
     def errors_in_turn(self, units: Tensor, drops: bool) -> Tensor:
         """Return each of these units' errors once those before it have gone. With `drops`, they then do go."""
-        features = self.features[units].flatten()
-        rows = self.weight[:, features]
+        features = self.features[self.readers.view(self.groups, -1, 1), units[:, None]].view(len(self.weight), 1, -1)
+        rows, of_inverse = (matrix[self.readers, self.copies, features] for matrix in (self.weight, self.inverse))
+        block = of_inverse.gather(3, features[:, :, None].expand(*of_inverse.shape[:3], -1))
+        rows = _whitened(block, torch.cat([rows, of_inverse], 3) if drops else rows)
+        weight, inverse = rows.flatten(0, 1).tensor_split([self.weight.shape[3]], 2)
         if drops:
-            rows = torch.cat([rows, self.inverse[:, features]], 2)
-        rows = _whitened(_blocks(self.inverse, features), rows)
-        weight, inverse = rows.tensor_split([self.weight.shape[2]], 2)
-        if drops:
-            self.weight.baddbmm_(inverse.mT, weight, alpha=-1)
-            self.inverse.baddbmm_(inverse.mT, inverse, alpha=-1)
-        return weight.square().sum((0, 2)).view(len(units), -1).sum(1)
+            self.weight.flatten(0, 1).baddbmm_(inverse.mT, weight, alpha=-1)
+            self.inverse.flatten(0, 1).baddbmm_(inverse.mT, inverse, alpha=-1)
+        return weight.square().unflatten(0, (self.groups, -1)).unflatten(2, (units.shape[1], -1)).sum((1, 3, 4))
+
+
+def eliminate(groups: Sequence[Sequence[Reader]]) -> Tensor:
+    """Drop all units of groups whose readers are of the same kinds. `by_unit` reads one group's part of the result."""
+    first = groups[0]
+    alike = in_batches(range(len(first)), lambda n: first[n].kind, lambda n: first[n].floats, MAX_STACKED)
+    stacks = [_Stack([[readers[n] for n in places] for readers in groups]) for places in alike]
+    width, device = stacks[0].features.shape[1], stacks[0].features.device
+    is_gone, step = torch.zeros(len(groups), width, dtype=torch.bool, device=device), max(width // STEPS, 1)
+    order, errors = [], []
+    for left in range(width, 0, -step):
+        alone = _total([stack.errors_alone() for stack in stacks]).nan_to_num(0, 0).masked_fill_(is_gone, torch.inf)
+        units = alone.argsort(stable=True)[:, : min(2 * step - 1, left)]
+        if units.shape[1] > step:  # of two twins each looks free, but only the first is
+            in_turn = _total([stack.errors_in_turn(units, drops=False) for stack in stacks])
+            units = units.gather(1, in_turn.argsort(stable=True)[:, :step])
+        errors.append(_total([stack.errors_in_turn(units, drops=True) for stack in stacks]))
+        order.append(units)
+        is_gone.scatter_(1, units, True)
+    return torch.stack([torch.cat(errors, 1), torch.cat(order, 1).to(errors[0].dtype)], 1)
+
+
+def by_unit(errors: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Return each unit's error when its turn comes. The errors sort in the order in which the units should go."""
+    places = np.arange(len(errors))
+    rising = np.sort(errors.astype(float)) * (1 + 1e-9 * places) + 1e-30 * places  # no ties
+    return rising[order.argsort()]
 
 
 def removal_errors(readers: Sequence[Reader]) -> np.ndarray:
-    """Return each unit's error when its turn comes. The errors sort in the order in which the units should go."""
-    width, device = len(readers[0].features), readers[0].features.device
-    is_gone, step = torch.zeros(width, dtype=torch.bool, device=device), max(width // STEPS, 1)
-    order, errors = [], []
-    for left in range(width, 0, -step):
-        alone = _total([reader.errors_alone() for reader in readers]).nan_to_num(0, 0).masked_fill_(is_gone, torch.inf)
-        units = alone.argsort(stable=True)[: min(2 * step - 1, left)]
-        if len(units) > step:  # of two twins each looks free, but only the first is
-            in_turn = _total([reader.errors_in_turn(units, drops=False) for reader in readers])
-            units = units[in_turn.argsort(stable=True)[:step]]
-        errors.append(_total([reader.errors_in_turn(units, drops=True) for reader in readers]))
-        order.append(units)
-        is_gone.index_fill_(0, units, True)
-    rising = np.sort(torch.cat(errors).cpu().double().numpy())
-    rising = rising * (1 + 1e-9 * np.arange(width)) + 1e-30 * np.arange(width)  # no ties
-    return rising[torch.cat(order).argsort().cpu().numpy()]
+    return by_unit(*eliminate([readers])[0].cpu().numpy())
 
 
 def loss_per_error(scores: np.ndarray, plain: np.ndarray) -> float:
@@ -94,13 +128,15 @@ def loss_per_error(scores: np.ndarray, plain: np.ndarray) -> float:
 
 
 def _total(parts: list[Tensor]) -> Tensor:
-    return torch.stack(parts).sum(0)
+    return torch.stack(parts).sum(0) if len(parts) > 1 else parts[0]
 
 
 def _inverse(matrix: Tensor) -> Tensor:
-    identity = torch.eye(matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
     factor, failed = torch.linalg.cholesky_ex(matrix)
-    inverse = solve_with_factor(factor, identity) if matrix.is_mps else torch.cholesky_inverse(factor)
+    if matrix.is_cpu:  # on other devices this operator is missing, or waits to check for errors
+        inverse = torch.cholesky_inverse(factor)
+    else:
+        inverse = solve_with_factor(factor, torch.eye(matrix.shape[1], dtype=matrix.dtype, device=matrix.device))
     return inverse.masked_fill_(failed[:, None, None] > 0, torch.nan)
 
 

@@ -115,7 +115,7 @@ class ConsumerHooks:
         inputs, name = getattr(self.collector(), "inputs", None), self.consumer.layer.name
         # A pass on stand-in weights, as in a count, a plot or a timing, is not the user's data.
         if inputs and inputs.wants_forward(name) and isinstance(module.weight, nn.Parameter) and not is_transforming():
-            rows = inputs.sample(name, Source.FORWARD, floats_in((args, kwargs))[0])
+            rows = inputs.sample(name, Source.FORWARD, floats_in((args, kwargs))[0].detach())
             if rows:
                 inputs.add([rows])
                 inputs.end_pass(None)
@@ -215,7 +215,7 @@ class _Reader:
         if collector := self.collector():
             if collector.backward_pass != backward_pass_id():
                 collector.end_pass()
-            self.add(collector, x, gradient, self.next_call(collector), training)
+            self.add(collector, x.detach(), gradient, self.next_call(collector), training)
 
 
 class _Identity(torch.autograd.Function):
@@ -259,9 +259,10 @@ def _sum_of_products(x: Tensor, gradient: Tensor, keep: list[int]) -> Tensor:
         rows = max(CPU_CHUNK * len(x) // x.numel(), 1)
         pieces = zip(x.split(rows), gradient.split(rows), strict=True)
         return torch.cat([_sum_of_products(*piece, keep) for piece in pieces])
-    products = widened(x) * gradient
+    # bfloat16 has the range for a product, and rounds it no more than its factors. That spares a float32 temporary.
+    products = x * gradient if x.dtype == torch.bfloat16 else widened(x) * gradient
     others = [dim for dim in range(x.dim()) if dim not in keep]
-    sums = products.sum(others) if others else products
+    sums = products.sum(others, dtype=torch.float32 if products.itemsize < 4 else None) if others else widened(products)
     return sums.T if keep != sorted(keep) else sums
 
 

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from ..runtime.devices import from_host
 LIGHT_BLOCK, FULL_BLOCK = 64, 1152  # the most features in a block, for light and for detailed statistics
 LIGHT_POSITIONS, FULL_POSITIONS, FULL_WINDOWS = 16, 64, 32  # the most positions that are sampled from one example
 MAX_TAPS = 27  # a kernel with more positions than 3x3x3 gets one feature for each channel
-LIGHT_SHARE = 0.1  # light statistics cost about this share of the layer's own forward MACs
+LIGHT_SHARE = 0.03  # light statistics cost about this share of the layer's own forward MACs
 _STOCK_CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -54,7 +55,7 @@ class InputLayout:
         """The number of features per channel."""
         return self.taps if self.spread else 1
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The number of features per block."""
         return math.ceil(len(self.units) / self.blocks) * self.span
@@ -71,11 +72,9 @@ class InputLayout:
         return padded.reshape(self.blocks, self.size)
 
     def rows(self, x: Tensor, step: int) -> Tensor:
-        """Sample [examples, positions, features]. All examples give the same positions, however batches are split."""
+        """View [examples, positions, features]. All examples give the same positions, however batches are split."""
         if self.run > 1:
             x = x.reshape(-1, 1, x.shape[-1]) if self.spread else x.reshape(-1, len(self.units), self.run).mT
-        elif self.patch is not None:
-            return self._patches(x, step)
         else:
             x = x.movedim(self.reading.port.dim or 0, -1)
             if x.dim() > 2 and x.dim() == self.reading.dims and self.reading.example_dim:
@@ -103,13 +102,26 @@ class InputLayout:
             stride += 1
         return slice(step * 7919 % stride, None, stride)
 
-    def _patches(self, x: Tensor, step: int) -> Tensor:
+    def patches(self, x: Tensor, step: int, cache: dict[Any, list[Tensor]]) -> Tensor:
+        """Copy the conv's windows as [examples, positions, features]. Layers of one shape share `cache`'s indices."""
         conv: Any = self.patch
-        x = windows(x, conv.kernel_size, conv.stride, conv.padding, conv.dilation)
-        grid = x.shape[1 : 1 + len(conv.kernel_size)]
-        chosen = np.unravel_index(np.arange(grid.numel())[self._positions(grid.numel(), step)], grid)
-        places: Any = from_host(np.stack(chosen), x.device)
-        return x[(slice(None), *places)].flatten(2)
+        x = x.reshape(-1, *x.shape[-len(conv.kernel_size) - 1 :]).movedim(1, -1)
+        key = x.shape[1:], x.device, conv.kernel_size, conv.stride, conv.padding, conv.dilation, self.max_positions
+        if key not in cache:
+            cache[key] = [from_host(part, x.device) for part in self._taps(conv, x.shape[1:], step)]
+        is_inside, *places = cache[key]
+        return (is_inside * x[(slice(None), *places)].mT).flatten(2)
+
+    def _taps(self, conv: Any, shape: Sequence[int], step: int) -> list[np.ndarray]:
+        """Say which [positions, channels, taps] are not padding, and where each [positions, taps] lies on each axis."""
+        parts = shape[:-1], conv.kernel_size, conv.stride, conv.padding, conv.dilation
+        sides, kernel, stride, padding, gaps = (np.array(part)[:, None, None] for part in parts)
+        grid = ((sides + 2 * padding - (kernel - 1) * gaps - 1) // stride + 1).ravel()
+        starts = np.unravel_index(np.arange(grid.prod())[self._positions(int(grid.prod()), step)], grid)
+        offsets = np.indices(conv.kernel_size).reshape(len(grid), 1, -1)
+        places = np.stack(starts)[..., None] * stride - padding + offsets * gaps
+        is_inside = ((places >= 0) & (places < sides)).all(0)
+        return [np.repeat(is_inside[:, None], shape[-1], 1), *places.clip(0, sides - 1)]
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ by those that stay, and from which `residual.py` and `discount.py` correct the s
 import base64
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -17,10 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..runtime import get_attribute, join
+from ..runtime.batching import add_all, in_batches, multiply_all, to_host
 from ..runtime.devices import from_host
-from ..runtime.foreach import add_all, multiply_all
+from ..runtime.modules import without_autocast
 from .input_layout import InputLayout
-from .least_squares import Correlation, correlation
+from .least_squares import BATCH_FLOATS, Correlation, correlation
 
 MAX_SIZE_RATIO = 10.0  # an example whose inputs are more than this many times the usual size is weighted down
 MAX_GROWTH = 4.0  # the usual size may grow by this factor from one pass to the next
@@ -54,26 +55,27 @@ class Rows(NamedTuple):
 
 
 class _Batch:
-    """The blocks of several layers side by side, each with a last feature that is always 1."""
+    """The blocks of several layers side by side."""
 
     def __init__(self, layers: Sequence[Rows], places: Sequence[int]) -> None:
         self.layers, self.counts = layers, [rows.features.shape[2] for rows in layers]
-        self.features = F.pad(torch.cat([rows.features for rows in layers], 2), (0, 1), value=1)
-        self.owners = from_host(np.repeat(places, self.counts), self.features.device)
+        self.features = torch.cat([rows.features for rows in layers], 2) if len(layers) > 1 else layers[0].features
+        self.owners = np.tile(np.repeat(places, self.counts), self.features.shape[1])  # by position and block
 
-    def mean_squares(self) -> Tensor:
-        """Give the mean squared length of a row, as [blocks, examples]."""
-        return torch.linalg.vector_norm(self.features[..., :-1], dim=3).square_().mean(1).T
+    def lengths(self) -> Tensor:
+        """Give the length of each row, as [examples, positions x blocks]."""
+        return torch.linalg.vector_norm(self.features, dim=3).flatten(1)
 
     def sums(self, weights: Tensor) -> dict[str, Tensor]:
-        """Sum x x^T for each layer. `weights` is [places, examples]."""
-        scale = weights.index_select(0, self.owners).T[:, None]
+        """Sum x x^T for each layer, with a last feature that is always 1. `weights` is shaped like `lengths`."""
+        scale = weights.unflatten(1, self.features.shape[1:3])
         if real := [rows.real.expand(rows.features.shape[:3]) for rows in self.layers if rows.real is not None]:
             scale = scale * torch.cat(real, 2)
+        self.features = F.pad(self.features, (0, 1), value=1)
         rows = self.features.mul_(scale[..., None]).nan_to_num_(0, 0, 0).flatten(0, 1).transpose(0, 1)
-        sums = rows.new_empty(len(rows), *rows.shape[2:] * 2)
-        torch.bmm(rows.mT, rows, out=sums)  # autocast leaves a call with `out` alone
-        return {each.layout.layer: part for each, part in zip(self.layers, sums.split(self.counts), strict=True)}
+        sums = torch.bmm(rows.mT, rows).split(self.counts)
+        del self.features
+        return {each.layout.layer: part for each, part in zip(self.layers, sums, strict=True)}
 
 
 class InputStatistics:
@@ -96,6 +98,7 @@ class InputStatistics:
         self._staged_source = Source.FORWARD
         self._usual: dict[str, tuple[Tensor, int]] = {}  # the log of the size of an example's inputs, and passes seen
         self._correlations: dict[InputLayout, Correlation] | None = None
+        self._windows: dict[int, dict[Any, list[Tensor]]] = {}  # where this step samples the convs' inputs
 
     def wants_forward(self, layer: str) -> bool:
         return max(self.source, self._staged_source) is Source.FORWARD and layer in self.layouts
@@ -110,10 +113,15 @@ class InputStatistics:
         if source > self._staged_source:
             self._staged_source, self._staged, self._pass = source, {}, {}
         self._earlier = {}
-        rows = layout.rows(x.detach(), self.steps).unflatten(2, (layout.copies, -1))
-        if padding := layout.blocks * layout.size - rows.shape[-1]:
-            rows = F.pad(rows, (0, padding))
-        features = rows.to(**self._like(layout), copy=not padding, memory_format=torch.contiguous_format)
+        if layout.patch is None:
+            rows = layout.rows(x, self.steps)
+        else:
+            self._windows = {self.steps: self._windows.get(self.steps, {})}
+            rows = layout.patches(x, self.steps, self._windows[self.steps])
+        if padding := layout.blocks * layout.size - rows.shape[2] // layout.copies:
+            rows = F.pad(rows.unflatten(2, (layout.copies, -1)), (0, padding))
+        dtype, is_view = x.dtype if x.itemsize > 4 else torch.float32, not padding and layout.patch is None
+        features = rows.to(dtype, copy=is_view, memory_format=torch.contiguous_format)
         features = features.reshape(*rows.shape[:2], -1, layout.size)
         return Rows(layout, features, None if gradient is None else layout.real_rows(gradient, self.steps))
 
@@ -125,12 +133,15 @@ class InputStatistics:
         for place, rows in enumerate(layers):
             places[rows.shape].append(place)
         batches = [_Batch([layers[place] for place in part], part) for part in places.values()]
-        squares = layers[0].features.new_zeros(len(layers), len(layers[0].features))
-        for batch in batches:
-            squares.index_add_(0, batch.owners, batch.mean_squares())
+        lengths = torch.cat([batch.lengths() for batch in batches], 1)
+        owners = from_host(np.concatenate([batch.owners for batch in batches]), lengths.device)
+        positions = from_host(np.array([[rows.features.shape[1]] for rows in layers]), lengths.device)
+        squares = lengths.new_zeros(len(layers), len(lengths)).index_add_(0, owners, lengths.square_().T) / positions
         weights = self._example_weights([rows.layout.layer for rows in layers], squares)
-        for batch in batches:
-            _accumulate(self._pass, batch.sums(weights))
+        by_row = weights.index_select(0, owners).T.split([len(batch.owners) for batch in batches], 1)
+        with without_autocast([lengths.device]):
+            for batch, own in zip(batches, by_row, strict=True):
+                _accumulate(self._pass, batch.sums(own))
         return weights
 
     @torch.inference_mode(False)
@@ -200,15 +211,17 @@ class InputStatistics:
         if self._correlations is None:
             seen = {layout: self._sums[name] for name, layout in self.layouts.items() if name in self._sums}
             counts = to_host([sums[:1, -1, -1] for sums in seen.values()]) * self._ranks
-            pairs = zip(seen, counts.tolist(), strict=True)
-            self._correlations = {each: _correlation(each, seen[each], rows) for each, rows in pairs if rows > 1}
+            rows = {layout: count for layout, count in zip(seen, counts.tolist(), strict=True) if count > 1}
+            self._correlations = dict(_correlations(seen, rows))
         return self._correlations
 
-    def held_out(self, layout: InputLayout, rows: float) -> tuple[Correlation, Tensor] | None:
-        """Give the correlation without the last step, and that step's sums. `rows` counts those of all steps."""
-        if (earlier := self._earlier.get(layout.layer)) is None:
-            return None
-        return _correlation(layout, earlier, rows * (1 - 1 / max(self.steps, 2))), self._sums[layout.layer] - earlier
+    def held_out(self, layouts: Iterable[InputLayout]) -> Iterator[tuple[InputLayout, Correlation, Tensor]]:
+        """Yield each layer's correlation without the last step, and that step's sums, if there were other steps."""
+        earlier = {each: self._earlier[each.layer] for each in layouts if each.layer in self._earlier}
+        share = 1 - 1 / max(self.steps, 2)
+        rows = {each: self.correlations()[each].rows_a_feature * each.size * share for each in earlier}
+        for layout, found in _correlations(earlier, rows):
+            yield layout, found, self._sums[layout.layer] - earlier[layout]
 
     def plain(self) -> dict[str, Any]:
         sums = {
@@ -232,12 +245,10 @@ class InputStatistics:
 
     def _sums_of(self, layout: InputLayout) -> Tensor:
         if layout.layer not in self._sums:
-            self._sums[layout.layer] = torch.zeros(layout.shape, **self._like(layout))
+            weight = get_attribute(self._model, join(layout.layer, "weight"))
+            dtype = torch.promote_types(weight.dtype, torch.float32)
+            self._sums[layout.layer] = torch.zeros(layout.shape, dtype=dtype, device=weight.device)
         return self._sums[layout.layer]
-
-    def _like(self, layout: InputLayout) -> dict[str, Any]:
-        weight = get_attribute(self._model, join(layout.layer, "weight"))
-        return {"dtype": torch.float64 if weight.dtype == torch.float64 else torch.float32, "device": weight.device}
 
 
 def _accumulate(totals: dict[str, Tensor], parts: Mapping[str, Tensor]) -> None:
@@ -251,10 +262,16 @@ def _weights(sizes: Tensor, usual: Tensor) -> Tensor:
     return (usual + math.log(MAX_SIZE_RATIO) - sizes).mul_(2).clamp_(max=0).exp_().nan_to_num_(0)
 
 
-def to_host(parts: list[Tensor]) -> np.ndarray:
-    """Concatenate tensors into one flat array, with one host sync."""
-    return torch.cat([part.flatten().to(parts[0].device) for part in parts]).cpu().numpy() if parts else np.zeros(0)
+def _correlations(
+    sums: Mapping[InputLayout, Tensor], rows: Mapping[InputLayout, float]
+) -> Iterator[tuple[InputLayout, Correlation]]:
+    """Standardise the sums of the layers in `rows`. Those of one shape share their operators."""
 
+    def kind(layout: InputLayout) -> tuple:
+        return rows[layout], bool(layout.bias or layout.norm), layout.size, sums[layout].dtype, sums[layout].device
 
-def _correlation(layout: InputLayout, sums: Tensor, rows: float) -> Correlation:
-    return correlation(sums, rows, has_constant=bool(layout.bias or layout.norm))
+    for batch in in_batches(rows, kind, lambda layout: sums[layout].numel(), BATCH_FLOATS):
+        parts = [sums[layout] for layout in batch]
+        found = correlation(torch.cat(parts) if len(parts) > 1 else parts[0], *kind(batch[0])[:2])
+        for layout, *own in zip(batch, *(x.split(list(map(len, parts))) for x in found[:4]), strict=True):
+            yield layout, Correlation._make([*own, found.rows_a_feature])

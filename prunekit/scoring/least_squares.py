@@ -16,6 +16,7 @@ from ..runtime.devices import solve_with_factor
 MIN_RIDGE = 1e-4  # relative to a feature's variance, however many rows there are
 SHARED_RIDGE = 0.5  # how much of the typical variance joins each feature's own in its ridge
 BAND = 512  # x x^T is symmetric, so only its lower part is summed, in bands of this many features
+BATCH_FLOATS = 1 << 18  # of small matrices that are worked on together, which is few enough to stay in the cache
 
 
 class Sums:

@@ -4,7 +4,7 @@ It hands the correlations that the hooks gathered to `elimination.py`. A group's
 of a plain cut, then say how much loss one unit of that error costs.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -12,30 +12,48 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..runtime import get_attribute, join, widened
+from ..runtime.batching import in_batches, to_host
 from ..runtime.distributed import gathered
 from .criteria.criterion import ScoreInputs
-from .elimination import Reader, loss_per_error, removal_errors
+from .elimination import MAX_STACKED, Reader, by_unit, eliminate, loss_per_error
 from .input_layout import InputLayout
 from .least_squares import Correlation
 
 
 @torch.no_grad()
 def residual_errors(
-    inputs: ScoreInputs, number: int, scores: np.ndarray, correlations: Mapping[InputLayout, Correlation]
-) -> np.ndarray | None:
-    """Give a group's errors, or None if a norm mixes its channels or a layer that reads it cannot be refitted."""
+    inputs: ScoreInputs, scores: Mapping[int, np.ndarray], correlations: Mapping[InputLayout, Correlation]
+) -> dict[int, np.ndarray]:
+    """Give the errors by group, except where a norm mixes its channels or a layer that reads it cannot be refitted."""
+    groups = ((number, readers) for number in scores if (readers := _group_readers(inputs, number, correlations)))
+    numbers, results = [], []
+    for batch in in_batches(groups, _kinds, _floats, MAX_STACKED):
+        plain = torch.stack([torch.stack([reader.plain for reader in readers]) for _, readers in batch]).sum(1)
+        results.append(torch.cat([plain[:, None], eliminate([readers for _, readers in batch])], 1))
+        numbers += [number for number, _ in batch]
+    found, parts = {}, np.split(to_host(results), np.cumsum([3 * len(scores[number]) for number in numbers], dtype=int))
+    for number, (plain_errors, errors, order) in zip(numbers, (x.reshape(3, -1) for x in parts), strict=False):
+        if (plain_errors > 0).any():
+            found[number] = by_unit(errors, order) * loss_per_error(scores[number], plain_errors.astype(float))
+    return {number: found[number] for number in sorted(found) if np.isfinite(found[number]).all()}
+
+
+def _kinds(group: tuple[int, list[Reader]]) -> Hashable:
+    return tuple(reader.kind for reader in group[1])
+
+
+def _floats(group: tuple[int, list[Reader]]) -> int:
+    return sum(reader.floats for reader in group[1])
+
+
+def _group_readers(inputs: ScoreInputs, number: int, correlations: Mapping[InputLayout, Correlation]) -> list[Reader]:
     group, units = inputs.graph.groups[number], inputs.units(number)
     layouts = [layout for layout in correlations if (inputs.graph.group_of[layout.units] == number).any()]
     counts = sum((np.isin(units, layout.units) for layout in layouts), np.zeros(len(units)))
-    if not group.exact or not layouts or not np.array_equal(counts, inputs.graph.consumer_counts[units]):
-        return None
+    if not group.exact or not np.array_equal(counts, inputs.graph.consumer_counts[units]):
+        return []
     readers = [each for layout in layouts for each in _readers(inputs.model, layout, correlations[layout], units)]
-    readers = [reader.to(readers[0].weight.device) for reader in readers]
-    plain = torch.stack([reader.plain for reader in readers]).sum(0).cpu().double().numpy()
-    if not (plain > 0).any():
-        return None
-    errors = removal_errors(readers) * loss_per_error(scores, plain)
-    return errors if np.isfinite(errors).all() else None
+    return [reader.to(readers[0].weight.device) for reader in readers]
 
 
 def _readers(model: nn.Module, layout: InputLayout, correlation: Correlation, units: np.ndarray) -> Iterator[Reader]:

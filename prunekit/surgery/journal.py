@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import widened
+from ..runtime.devices import from_host
 from ..runtime.distributed import gathered, is_sharded
 from ..runtime.interrupts import interrupts_deferred
 from ..runtime.wrappers import Wrappers
@@ -142,7 +143,7 @@ class Journal:
         if key not in self._indices:
             stay = np.array(cut.keep, dtype=np.int64)
             go = np.delete(np.arange(cut.length), stay)
-            self._indices[key] = cut.keep, torch.from_numpy(stay).to(device), torch.from_numpy(go).to(device)
+            self._indices[key] = cut.keep, from_host(stay, device), from_host(go, device)
         return self._indices[key][1:]
 
     def _order(self, tensor: Tensor) -> tuple[int, ...]:

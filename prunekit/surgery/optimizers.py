@@ -1,6 +1,8 @@
 """Finds the optimizer state, such as Adam's moments, that `apply` must cut along with each parameter."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -77,6 +79,33 @@ def state_cuts(optimizers: Iterable[Optimizer], cuts: Located) -> Iterator[tuple
                             f"{kind} keeps state {name!r} of {what} for `{key}`, of shape {tuple(parameter.shape)}, "
                             f"and prunekit cannot tell how that shrinks. {_REMEDY}"
                         )
+
+
+@contextmanager
+def weight_copies_following(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Move the copies of the weights in an optimizer's state as the weights move inside.
+
+    Schedule-free and Lookahead optimizers keep such a copy, and would return to it. It is known by lying near them.
+    """
+    by_name = defaultdict(list)
+    for optimizer in optimizers:
+        for parameter in _parameters(optimizer):
+            for name, value in optimizer.state.get(parameter, {}).items():
+                if isinstance(value, Tensor) and value.is_floating_point() and value.shape == parameter.shape:
+                    by_name[optimizer, name].append((value, parameter))
+    pairs = [pair for alike in by_name.values() if _are_copies(alike) for pair in alike]
+    with ExitStack() as stack:
+        for value, parameter in pairs:
+            value.detach().sub_(parameter.detach().to(value.device))
+            stack.callback(lambda x, weight: x.detach().add_(weight.detach().to(x.device)), value, parameter)
+        yield
+
+
+@torch.no_grad()
+def _are_copies(pairs: list[tuple[Tensor, Tensor]]) -> bool:
+    pairs = [(value, weight) for value, weight in pairs if not value.is_sparse]
+    distance = nn.utils.get_total_norm([(value.to(weight.device) - weight).norm() for value, weight in pairs])
+    return bool(distance < nn.utils.get_total_norm([weight for _, weight in pairs]) / 2)
 
 
 def restart_lbfgs(journal: Journal, optimizers: Iterable[Optimizer], cuts: Located) -> None:

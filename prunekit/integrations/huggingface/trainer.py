@@ -27,6 +27,8 @@ from .checkpoints import holds_adapters_alone
 
 _Callback: Any = require("transformers", "huggingface").TrainerCallback
 _KEY = "prunekit"  # of the pruner's state in trainer_state.json
+# The places in that state that hold a dense model's tensors, by the name of the file that they go to.
+_TENSORS = {"teacher": ("distillation", "teacher"), "dense": ("refinement", "tensors")}
 
 
 class PruningCallback(_Callback):
@@ -52,7 +54,7 @@ class PruningCallback(_Callback):
         self._trainer, self._example, self._options = trainer, example, options
         self._every = positive_integer("every", every)
         self._step, self._is_within_step = 0, False
-        self._teacher_file: Path | None = None
+        self._files: dict[str, Path] = {}
         self._optimizer_state: dict[Tensor, Any] = {}
         self._pruned_checkpoint: str | None = None  # the folder that the model shrank to fit, if any
         # The Trainer saves and loads outside any event, so these methods are wrapped.
@@ -115,17 +117,18 @@ class PruningCallback(_Callback):
                 trainer.optimizer.state.update(self._optimizer_state)
                 _forget_best(trainer.state)
             return present
-        self._teacher_file = None
+        self._files = {}
         if not saved and self._pruned_checkpoint:
             raise PruneError(
                 f"{self._pruned_checkpoint} holds a pruned model but no pruner's state, so it would be pruned twice. "
                 "Resume from another checkpoint, or leave out the callback to train it at its present widths."
             )
-        if saved and (path := saved.get("distillation", {}).get("teacher")):
-            here = Path(trainer.args.output_dir, Path(path).name).absolute()
-            if here.exists():  # the folder may have moved
-                path = self._teacher_file = here
-            saved = saved | {"distillation": saved["distillation"] | {"teacher": read_weights(path)}}
+        for name, (section, key) in _TENSORS.items():
+            if saved and (path := saved.get(section, {}).get(key)):
+                here = Path(trainer.args.output_dir, Path(path).name).absolute()
+                if here.exists():  # the folder may have moved
+                    path = self._files[name] = here
+                saved = saved | {section: saved[section] | {key: read_weights(path)}}
         return saved
 
     def _pruner_state(self) -> dict[str, Any]:
@@ -160,22 +163,23 @@ class PruningCallback(_Callback):
         if self.pruner:
             self._count_step()
             if trainer.control.should_save and not self._is_within_step:  # then every rank comes here
-                self.pruner.engine.calibrator.share_inputs()
+                self.pruner.engine.calibrator.share_for_saving()
             saved = trainer.state.stateful_callbacks[_KEY] = self._pruner_state()
-            if teacher := saved.get("distillation", {}).get("teacher"):
-                saved["distillation"]["teacher"] = str(self._store_teacher(teacher))
+            for name, (section, key) in _TENSORS.items():
+                if tensors := saved.get(section, {}).get(key):
+                    saved[section][key] = str(self._store(name, tensors))
         save(*arguments, **options)
 
-    def _store_teacher(self, teacher: dict[str, Tensor]) -> Path:
-        """Write the teacher to a file that a run's checkpoints share: it is too large for JSON, and never changes."""
+    def _store(self, name: str, tensors: dict[str, Tensor]) -> Path:
+        """Write tensors to a file that a run's checkpoints share: they are too large for JSON, and never change."""
         args = self._trainer.args
-        if self._teacher_file is None:
-            path = Path(args.output_dir, f"prunekit-teacher-{uuid4().hex[:8]}.pt").absolute()
+        if name not in self._files:
+            path = Path(args.output_dir, f"prunekit-{name}-{uuid4().hex[:8]}.pt").absolute()
             if args.should_save:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(path, partial(torch.save, teacher))
-            self._teacher_file = path
-        return self._teacher_file
+                write_atomically(path, partial(torch.save, tensors))
+            self._files[name] = path
+        return self._files[name]
 
     def _load_checkpoint(
         self, load: Callable[..., None], resume_from_checkpoint: str, model: nn.Module | None = None
