@@ -1,5 +1,6 @@
 """CIFAR-10, and Idelbayev's published ResNets for it (github.com/akamaster/pytorch_resnet_cifar10)."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -31,7 +32,8 @@ def prepared(images):
 def batches(split, seed, steps, augment):
     """Of 64 images. Augmented ones are shifted by up to 4 pixels, and half are mirrored."""
     generator = torch.Generator().manual_seed(seed)
-    for positions in torch.randperm(len(split), generator=generator)[: 64 * steps].split(64):
+    epochs = (torch.randperm(len(split), generator=generator).split(64)[:-1] for _ in itertools.count())
+    for positions in itertools.islice(itertools.chain.from_iterable(epochs), steps):
         images, labels = split.batch(positions)
         if augment:
             top, left = torch.randint(9, (2, 64), generator=generator)

@@ -1,8 +1,9 @@
-"""Published CIFAR-10 ResNets, pruned by prunekit and by torch-pruning, with no training and with 300 steps."""
+"""Published CIFAR-10 ResNets, pruned by prunekit and by torch-pruning with no training."""
 
 import argparse
 import statistics
 import time
+from contextlib import nullcontext
 
 import cifar
 import torch
@@ -12,7 +13,7 @@ from torch.optim.swa_utils import update_bn
 
 import prunekit as pk
 
-STEPS, RATE, PERIOD = 300, 0.01, 8
+RATE, PERIOD = 0.01, 8
 
 
 def peer(model, example, keep):
@@ -34,23 +35,32 @@ def ours_once(model, data, seed, keep, labels=True, **options):
     pk.prune_once(model, batches[0][0][:2], batches, loss, keep=pk.Macs(keep), **options)
 
 
-def train(model, data, seed, keep, tool, steps=STEPS, example_size=2, distill=False, **options):
-    """Both tools get the same distillation: for the peer, it comes from a pruner that never prunes."""
-    example = next(cifar.batches(data, seed, 1, augment=False))[0][:example_size]
+def training(model, batches, keep, tool, example_size=2, distill=False, half_teacher=False, **options):
+    """Yield after each step. Both tools get the same distillation: the peer from a pruner that never prunes."""
+    example, steps = batches[0][0][:example_size], len(batches)
     optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
     options |= {"keep": pk.Macs(keep) if isinstance(keep, float) else keep} if tool == "prunekit" else {"score": "l2"}
-    with pk.Pruner(model, optimizer, example, distill=distill, **options) as pruner:
+    needs_pruner = tool == "prunekit" or distill
+    with pk.Pruner(model, optimizer, example, distill=distill, **options) if needs_pruner else nullcontext() as pruner:
         if tool != "prunekit":
             optimizer = torch.optim.SGD(peer(model, example, keep).parameters(), RATE, momentum=0.9, weight_decay=1e-4)
         model.train()
-        for step, (x, y) in enumerate(cifar.batches(data, seed, steps, augment=True)):
+        for step, (x, y) in enumerate(batches):
             optimizer.param_groups[0]["lr"] = RATE * min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps))
             loss = F.cross_entropy(model(x), y)
+            if distill:
+                with torch.autocast("cpu", enabled=half_teacher):
+                    loss = loss + pruner.distillation_loss(x)
             optimizer.zero_grad()
-            (loss + pruner.distillation_loss(x) if distill else loss).backward()
+            loss.backward()
             optimizer.step()
             if tool == "prunekit":
                 pruner.prune_every(PERIOD)
+            yield
+
+
+def train(model, data, seed, keep, tool, steps, **options):
+    list(training(model, list(cifar.batches(data, seed, steps, augment=True)), keep, tool, **options))
 
 
 ROWS = {
@@ -58,10 +68,6 @@ ROWS = {
     "once": ours_once,
     "once-unlabelled": lambda *given: ours_once(*given, labels=False),
     "once-fit-alone": lambda *given: ours_once(*given, refine=0),
-    "peer-trained": lambda *given: train(*given, "torch-pruning"),
-    "trained": lambda *given: train(*given, "prunekit"),
-    "peer-distilled": lambda *given: train(*given, "torch-pruning", distill=True),
-    "distilled": lambda *given: train(*given, "prunekit", distill=True),
 }
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ class Saver:
             "model": job.model.state_dict(),
             "dense": job.dense_model.state_dict(),
             "optimizer": job.trainer.optimizer.state_dict(),
+            "scaler": job.trainer.scaler and job.trainer.scaler.state_dict(),
             "pruner": job.pruner.state_dict(),
         }
         write_atomically(self.path, lambda path: torch.save(state, path))
@@ -105,6 +106,8 @@ def restore(state: Mapping[str, Any], job: Job) -> None:
     load_state_dict(job.trainer.wrapped, state["model"])
     job.dense_model.load_state_dict(state["dense"])
     job.trainer.optimizer.load_state_dict(state["optimizer"])
+    if job.trainer.scaler and state.get("scaler"):
+        job.trainer.scaler.load_state_dict(state["scaler"])
     job.pruner.load_state_dict(state["pruner"])
     job.step, job.losses, job.reconstruction = state["step"], state["losses"], state.get("reconstruction", {})
     job.untuned = state.get("untuned", {})

@@ -67,8 +67,8 @@ class Config(argparse.Namespace):
         self._default("lr", 1e-3 if self.optimizer == "adamw" else 0.02 if trained or self.pretrained else 0.1)
         self._default("finetune_lr", self.lr * 0.3)
         self._default("distill", None if trained and self.prune_epochs + self.finetune_epochs else False)
-        if at_once and self.prune_epochs:
-            raise PruneError("--calibration and --refine need --prune-epochs 0. Pass that, or leave them out.")
+        if self.calibration is not None and self.prune_epochs:
+            raise PruneError("--calibration needs --prune-epochs 0. Pass that, or leave it out.")
 
     def _default(self, name: str, value: Any) -> None:
         if getattr(self, name) is None:
@@ -175,7 +175,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runtime", choices=list(STOPWATCHES), default="torch", help="where --keep latency=... is measured (torch)")
     add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")
     add("--calibration", type=count, metavar="N", help=f"images to prune at once from ({CALIBRATION_IMAGES})")
-    add("--refine", type=at_least(0, int), metavar="STEPS", help="of reconstruction after that (up to 300, by size)")
+    add("--refine", type=at_least(0, int), metavar="STEPS", help="of reconstruction (up to 300; none in a loop)")
 
     training = parser.add_argument_group("training")
     add = training.add_argument
@@ -190,6 +190,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either = training.add_mutually_exclusive_group().add_argument
     either("--distill", action="store_const", const=True, help="learn from the dense model too (if a trial favours it)")
     either("--no-distill", action="store_const", const=False, dest="distill", help="learn from the labels alone")
+    precisions = ["float32", "bfloat16", "float16"]
+    add("--precision", choices=precisions, help="of training, by autocast (half precision on CUDA, else float32)")
     add("--seed", type=at_least(0, int), default=0, help="(0)")
     add("--device", help="such as cpu or cuda:1 (the accelerator, if there is one)")
 

@@ -50,6 +50,7 @@ class Job:
         options: dict[str, Any] = self.pruner_options | {"distill": config.distill is not False}
         if config.repair is None and not self.schedule.pruning:
             options["repair"] = True
+        options |= {"scaler": self.trainer.scaler, "refine": config.refine if self.schedule.pruning else None}
         example = self.batches.example(self.batches.batch_size if config.keep.per_batch else 2)  # as the report times
         self.pruner = Pruner(self.trainer.wrapped, self.trainer.optimizer, example, **options)
         self.pruner.__enter__()  # refuses an unreachable target before any training

@@ -55,6 +55,13 @@ def _default_device() -> Any:
     return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
 
 
+def precision(name: str | None, device: torch.device) -> torch.dtype:
+    """The type that a forward pass is autocast to. Cards before Ampere only emulate bfloat16."""
+    if name or device.type != "cuda":
+        return getattr(torch, name or "float32")
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
 def backend_for(device: torch.device) -> str:
     """Windows has CUDA but no NCCL, and Gloo works there."""
     usual = dist.Backend.default_device_backend_map.get(device.type, "gloo")

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from tqdm import tqdm
 
 from .config import Config
 from .data.batches import Batches, derived_seed
-from .launch import Process
+from .launch import Process, precision
 from .setup import Setup
 
 NORM_BATCHES = 50  # the documented sample that measures BatchNorm statistics
@@ -47,6 +48,8 @@ class Trainer:
         self.wrapped = nn.parallel.DistributedDataParallel(setup.model) if process.world_size > 1 else setup.model
         make_optimizer = _OPTIMIZERS[config.optimizer]
         self.optimizer: Optimizer = make_optimizer(setup.model.parameters(), weight_decay=config.weight_decay)
+        self.dtype = precision(config.precision, process.device)
+        self.scaler = torch.amp.GradScaler(process.device.type) if self.dtype == torch.float16 else None
 
     def progress(self, name: str, steps: range, first: int = 0) -> tqdm:
         """Return a progress bar that yields each of the steps from `first` on, with its batch."""
@@ -59,11 +62,17 @@ class Trainer:
         torch.manual_seed(derived_seed(self.config.seed, step, self.process.rank))
         self.optimizer.param_groups[0]["lr"] = self.schedule.lr(step)
         self.optimizer.zero_grad()
-        loss = self.setup.logits.training_loss(self.wrapped(x), y)
-        if extra_loss:
-            loss = loss + extra_loss(x)
-        loss.backward()
-        self.optimizer.step()
+        with nullcontext() if self.dtype == torch.float32 else torch.autocast(x.device.type, self.dtype):
+            loss = self.setup.logits.training_loss(self.wrapped(x), y)
+            if extra_loss:
+                loss = loss + extra_loss(x)
+        if self.scaler:
+            self.scaler.scale(loss).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            loss.backward()
+            self.optimizer.step()
         return loss.detach()
 
     @torch.no_grad()

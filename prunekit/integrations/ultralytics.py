@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..errors import PruneError, positive_integer
 from ..layers.removed import running_modules
-from ..planning.settings import check_options
+from ..planning.settings import read_options
 from ..pruner import Pruner
 from ..runtime import find_attribute, require
 from ..runtime.files import tensors_from_text, tensors_to_text
@@ -60,7 +60,7 @@ def attach(yolo: Any, every: int | None = None, **options: Any) -> None:
         raise PruneError(f"attach takes a YOLO that was made from a .pt or .yaml file, not {given}.")
     if every is None and options:
         raise PruneError("attach needs `every`, the number of optimizer steps between two prunes, to use its options.")
-    check_options(Pruner, options)
+    read_options(Pruner, options)
     if options.get("distill") or options.keys() & {"followers", "scaler"}:
         raise PruneError(
             "attach takes no distill, followers or scaler: Ultralytics' trainer has its own. Leave it out."

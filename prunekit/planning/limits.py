@@ -8,12 +8,15 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 
 from ..graph.graph import Graph
 from .selection import Limits
 from .settings import Settings
 from .targets.cost import Cost, RunningCost, natural_multiple
 
+MULTIPLE = 8  # channels, which fill a vector unit
+TENSOR_CORE_BYTES = 128  # they run best on rows that are a multiple of this long
 MAX_STEP_MACS = 0.02  # the largest share of the dense MACs that one step of a kernel's multiple may remove
 
 
@@ -98,14 +101,18 @@ def _user_floors(
     return {n: math.ceil(round(floor * dense[n], 6) if floor < 1 else floor) for n, floor in floors.items()}
 
 
-def kernel_multiples(graph: Graph, macs: Cost) -> list[int]:
-    """Give each group a multiple of 8 channels, which kernels favour, or a smaller one if 8 would be a large step.
+def kernel_multiples(graph: Graph, macs: Cost, device: torch.device, dtype: torch.dtype) -> list[int]:
+    """Give each group the multiple of channels that kernels favour, or a smaller one if that would be a large step.
 
     A plan made of a few large steps fits the scores badly, and loses more accuracy than it gains time.
     """
-    running, multiples = RunningCost(macs, graph.traced_widths), []
+    running, multiples, is_cuda = RunningCost(macs, graph.traced_widths), [], device.type == "cuda"
+    best = max(TENSOR_CORE_BYTES // dtype.itemsize, MULTIPLE) if is_cuda else MULTIPLE
     for number, group in enumerate(graph.groups):
         per_channel = running.saving(number, 1) / group.channels_per_unit
-        steps = (step for step in (8, 4, 2) if 2 * step <= group.width * group.channels_per_unit)
-        multiples.append(next((step for step in steps if step * per_channel <= MAX_STEP_MACS * running.total), 1))
+        channels = group.width * group.channels_per_unit
+        steps = (step for step in (64, 32, 16, 8, 4, 2) if step <= min(best, channels / 2))
+        multiple = next((step for step in steps if step * per_channel <= MAX_STEP_MACS * running.total), 1)
+        # Tensor cores pad any other width, or refuse it.
+        multiples.append(max(multiple, MULTIPLE) if is_cuda and channels >= 4 * MULTIPLE else multiple)
     return multiples

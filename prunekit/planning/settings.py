@@ -145,11 +145,12 @@ def _floor(name: str, value: Any) -> float:
     raise PruneError(f"{name} must be a whole number of at least 1, or a share below 1, not {value!r}.")
 
 
-def check_options(pruner: type, options: Mapping[str, Any]) -> None:
-    """Check a pruner's options early, for a trainer that constructs it only after it has loaded its data."""
+def read_options(pruner: type, options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """Check a pruner's options without constructing it. Return its settings, and the others with their defaults."""
     parameters = inspect.signature(pruner).parameters.values()
     defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
     for name in options:
         if name not in defaults:
             raise PruneError(f"Unknown option {name!r}. {closest(name, defaults)}")
-    Settings(**{field.name: options.get(field.name, defaults[field.name]) for field in fields(Settings)})
+    others = defaults | dict(options)
+    return Settings(**{field.name: others.pop(field.name) for field in fields(Settings)}), others

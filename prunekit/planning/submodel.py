@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..graph.graph import Graph
 from ..records import Group
@@ -48,9 +49,14 @@ class SubModel:
 
     @classmethod
     def whole(
-        cls, context: CostContext, settings: Settings, open_groups: Sequence[int], constraint: Constraint
+        cls,
+        context: CostContext,
+        settings: Settings,
+        open_groups: Sequence[int],
+        constraint: Constraint,
+        device: torch.device | None,
     ) -> "SubModel":
-        """Describe the model before any prune."""
+        """Describe the model before any prune. Its default widths suit `device`, or else the one that it is on."""
         graph, widths = context.graph, context.graph.traced_widths
         targets = {each.measure: each for each in (Macs(1), Params(1), Channels(1), settings.keep) if each}
         costs = {measure: target._cost(context).for_groups(open_groups) for measure, target in targets.items()}
@@ -58,7 +64,9 @@ class SubModel:
         dense, cost = {measure: cost.at(widths) for measure, cost in costs.items()}, costs[settings.measure]
         origins = np.concatenate([np.arange(width) for width in (0, *widths)])
         new = cls(graph, settings, open_groups, costs, graph.whole(), origins, widths, dense, cost.alignment)
-        new = replace(new, multiples=kernel_multiples(graph, costs["macs"]), constraint=constraint)
+        weight = max(context.model.parameters(), key=torch.numel, default=torch.zeros(()))
+        multiples = kernel_multiples(graph, costs["macs"], device or weight.device, weight.dtype)
+        new = replace(new, multiples=multiples, constraint=constraint)
         if not isinstance(cost, MeasuredCost):
             return new
         measured = dense[settings.measure] = context.ranks.first(cost.total(widths))

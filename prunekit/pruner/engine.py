@@ -211,6 +211,8 @@ class Engine:
         event = describe(before, prune.plan, after, prune.ranking, step)
         self.stop_scoring()
         self._apply(prune, after, event, also)
+        if self.distiller:
+            self.distiller.forget_pass()  # one of the prune's own
         event = replace(event, seconds=time.perf_counter() - prune.started)
         self.history = (*self.history[:-1], event)
         event.memory.update(self._leaks.read(self.model))  # now that the removed slices are freed

@@ -4,7 +4,6 @@ This file checks its arguments and makes its pruner. `at_once.py` then drives th
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -12,14 +11,15 @@ from torch import Tensor, nn
 
 from ..errors import PruneError, brief
 from ..graph.example import Example
-from ..planning.settings import checked_refine
+from ..planning.settings import checked_refine, read_options
 from ..planning.targets.cost import Target
 from ..recovery.calibration import Calibration, read_batches, reported_as
 from ..recovery.output_loss import OutputLoss
 from ..recovery.reconstruction import fetcher_for
 from ..runtime import map_tensors
 from .at_once import prune_at_once
-from .pruner import Pruner
+from .pruner import Pruner, closed_pruner
+from .setup import build_engine
 
 ROUNDS_WITHOUT_REFIT = 4  # scores alone do not show which units stand in for one another, so they are taken again
 _NO_LOSS = "The model fails on a batch: {}. With no loss(model, batch), each batch is an input like the example."
@@ -54,8 +54,8 @@ def prune_once(
         rounds: How many prunes reach `keep`. Each scores and refits the model. The default is 1, or 4 with no refit.
         refine: The most steps of refinement, for each block and for the whole model; 0 for none. The default is two
             epochs a block, and up to 300 steps for the whole model.
-        device: Where to do the work, such as "cuda" for a model in host memory. The model stays where it is, and only
-            the weights of one block at a time are on the device.
+        device: Where to do the work, such as "cuda" for a model in host memory. The model stays where it is, and one
+            block at a time is on the device, until the whole model is refined there if it fits.
         **options: Those of `pk.Pruner`. With `repair=False` the model is only cut.
 
     Returns:
@@ -75,17 +75,19 @@ def prune_once(
     if not (batches := read_batches(batches)):
         raise PruneError("prune_once needs at least one batch, for the model or for loss(model, batch).")
     rounds = (1 if options["repair"] else ROUNDS_WITHOUT_REFIT) if rounds is None else rounds
-    with closing(Pruner._for_prune_once(model, None, example, keep=keep, rounds=rounds, **options)) as pruner:
-        inner = pruner.engine.model
-        if loss:
-            calibration = Calibration.by_loss(model, inner, batches, _on_device(loss, device) if device else loss)
-        else:
-            with reported_as(_NO_LOSS):
-                score = OutputLoss(inner, Example(example, options.get("forward")), batches, fetcher_for(inner, device))
-            calibration = Calibration(model, inner, score.calls, score, score.outputs, _NO_LOSS)
-            calibration.scores_all = len(score.calls) > len(batches)
-        prune_at_once(pruner.engine, calibration, refine, device)
-    return pruner
+    settings, others = read_options(Pruner, {**options, "keep": keep, "rounds": rounds})
+    example = Example(example, others.pop("forward"))
+    engine = build_engine(model, None, example, settings, **others, at_once=True, device=device)
+    inner = engine.model
+    if loss:
+        calibration = Calibration.by_loss(model, inner, batches, _on_device(loss, device) if device else loss)
+    else:
+        with reported_as(_NO_LOSS):
+            score = OutputLoss(inner, example, batches, fetcher_for(inner, device))
+        calibration = Calibration(model, inner, score.calls, score, score.outputs, _NO_LOSS)
+        calibration.scores_all = len(score.calls) > len(batches)
+    prune_at_once(engine, calibration, refine, device)
+    return closed_pruner(engine)
 
 
 def _on_device(loss: Callable[[Any, Any], Tensor], device: torch.device) -> Callable[[Any, Any], Tensor]:

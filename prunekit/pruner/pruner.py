@@ -94,7 +94,6 @@ class Pruner:
     _scoring_blocks = 0  # how many `with pruner.scoring():` statements are open; not residual blocks
     _in_with_block = False
     _has_checked_optimizers = False
-    _at_once = False  # whether `prune_once` made it
 
     def __init__(
         self,
@@ -124,18 +123,9 @@ class Pruner:
             keep, rounds, units, score, allocation, round_to, min_channels, window, repair, blocks, fit_config, refine
         )
         example = Example(example, forward)
-        self.engine = build_engine(
-            model, optimizer, example, settings, ignore, followers, scaler, distill, self._at_once
-        )
+        self.engine = build_engine(model, optimizer, example, settings, ignore, followers, scaler, distill)
         self.schedule = Schedule(settings.window)
         self._move_to(self.schedule)
-
-    @classmethod
-    def _for_prune_once(cls, *args: Any, **options: Any) -> "Pruner":
-        pruner = cls.__new__(cls)
-        pruner._at_once = True
-        cls.__init__(pruner, *args, **options)
-        return pruner
 
     @property
     def groups(self) -> list[Group]:
@@ -485,3 +475,10 @@ class Pruner:
         if self.done and not self._in_with_block and not self.engine.distiller:  # no later call marks the end
             self.engine.finish()
         return event
+
+
+def closed_pruner(engine: Engine) -> Pruner:
+    """Wrap an engine that was driven without a loop, as `prune_once` returns it."""
+    pruner = object.__new__(Pruner)
+    pruner.engine, pruner.schedule = engine, Schedule(engine.settings.window, Phase.CLOSED)
+    return pruner

@@ -47,10 +47,12 @@ def build_engine(
     scaler: Any = None,
     distill: bool = False,
     at_once: bool = False,
+    device: torch.device | None = None,
 ) -> Engine:
     """The arguments are those of `Pruner`. The model is left as it was.
 
     `at_once` says that `prune_at_once` will drive it. Only that rotates heads, and so can use groups of head sizes.
+    `device` is that of `prune_once`.
     """
     if scaler is not None and not hasattr(scaler, "scale"):
         raise PruneError(f"scaler must be the loop's torch.amp.GradScaler, not {type(scaler).__name__}.")
@@ -77,7 +79,8 @@ def build_engine(
             warn_if_no_blocks(graph)
         graph = constraint.analyse(graph, open_groups(graph, ignored, settings.min_channels))
         context = CostContext(model, example, graph, optimizers, ranks)
-        submodel = SubModel.whole(context, settings, open_groups(graph, ignored, settings.min_channels), constraint)
+        groups = open_groups(graph, ignored, settings.min_channels)
+        submodel = SubModel.whole(context, settings, groups, constraint, device)
         if settings.repair:
             warn_of_unrepaired(model, graph, set(submodel.limits), at_once and not wrappers.sharded)
         calibrator = new_calibrator(model, graph, settings, scaler, ranks)

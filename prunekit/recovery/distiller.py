@@ -89,6 +89,9 @@ class Distiller:
             self._attachments.pop().detach()
         self._last.clear()
 
+    def forget_pass(self) -> None:
+        self._last.clear()
+
     def end_step(self, ranks: Ranks) -> None:
         self._stepped = True
         self._last.clear()

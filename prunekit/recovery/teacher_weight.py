@@ -14,8 +14,8 @@ from ..runtime import widened
 from ..runtime.ranks import Ranks
 from .outputs import CHUNK_ENTRIES
 
-RATE = 0.1  # the most that one pass changes the weight's logarithm
-MIN_WEIGHT = 1e-3  # from which it can recover in a hundred steps, as it must after a prune
+RATE = 0.2  # the most that one pass changes the weight's logarithm
+MIN_WEIGHT = 1e-3  # from which it can recover in a few dozen steps, as it must after a prune
 
 
 class TeacherWeight:

@@ -160,3 +160,40 @@ def test_misuse_is_named():
     model(x)
     with pytest.raises(pk.PruneError, match="not closed"):
         pruner.distillation_loss(x)
+
+
+def fine_tuned(teacher_steps, distill):
+    """The labels come from a linear map, which a teacher that has taken few steps has not learnt."""
+
+    def train(steps, pruner=None):
+        for _ in range(steps):
+            x = torch.randn(64, 8)
+            loss = F.cross_entropy(model(x), (x @ truth).argmax(1))
+            optimizer.zero_grad()
+            (1024 * (loss + pruner.distillation_loss(x) if pruner and distill else loss)).backward()
+            optimizer.step()
+            if pruner:
+                pruner.prune_every(4)
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.ReLU(), torch.nn.Linear(64, 5))
+    optimizer, truth, x = torch.optim.Adam(model.parameters(), 0.01), torch.randn(8, 5), torch.randn(2000, 8)
+    train(teacher_steps)
+    with pk.Pruner(model, optimizer, x[:2], keep=pk.Macs(0.5), distill=distill) as pruner:
+        train(200, pruner)
+    return F.cross_entropy(model(x), (x @ truth).argmax(1)), pruner.state_dict().get("distillation", {}).get("weight")
+
+
+def test_a_weak_teacher_does_not_hold_the_model_back():
+    (taught, weight), (alone, _) = fine_tuned(5, True), fine_tuned(5, False)
+    assert weight < 0.01 and taught < 1.3 * alone
+
+
+def test_the_weight_stays_while_the_teacher_is_ahead():
+    model, (x, _) = Residual().eval(), batch(0, 64)
+    labels, optimizer = model(x).argmax(1), torch.optim.SGD(model.parameters(), 0.0)
+    with pk.Pruner(model, optimizer, x, distill=True) as pruner:
+        pruner.remove("wide.0", range(8))
+        for _ in range(10):
+            (F.cross_entropy(model(x), labels) + pruner.distillation_loss(x)).backward()
+        assert pruner.state_dict()["distillation"]["weight"] == 1

@@ -215,6 +215,23 @@ def blocks():
     assert_in_step(model)
 
 
+def refined():
+    """The first rank saves the inputs of both, as the trainers' callbacks have it do."""
+    options = {"refine": 4, "rounds": 2, "window": 3}
+    train(unbroken := DistributedDataParallel(build()), mine(), **options)
+    model = DistributedDataParallel(build())
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    pruner = train(model, mine(), optimizer=optimizer, steps=range(5), **options)
+    pruner.engine.calibrator.share_for_saving()
+    dist.broadcast_object_list(saved := [pruner.state_dict()])
+    pruner.__exit__(Exception)
+    assert train(
+        model, mine(), optimizer=optimizer, steps=range(5, 11), state=saved[0], **options
+    ).engine.refinement_steps
+    assert_in_step(model)
+    assert_same(model.state_dict(), unbroken.state_dict(), 1e-9)
+
+
 def disagreement_is_refused():
     pruner = pk.Pruner(DistributedDataParallel(build()), None, images().double())
     try:
@@ -273,7 +290,7 @@ def fsdp_gathers_one_tensor_at_a_time():
 CASES = [
     *(ddp, static_graph, bucket_views_and_no_sync, unused_parameters, comm_hook, compressing_hooks, zero_redundancy),
     *(compiled_ddp, scores_that_differ_by_rank, resume_from_the_first_ranks_state, disagreement_is_refused),
-    *(static_graph_with_bucket_views, distilled, pruned_once, every_ranks_batches_are_fitted, blocks),
+    *(static_graph_with_bucket_views, distilled, pruned_once, every_ranks_batches_are_fitted, blocks, refined),
     gradients_are_averaged_after_prune_once_succeeds_or_fails,
     *(fsdp, fsdp_by_magnitude_down_to_one_channel, fsdp_gathers_one_tensor_at_a_time),
 ]

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from support import Residual, assert_same, chain, images, sgd, train_step
+import torch.nn.functional as F
+from support import Residual, assert_same, batch, chain, images, sgd, train_step
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
@@ -65,6 +66,28 @@ def test_twenty_prunes_stay_compiled_and_settings_are_restored():
     assert not any(vars(parameter).get("_dynamo_weak_dynamic_indices") for parameter in model.parameters())
     assert_same_run(pruner, loop(eager, 40, 2, **options))
     assert_same(model._orig_mod.state_dict(), eager.state_dict(), 1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"distill": True, "refine": 2}])
+def test_a_run_compiles_once_for_each_width_and_once_for_each_window(options):
+    class Specialising(Backend):
+        """As Inductor does for a conv's channels."""
+
+        def __call__(self, graph, inputs):
+            [int(size) for size in inputs if isinstance(size, torch.SymInt)]
+            return super().__call__(graph, inputs)
+
+    backend = Specialising()
+    model = torch.compile(chain(20, 16), backend=backend, fullgraph=True)
+    optimizer = sgd(model)
+    with pk.Pruner(model, optimizer, images(), keep=pk.Macs(0.4), rounds=2, window=3, **options) as pruner:
+        for step in range(15):
+            x, y = batch(step, 16)
+            optimizer.zero_grad()
+            (F.cross_entropy(model(x), y) + (pruner.distillation_loss(x) if options else 0)).backward()
+            optimizer.step()
+            pruner.prune_every(6)
+    assert pruner.done and backend.runs == 15 and backend.compiles <= 3 + 2
 
 
 def test_compiled_parts_keep_their_plain_names():

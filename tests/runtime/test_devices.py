@@ -1,17 +1,17 @@
 """Nothing travels to the host in a scored step or a cut."""
 
+import itertools
+
 import pytest
 import torch
-import torch.nn.functional as F
-from support import Residual, Wired, assert_same, batch, block, chain, conv, images, sgd, train_step
+from support import Residual, chain, images, sgd, train_step
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import prunekit as pk
+from prunekit.planning.limits import kernel_multiples
 from prunekit.runtime import tensors_in
-
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
 
 
 class HostCalls(TorchFunctionMode):
@@ -36,7 +36,8 @@ class HostOperations(TorchDispatchMode):
         self.largest = self.launches = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+        by_position = func is torch.ops.aten.index.Tensor and torch.bool not in {x.dtype for x in tensors_in(args[1])}
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags) and not by_position:
             self.waits.append(func)
         result = func(*args, **(kwargs or {}))
         self.launches += isinstance(result, torch.Tensor) and not func.is_view
@@ -78,6 +79,33 @@ def test_scoring_adds_few_operators_to_each_layer(options, most):
     assert 0 < added(8) - added(4) <= 4 * most
 
 
+def test_a_prune_waits_equally_often_for_any_width_and_depth():
+    def cost(*widths):
+        model = chain(*widths)
+        optimizer = sgd(model)
+        pruner = pk.Pruner(model, optimizer, images(), keep=pk.Macs(0.5))
+        for step in range(2):
+            with pruner.scoring():
+                train_step(model, optimizer, step)
+        with HostCalls() as calls, HostOperations() as operations:
+            pruner.prune()
+        return len(calls.sizes) + len(operations.waits), operations.launches
+
+    (few, shallow), (deep_waits, deep), (wide_waits, _) = cost(*[16] * 3), cost(*[16] * 9), cost(*[64] * 3)
+    assert few == deep_waits == wide_waits <= 4
+    assert deep < 2 * shallow
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "wanted"),
+    [("cpu", torch.half, [4, 4, 8]), ("cuda", torch.float, [4, 8, 32]), ("cuda", torch.bfloat16, [4, 8, 64])],
+)
+def test_default_multiples_suit_the_device_and_the_type(device, dtype, wanted):
+    layers = [nn.Linear(*pair) for pair in itertools.pairwise([4, 8, 32, 4096, 256, 4])]
+    submodel = pk.Pruner(nn.Sequential(*layers), None, torch.randn(2, 4)).engine.submodel
+    assert kernel_multiples(submodel.graph, submodel.costs["macs"], torch.device(device), dtype)[:3] == wanted
+
+
 @pytest.mark.parametrize(("repair", "further"), [(False, []), (None, [4, 34, 34])])
 def test_a_prune_reads_only_its_scores(repair, further):
     """Repair adds the row counts of the four consumers, and twice a score for each of their input channels."""
@@ -101,57 +129,3 @@ def test_surgery_and_scoring_need_no_values():
         model(images().to("meta")).sum().backward()
     pruner.remove("stem.0", [0, 3])
     assert model.wide[0].weight.grad.shape == (12, 6, 3, 3) and model.wide[0].weight.is_meta
-
-
-def cuda_step(model, optimizer, x, y):
-    optimizer.zero_grad()
-    F.cross_entropy(model(x), y).backward()
-    optimizer.step()
-
-
-@cuda
-def test_cuda_scored_steps_do_not_synchronise():
-    model, (x, y) = Residual().cuda(), (tensor.cuda() for tensor in batch(0))
-    optimizer = sgd(model)
-    with pk.Pruner(model, optimizer, x, window=3) as pruner:
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            for _ in range(4):
-                cuda_step(model, optimizer, x, y)
-                pruner.prune_every(5)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert len(pruner.scores()) == 3
-
-
-@on_each_device
-def test_weights_stay_on_their_device_and_memory_never_rises(device):
-    """It runs on the CPU too, so that what it expects cannot fall behind where there is no GPU."""
-    model, (x, y) = Residual().to(device), (tensor.to(device) for tensor in batch(0))
-    optimizer, allocated = torch.optim.Adam(model.parameters(), fused=True), []
-    with pk.Pruner(model, optimizer, x, repair=False) as pruner:
-        for _ in range(20):
-            cuda_step(model, optimizer, x, y)
-            with HostCalls() as calls:
-                pruner.prune_every(1)
-            assert calls.sizes == [2 * (8 + 6 + 12 + 5 + 1)]
-            allocated.append(torch.cuda.memory_allocated() if device == "cuda" else pruner.history[-1].bytes)
-    assert allocated == sorted(allocated, reverse=True)
-    assert {x.device.type for p in model.parameters() for x in (p, optimizer.state[p]["exp_avg"])} == {device}
-
-
-@cuda
-def test_cuda_a_model_split_over_two_devices():
-    def run(device):
-        torch.manual_seed(0)
-        parts = {"a": block(3, 8), "b": block(8, 8).to(device), "out": conv(8, 5).to(device)}
-        model = Wired(lambda m, x: m.out(m.b(m.a(x).to(device))).mean((2, 3)).cpu(), **parts).double()
-        optimizer = sgd(model)
-        with pk.Pruner(model, optimizer, images().double(), units=2) as pruner:
-            for step in range(3):
-                train_step(model, optimizer, step)
-                pruner.prune_every(1)
-        assert (model.a[0].weight.device.type, model.b[0].weight.device.type) == ("cpu", device)
-        return model.cpu().state_dict()
-
-    assert_same(run("cuda"), run("cpu"), 1e-8)

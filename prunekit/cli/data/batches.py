@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.devices import from_host
 from .splits import Data, Split
 from .workers import Workers
 
@@ -54,7 +55,7 @@ class Batches:
         stream = self.data.train.stream(map(positions, steps), self.workers)
         for step, (images, labels) in zip(steps, stream, strict=True):
             generator = torch.Generator().manual_seed(derived_seed(self.seed, step, rank, 1))
-            yield self._prepare(self._augment(images, generator)), labels.to(self.device)
+            yield self._prepare(self._augment(images, generator)), self._moved(labels)
 
     def held_out_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         return self._unaugmented(self.data.held_out, torch.arange(len(self.data.held_out)).split(self.batch_size))
@@ -66,7 +67,7 @@ class Batches:
 
     def _unaugmented(self, split: Split, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         for images, labels in split.stream(batches, self.workers):
-            yield self._prepare(images), labels.to(self.device)
+            yield self._prepare(images), self._moved(labels)
 
     def measure_statistics(self) -> Statistics:
         train = self.data.train
@@ -92,14 +93,19 @@ class Batches:
             columns = torch.where(torch.rand(count, 1, generator=generator) < 0.5, columns.flip(1), columns)
         return images[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
 
+    def _moved(self, x: Tensor) -> Tensor:
+        """From pinned memory, the copy to a GPU overlaps with the step before it."""
+        is_cuda = self.device.type == "cuda"
+        return (x.contiguous().pin_memory() if is_cuda else x).to(self.device, non_blocking=is_cuda)
+
     def _prepare(self, images: Tensor) -> Tensor:
-        x = self._convert_channels(images.to(self.device) / 255)
+        x = self._convert_channels(self._moved(images) / 255)
         if x.shape[2:] != (self.size, self.size):
             x = F.interpolate(x, self.size, mode="bilinear", antialias=self.size < x.shape[2])
-        mean, std = (x.new_tensor(values)[:, None, None] for values in self.statistics)
+        mean, std = (from_host(np.array(values), x.device, x.dtype)[:, None, None] for values in self.statistics)
         return ((x - mean) / std).contiguous()
 
     def _convert_channels(self, x: Tensor) -> Tensor:
         if x.shape[1] > self.channels:
-            return (x * x.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+            return (x * from_host(np.array(_LUMA), x.device, x.dtype)[:, None, None]).sum(1, keepdim=True)
         return x.expand(-1, self.channels, -1, -1)
