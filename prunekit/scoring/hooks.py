@@ -24,6 +24,7 @@ from .input_statistics import Source
 from .traceable import TraceableIdentity, listen
 
 CPU_CHUNK = 1 << 19  # products at a time on the CPU, where a larger temporary would miss the cache
+MIN_DOT_LENGTH = 256  # a CPU takes longer to start a shorter dot product than to multiply and sum
 _AUTOCAST_LAYERS = (
     nn.Linear,
     nn.Conv1d,
@@ -252,7 +253,7 @@ def _report_weight(
 
 def _sum_of_products(x: Tensor, gradient: Tensor, keep: list[int]) -> Tensor:
     """Sum x * gradient, in float32 or better, over all but the `keep` dimensions, which come out in that order."""
-    if x.is_cpu and keep == [0, 1] and x.dim() > 2 and _are_dense_rows(x, gradient):  # one pass, and no temporary
+    if x.is_cpu and keep == [0, 1] and _are_long_rows(x, gradient):  # one pass, and no temporary
         sums = x.new_empty(x.shape[:2].numel(), 1, 1)
         return torch.bmm(x.view(len(sums), 1, -1), gradient.view(len(sums), 1, -1).mT, out=sums).view(x.shape[:2])
     if x.is_cpu and keep[0] == 0 and len(x) > 1 and x.numel() > 2 * CPU_CHUNK:
@@ -266,5 +267,6 @@ def _sum_of_products(x: Tensor, gradient: Tensor, keep: list[int]) -> Tensor:
     return sums.T if keep != sorted(keep) else sums
 
 
-def _are_dense_rows(x: Tensor, gradient: Tensor) -> bool:
-    return x.dtype == gradient.dtype and x.itemsize >= 4 and x.is_contiguous() and gradient.is_contiguous()
+def _are_long_rows(x: Tensor, gradient: Tensor) -> bool:
+    is_dense = x.dtype == gradient.dtype and x.itemsize >= 4 and x.is_contiguous() and gradient.is_contiguous()
+    return is_dense and x.shape[2:].numel() >= MIN_DOT_LENGTH
