@@ -15,7 +15,8 @@ import torchvision
 from torch import nn
 
 import prunekit as pk
-from prunekit.cli.measuring import latencies_ms
+from prunekit.graph.example import Example
+from prunekit.planning.targets.stopwatch import time_models
 
 NETWORKS = {"resnet18": (8, 112), "resnet50": (1, 224), "mobilenet_v3_large": (8, 160), "densenet121": (4, 128)}
 
@@ -30,7 +31,7 @@ def targets():
         while not pruner.done:
             pruner.prune()
         seconds = time.perf_counter() - start
-        before, after = latencies_ms([dense, model], x, seconds=4)
+        before, after = time_models([dense.eval(), model.eval()], Example(x), seconds=4).seconds
         macs, step = pk.count(model, x).macs / pk.count(dense, x).macs, pruner.state_dict()["timing"]["step"]
         print(
             f"| {name} | {batch} x {side} px | {after / before:.2f} | {macs:.2f} | {step} | {seconds:.0f} |", flush=True
@@ -64,7 +65,9 @@ def widths():
             pruner.prune()
         models = [dense.eval(), model, peer_at_half(dense, x, None), peer_at_half(dense, x, 8)]
         layout = {"memory_format": torch.channels_last}
-        before, *after = latencies_ms([m.to(**layout) for m in models], x.contiguous(**layout), seconds=10)
+        before, *after = time_models(
+            [m.to(**layout).eval() for m in models], Example(x.contiguous(**layout)), 10
+        ).seconds
         print(f"| {name} | {batch} x {side} px | {' | '.join(f'{ms / before:.2f}' for ms in after)} |", flush=True)
 
 

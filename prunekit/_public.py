@@ -11,17 +11,21 @@ from .integrations.huggingface.saving import save_pretrained
 from .integrations.loading import load_state_dict
 from .layers.adapting import adapt
 from .layers.rules.rule import At, Axis, register
+from .planning.keep import Quality
 from .planning.targets.counts import Channels, Macs, Params
 from .planning.targets.latency import Latency
 from .planning.targets.training_memory import TrainingMemory
 from .pruner import Pruner
 from .pruner.oneshot import prune_once
+from .pruner.sweep import Sweep, sweep
 from .records import Group, PruneEvent
+from .reporting.compare import Comparison, compare
 from .reporting.report import write_report
 
 __all__ = ["At", "Axis", "Channels", "Group", "Latency", "Macs", "Params", "PruneError", "PruneEvent", "PruneWarning"]
 __all__ += ["Pruner", "TrainingMemory", "adapt", "count", "distill", "load_state_dict", "memory", "prune_once"]
 __all__ += ["Calls", "from_pretrained", "register", "save_pretrained", "write_report"]
+__all__ += ["Comparison", "Quality", "Sweep", "compare", "sweep"]
 
 # A program that allows these plain records under `weights_only` names today's modules, and an old file names the old.
 _OLD_MODULES = {

@@ -60,3 +60,11 @@ def positive_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise PruneError(f"{name} must be a whole number of at least 1, not {value!r}.")
     return int(value)
+
+
+def as_number(result: Any) -> float:
+    """Convert what the user's metric or loss has returned."""
+    try:
+        return float(result)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PruneError(f"The function must return one number ({brief(error)}). Return a mean.") from error

@@ -44,7 +44,7 @@ class PruneEvent:
     """One prune, and the model's size after it.
 
     Args:
-        step: How often `prune_every` had been called.
+        step: How often `prune_every` had been called. Under `pk.prune_once` it is the round's number, from 1.
         removed: For each group, the original indices of the units that went. Narrower heads show only in `widths`.
         scores: The scores of those units. It is empty for units chosen by hand.
         widths: Each group's units afterwards.
@@ -56,6 +56,9 @@ class PruneEvent:
         memory: Sizes in bytes. `resident` is the process's, `allocated` is there on CUDA and XPU, and `training_step`
             is there under `pk.TrainingMemory`.
         latency_ms: The measured time under `pk.Latency`, otherwise None.
+        closeness: Under `pk.prune_once`, how near the model then was to the dense one, and otherwise None. It has the
+            `agreement` and the `errors` that `pk.compare` defines, the number of `rows` behind them, and whether
+            those were `held_out` from the fit. Under `pk.Quality` it also has the dense and the pruned `metric`.
 
     Examples:
         >>> pruner.remove("0", [1, 5]).widths["0"]
@@ -73,6 +76,7 @@ class PruneEvent:
     skipped: dict[str, str]
     memory: dict[str, int] = field(default_factory=dict, compare=False)
     latency_ms: float | None = field(default=None, compare=False)
+    closeness: dict[str, Any] | None = field(default=None, compare=False)
 
     def metrics(self, prefix: str = "prune/") -> dict[str, float]:
         """Give the event's numbers, for TensorBoard or Weights & Biases.
@@ -91,6 +95,8 @@ class PruneEvent:
         numbers["removed"] = sum(map(len, self.removed.values()))
         if self.latency_ms is not None:
             numbers["latency_ms"] = self.latency_ms
+        if self.closeness and self.closeness["agreement"] is not None:
+            numbers["agreement"] = self.closeness["agreement"]
         numbers |= {f"memory/{name}": size for name, size in self.memory.items()}
         numbers |= {f"width/{name}": width for name, width in self.widths.items()}
         return {prefix + name: value for name, value in numbers.items()}

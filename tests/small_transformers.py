@@ -2,6 +2,9 @@
 
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 import prunekit as pk
 
@@ -51,3 +54,10 @@ def assert_same_logits(first, second, tolerance=1e-6):
 
 def files_of(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def numeral_tokenizer(**options):
+    """Its words are the numbers below 50."""
+    words = Tokenizer(WordLevel({str(number): number for number in range(50)}, "0"))
+    words.pre_tokenizer = Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2", **options)

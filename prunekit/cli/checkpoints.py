@@ -5,6 +5,7 @@ A run resumes only with the settings, data and starting weights that it began wi
 
 import os
 import time
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -108,7 +109,9 @@ def restore(state: Mapping[str, Any], job: Job) -> None:
     job.trainer.optimizer.load_state_dict(state["optimizer"])
     if job.trainer.scaler and state.get("scaler"):
         job.trainer.scaler.load_state_dict(state["scaler"])
-    job.pruner.load_state_dict(state["pruner"])
+    with warnings.catch_warnings():  # the flags are the same, but a search has since found a size
+        warnings.filterwarnings("ignore", "Going on with the saved settings")
+        job.pruner.load_state_dict(state["pruner"])
     job.step, job.losses, job.reconstruction = state["step"], state["losses"], state.get("reconstruction", {})
     job.untuned = state.get("untuned", {})
 

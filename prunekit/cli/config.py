@@ -1,27 +1,21 @@
 """The flags of `prunekit run`, and the `Config` that holds their values for every later step."""
 
 import argparse
-import math
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import PruneError
 from ..planning.settings import DEFAULT_ROUNDS
-from ..planning.targets.cost import TARGETS, Target
-from ..planning.targets.counts import Params
-from ..planning.targets.latency import STOPWATCHES, Latency
+from ..planning.targets.latency import STOPWATCHES
 from ..scoring.criteria.criterion import CRITERIA
 from . import networks
 from .data import datasets
+from .flags import Keep, add_keep, at_least, numbers, path, share_or_count
 
 CALIBRATION_IMAGES = 1024  # the default of --calibration
-_TARGETS = TARGETS | {"parameters": Params}
-_SUFFIXES = {"": 1, "%": 0.01, "k": 1e3, "m": 1e6, "g": 1e9}
 # These flags have no bearing on the result, so a resumed run may change them.
-_INCIDENTAL = ("out", "resume", "overwrite", "device", "onnx", "workers")
+_INCIDENTAL = ("out", "resume", "overwrite", "device", "onnx", "workers", "config")
 # The defaults of these flags depend on whether the model is trained.
 _SCHEDULE = ("epochs", "prune_epochs", "finetune_epochs", "lr", "finetune_lr", "distill")
 
@@ -46,10 +40,9 @@ class Config(argparse.Namespace):
             raise PruneError("--refine goes on from the repair, so leave out either it or --no-repair.")
         if given["resume"] and (given["overwrite"] or not given["out"]):
             raise PruneError("--resume goes on with the run in a folder, so pass --out DIR and leave out --overwrite.")
-        if given["runtime"] != "torch":
-            if not isinstance(given["keep"], Latency):
-                raise PruneError("--runtime says where time is measured, so pass a target such as --keep latency=0.6.")
-            given["keep"] = replace(given["keep"], runtime=given["runtime"])
+        given["keep"] = given["keep"].completed(given["minimise"], "macs", given["runtime"])
+        if given["keep"].max_drop is not None and given["prune_epochs"]:
+            raise PruneError("--keep quality tries several sizes at once, so leave out --prune-epochs.")
         return cls(**given)
 
     def keep_schedule(self, saved: Mapping[str, Any]) -> None:
@@ -60,7 +53,7 @@ class Config(argparse.Namespace):
     def fill_schedule(self, trained: bool) -> None:
         """Fill in the defaults. For a trained model `distill` stays None, and a trial in `Job` decides it."""
         scale = 4 if self.data == "digits" else 1
-        at_once = self.refine is not None or self.calibration is not None
+        at_once = self.refine is not None or self.calibration is not None or self.keep.max_drop is not None
         self._default("epochs", 0 if trained else scale * (2 if self.pretrained else 6))
         self._default("prune_epochs", 0 if trained or at_once else scale)
         self._default("finetune_epochs", scale * 3)
@@ -76,51 +69,7 @@ class Config(argparse.Namespace):
 
     def plain(self) -> dict[str, Any]:
         settings = {name: value for name, value in vars(self).items() if name not in _INCIDENTAL}
-        return {name: str(value) if isinstance(value, Path | Target) else value for name, value in settings.items()}
-
-
-def parse_keep(text: str) -> Target:
-    """Read `macs=0.5`, `MACs=50%` or `params=2M`. A bare share means MACs."""
-    match = re.fullmatch(r"(?:([a-z]+)[=:])?(\d*\.?\d+(?:e[+-]?\d+)?)([%kmg]?)", text.lower().replace(" ", ""))
-    if not match or (match[1] or "macs") not in _TARGETS:
-        raise argparse.ArgumentTypeError(
-            f"cannot read {text!r}. Write macs=0.5, params=50%, channels=0.7 or params=2M."
-        )
-    name, suffix = match[1] or "macs", match[3]
-    value = float(match[2]) * _SUFFIXES[suffix]
-    if _TARGETS[name].per_batch and (value > 1 or suffix not in "%"):
-        raise argparse.ArgumentTypeError(f"cannot keep {text!r}. Write a share of the {name}, as in {name}=50%.")
-    if not suffix and 1 < value <= 100:
-        raise argparse.ArgumentTypeError(f"{text!r} is ambiguous. Write {name}={value:g}% or {name}={value / 100:g}.")
-    if value == 0 or (value > 1 and (suffix == "%" or not match[1])) or not math.isfinite(value):
-        raise argparse.ArgumentTypeError(f"cannot keep {text!r}. Write a share up to 100%, as in {name}=50%.")
-    return _TARGETS[name](value) if value <= 1 else _TARGETS[name](count=value)
-
-
-def at_least(least: float, kind: type = float, strictly: bool = False) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = math.nan
-        if not least <= value < 2**63 or (strictly and value == least):
-            noun = "a whole number" if kind is int else "a number"
-            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {'above' if strictly else 'of at least'} {least}")
-        return value
-
-    return parse
-
-
-def _share_or_count(text: str) -> float:
-    return at_least(0, strictly=True)(text) if text.startswith(("0.", ".")) else at_least(1, int)(text)
-
-
-def _numbers(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
-    return lambda text: [parse(part) for part in text.split(",")]
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
+        return {name: str(value) if isinstance(value, Path | Keep) else value for name, value in settings.items()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", default="resnet20", help=f"{names}, module:factory or file.py:factory (resnet20)")
     add("--width", type=positive, default=1.0, help="width multiplier of the small-image models (1)")
     add("--pretrained", action=argparse.BooleanOptionalAction, help="start from published weights (for a timm tag)")
-    add("--weights", type=_path, metavar="FILE", help="start from a checkpoint, from torch.save or safetensors")
+    add("--weights", type=path, metavar="FILE", help="start from a checkpoint, from torch.save or safetensors")
     add("--weights-key", metavar="KEY", help="which entry of the checkpoint, if it holds several models")
     add("--trained", action=argparse.BooleanOptionalAction, help="it knows your classes (if its weights are loaded)")
     add(
@@ -142,19 +91,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("data").add_argument
     add("--data", default="digits", help=f"{', '.join(datasets.NAMES)}, or a folder of class folders (digits)")
-    add("--data-dir", type=_path, metavar="DIR", help="where the files of a named set are (download them)")
+    add("--data-dir", type=path, metavar="DIR", help="where the files of a named set are (download them)")
     add("--splits", metavar="TRAIN[,TEST]", help="folders in --data to train and evaluate on, or none (by their names)")
     add("--class-level", type=int, choices=[1, 2], help="2 if the class folders lie in others, as in batch1/cats (1)")
     add("--white", type=positive, metavar="VALUE", help="in files of over 8 bits, such as 4095 for 12 bits (65535)")
     add("--mirror", action=argparse.BooleanOptionalAction, help="flip training images (for CIFAR and Fashion-MNIST)")
     add("--workers", type=at_least(0, int), help="processes that decode a folder's images (one a core, up to 8)")
     add("--size", type=count, help="resize images to this many pixels a side")
-    add("--mean", type=_numbers(at_least(0)), metavar="R,G,B", help="of pixels from 0 to 1 (the model's or the data's)")
-    add("--std", type=_numbers(positive), metavar="R,G,B", help="what they are then divided by")
+    add("--mean", type=numbers(at_least(0)), metavar="R,G,B", help="of pixels from 0 to 1 (the model's or the data's)")
+    add("--std", type=numbers(positive), metavar="R,G,B", help="what they are then divided by")
     add("--validation", action="store_true", help="evaluate on a tenth of the training data, to tune settings")
 
     add = parser.add_argument_group("pruning").add_argument
-    add("--keep", type=parse_keep, default="macs=0.5", help=f"{', '.join(TARGETS)}: as params=2M or 50%% (macs=0.5)")
+    add_keep(add, "macs=0.5", "the accuracy that may be lost")
     add("--rounds", type=count, default=DEFAULT_ROUNDS, help="prunes that reach --keep (%(default)s)")
     add("--score", choices=list(CRITERIA), default="taylor", help="how units are ranked (taylor)")
     add(
@@ -166,11 +115,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--round-to", type=count, help="make widths a multiple of this (by each group's width)")
     add(
         "--min-channels",
-        type=_share_or_count,
+        type=share_or_count,
         default=1,
         help="the narrowest width, in channels or as a share (up to 8)",
     )
-    add("--ignore", nargs="+", default=[], metavar="NAME", help="groups, modules or types to leave whole, as Linear")
+    add("--ignore", nargs="+", default=[], metavar="NAME", help="groups, modules, globs or types to leave whole")
     add("--blocks", action="store_true", help="whole residual blocks may go too, which saves the most time")
     add("--runtime", choices=list(STOPWATCHES), default="torch", help="where --keep latency=... is measured (torch)")
     add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")
@@ -196,7 +145,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="such as cpu or cuda:1 (the accelerator, if there is one)")
 
     add = parser.add_argument_group("output").add_argument
-    add("--out", type=_path, metavar="DIR", help="for the weights and report.json (a new folder under runs/)")
+    add("--out", type=path, metavar="DIR", help="for the weights and report.json (a new folder under runs/)")
     add("--overwrite", action="store_true", help="replace an earlier run in DIR")
     add("--resume", action="store_true", help="go on with the run in DIR; repeat its other settings")
     add("--onnx", action="store_true", help="also write model.onnx, checked in ONNX Runtime")

@@ -9,7 +9,7 @@ from ..errors import ExampleError, PruneError, brief
 from ..layers import adapting
 from ..pruner import Pruner
 from . import models
-from .config import at_least
+from .flags import at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,16 +16,16 @@ from torch import Tensor, nn
 
 from ..errors import PruneError, PruneWarning, warn
 from ..pruner import Pruner
-from ..pruner.at_once import prune_at_once
+from ..pruner.oneshot import first_target, prune_at_once
 from ..recovery.calibration import Calibration
-from ..reporting.comparison import NOTABLE_LOSS
+from ..reporting.findings import NOTABLE_LOSS
 from .config import CALIBRATION_IMAGES, Config
 from .data.batches import Batches, derived_seed
 from .launch import Process
 from .setup import Setup
 from .training import Trainer
 
-_PRUNER_FLAGS = ("keep", "rounds", "score", "allocation", "round_to", "min_channels", "repair", "blocks")
+_PRUNER_FLAGS = ("rounds", "score", "allocation", "round_to", "min_channels", "repair", "blocks")
 
 
 class Diverged(PruneError):
@@ -46,12 +46,14 @@ class Job:
         self.untuned: dict[str, Any] = {}  # the reconstructed weights, in case fine-tuning harms them
 
         self.pruner_options = {name: getattr(config, name) for name in _PRUNER_FLAGS}
+        self.keep = config.keep.for_pruning(lambda model: self.accuracy(model, self._validation()))
+        self.pruner_options["keep"] = first_target(self.keep)
         self.pruner_options["ignore"] = [_layer_type_or_name(self.model, name) for name in config.ignore]
         options: dict[str, Any] = self.pruner_options | {"distill": config.distill is not False}
         if config.repair is None and not self.schedule.pruning:
             options["repair"] = True
         options |= {"scaler": self.trainer.scaler, "refine": config.refine if self.schedule.pruning else None}
-        example = self.batches.example(self.batches.batch_size if config.keep.per_batch else 2)  # as the report times
+        example = self.batches.example(self.batches.batch_size if config.keep.targets[0].per_batch else 2)
         self.pruner = Pruner(self.trainer.wrapped, self.trainer.optimizer, example, **options)
         self.pruner.__enter__()  # refuses an unreachable target before any training
         with warnings.catch_warnings():
@@ -106,14 +108,16 @@ class Job:
         self.trainer.update_norms()
 
     def _prune_at_once(self) -> None:
-        batches = list(self.batches.sample(self.config.calibration or CALIBRATION_IMAGES))
+        source = (
+            self.batches if self.config.keep.max_drop is None else self._validation()
+        )  # the search judges on the rest
+        batches = list(source.sample(self.config.calibration or CALIBRATION_IMAGES))
         images = sum(len(labels) for _, labels in batches)
         self.process.print(f"Pruning at once, from {images:,} training images.")
         torch.manual_seed(derived_seed(self.config.seed, self.step))
         engine, loss = self.pruner.engine, self.setup.logits.scoring_loss
-        prune_at_once(
-            engine, Calibration.by_loss(self.trainer.wrapped, engine.model, batches, loss), self.config.refine
-        )
+        calibration = Calibration.by_loss(self.trainer.wrapped, engine.model, batches, loss)
+        prune_at_once(engine, calibration, self.config.refine, None, self.keep)
         self.reconstruction = {"images": images, "steps": self.pruner.engine.refinement_steps}
         if self.schedule.tuning:
             self.reconstruction["accuracy"] = self.accuracy(self.model, self.batches)
@@ -151,7 +155,11 @@ class Job:
         self.model.load_state_dict(self.untuned)
         before = self.accuracy(self.model, validation)
         standard_error = math.sqrt(after * (1 - after) / len(validation.data.held_out))
-        if before - after <= max(NOTABLE_LOSS, 2 * standard_error):
+        tolerated = max(NOTABLE_LOSS, 2 * standard_error)
+        if self.config.keep.max_drop is not None:
+            dense = (self.pruner.history[-1].closeness or {})["metric"][0]
+            tolerated = min(tolerated, max(before - dense + self.config.keep.max_drop, 0))
+        if before - after <= tolerated:
             self.model.load_state_dict(tuned)
             return
         self.extra_steps = 0

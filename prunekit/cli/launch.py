@@ -32,14 +32,7 @@ class Process(NamedTuple):
 @contextmanager
 def launched(device_name: str | None) -> Iterator[Process]:
     world_size = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
-    try:
-        device = torch.device(device_name or _default_device())
-        if world_size > 1 and device.type != "cpu":
-            device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
-            torch.get_device_module(device).set_device(device)
-        torch.ones(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:  # each backend has its way to say that it is absent
-        raise PruneError(f"Cannot use --device {device_name}: {brief(error)}. Try --device cpu.") from error
+    device = usable_device(device_name, int(os.environ["LOCAL_RANK"]) if world_size > 1 else None)
     if world_size == 1:
         yield Process(0, 1, device)
         return
@@ -49,6 +42,18 @@ def launched(device_name: str | None) -> Iterator[Process]:
     finally:
         gc.collect()  # a wrapper that outlived the group would leave its threads running as the interpreter exits
         dist.destroy_process_group()
+
+
+def usable_device(name: str | None, local_rank: int | None = None) -> torch.device:
+    try:
+        device = torch.device(name or _default_device())
+        if local_rank is not None and device.type != "cpu":
+            device = torch.device(device.type, local_rank)
+            torch.get_device_module(device).set_device(device)
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # each backend has its way to say that it is absent
+        raise PruneError(f"Cannot use --device {name}: {brief(error)}. Try --device cpu.") from error
+    return device
 
 
 def _default_device() -> Any:

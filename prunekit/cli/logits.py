@@ -3,7 +3,7 @@
 Every loss and accuracy of a run goes through `Logits`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import PruneError, some
+from ..runtime import named_tensors
 
 AUXILIARY_WEIGHT = 0.3  # an auxiliary classifier's share in the loss, as GoogLeNet was trained
 
@@ -29,7 +30,7 @@ class Logits:
         """Return the classifier's output, then those of any auxiliary ones, which torchvision names aux_logits."""
         if isinstance(output, Tensor) and output.shape[1:] == (self.classes,):
             return [output]
-        parts = dict(_named_tensors(output))
+        parts = dict(named_tensors(output))
         fitting = {name: part for name, part in parts.items() if part.shape[1:] == (self.classes,)}
         names = self.names
         if not names and "logits" in fitting:
@@ -51,7 +52,7 @@ class Logits:
     def training_loss(self, output: Any, labels: Tensor) -> Tensor:
         first, *auxiliary = self.find(output)
         # DDP waits for a gradient of every parameter, also of a head that only gives features.
-        zero = sum(part.flatten()[:0].sum() for _, part in _named_tensors(output) if part.requires_grad)
+        zero = sum(part.flatten()[:0].sum() for _, part in named_tensors(output) if part.requires_grad)
         others = sum(F.cross_entropy(logits, labels) for logits in auxiliary)
         return self._cross_entropy(first, labels) + AUXILIARY_WEIGHT * others + zero
 
@@ -75,7 +76,7 @@ class Logits:
         """Check --logits against an output in train mode, and note a final softmax, which the loss must not repeat."""
         found = self.find(output)
         if len(found) < len(self.names):
-            choices = some(name for name, _ in _named_tensors(output) if name) or "the only one"
+            choices = some(name for name, _ in named_tensors(output) if name) or "the only one"
             raise PruneError(f"--logits must name outputs with one logit for each class. The outputs are {choices}.")
         self.are_probabilities = bool(found[0].min() >= 0 and (found[0].sum(1) - 1).abs().max() < 1e-4)
 
@@ -90,15 +91,4 @@ class LogitsFirst(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         output = self.model(images)
         first = self.logits(output)
-        return first, *(part for _, part in _named_tensors(output) if part is not first)
-
-
-def _named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor under its key, field or position, with dots between the levels."""
-    if isinstance(value, Tensor):
-        yield path, value
-        return
-    value = value._asdict() if hasattr(value, "_asdict") else value
-    value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
-    for key, part in (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items():
-        yield from _named_tensors(part, f"{path}.{key}" if path else str(key))
+        return first, *(part for _, part in named_tensors(output) if part is not first)

@@ -8,31 +8,48 @@ from collections.abc import Sequence
 from ..errors import PruneError
 from ..version import __version__
 from . import config, inspecting
+from .flags import path
+from .llm import command as llm
 from .run import run
+from .settings_file import read_settings
+
+_COMMANDS = {
+    "run": (config, "train or load a classifier, prune it, fine-tune it and compare; defaults are in brackets"),
+    "llm": (llm, "prune a language model from some text, into a folder that transformers loads; defaults in brackets"),
+    "inspect": (inspecting, "list a model's groups, their locks, and the smallest model that can be reached"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("prunekit", description="Structured pruning for PyTorch.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    about = "train or load a classifier, prune it while it trains, fine-tune it and compare; defaults are in brackets"
-    config.add_arguments(commands.add_parser("run", help=about, description=about))
-    about = "list a model's groups, their locks, and the smallest model that can be reached"
-    inspecting.add_arguments(commands.add_parser("inspect", help=about, description=about))
-    given = vars(parser.parse_args(arguments))
+    for name, (module, about) in _COMMANDS.items():
+        module.add_arguments(own := commands.add_parser(name, help=about, description=about))
+        if name != "inspect":
+            own.add_argument("--config", type=path, metavar="FILE", help="these flags in TOML; the command line wins")
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    given = vars(parser.parse_args(words))
+    command = given.pop("command")
 
     usual = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        if given.pop("command") == "run":
+        if given.get("config"):
+            own = commands.choices[command]
+            given = vars(own.parse_args(words[words.index(command) + 1 :], read_settings(given["config"], own)))
+        if command == "run":
             run(config.Config.from_arguments(given))
+        elif command == "llm":
+            llm.prune_language_model(argparse.Namespace(**given))
         else:
             inspecting.inspect(**given)
     except (PruneError, OSError) as error:
         print(f"prunekit: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("prunekit: interrupted. A run goes on if you repeat it with --resume and its --out.", file=sys.stderr)
+        advice = " A run goes on if you repeat it with --resume and its --out." if command == "run" else ""
+        print(f"prunekit: interrupted.{advice}", file=sys.stderr)
         return 130
     finally:
         warnings.formatwarning = usual

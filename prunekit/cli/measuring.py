@@ -2,21 +2,20 @@
 
 import json
 import warnings
-from collections.abc import Sequence
 from functools import partial
-from timeit import timeit
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 
 from ..errors import PruneError, PruneWarning, warn
+from ..graph.example import Example
 from ..graph.tracing.profiling import count
-from ..planning.targets.stopwatch import take_turns
+from ..planning.explanation import SHARES
+from ..planning.targets.latency import Latency
+from ..planning.targets.stopwatch import time_models
 from ..pruner import Pruner
 from ..pruner.inspection import REPORT_VERSION, Inspection
-from ..runtime import tensors_in
+from ..reporting.compare import compare_answers
 from .job import Job
 
 # These bound the work and the file size that the dense model's plots take.
@@ -27,17 +26,27 @@ TIMING_SECONDS = 2.0  # for the latency of both models together
 def build_report(job: Job) -> dict[str, Any]:
     batches, example = job.batches, job.batches.example(1)
     models = {"dense": job.dense_model.to(batches.device), "pruned": job.model}
-    latencies = latencies_ms(list(models.values()), batches.example(batches.batch_size), TIMING_SECONDS)
+    seconds, doubt = time_models(
+        [x.eval() for x in models.values()], Example(batches.example(batches.batch_size)), TIMING_SECONDS
+    )
+    calls = (
+        (Example(x, lambda model, x: {"logits": job.setup.logits(model(x))}), y) for x, y in batches.held_out_batches()
+    )
+    comparison, accuracies = compare_answers(models, calls, batches.data.classes)
     results = {
-        name: {"accuracy": job.accuracy(model, batches), **count(model, example)._asdict(), "latency_ms": latency}
-        for (name, model), latency in zip(models.items(), latencies, strict=True)
+        name: {"accuracy": accuracy, **count(model, example)._asdict(), "latency_ms": 1000 * time}
+        for (name, model), accuracy, time in zip(models.items(), accuracies, seconds, strict=True)
     }
+    target = job.pruner.engine.settings.keep
+    timing = {"asked": target.share if isinstance(target, Latency) else None, "doubt": doubt}
     mean, std = batches.statistics
     run = Inspection(job.pruner).run()
     steps = {"dense_steps": job.schedule.dense, "extra_steps": job.extra_steps}
     return {
         "version": REPORT_VERSION,
         **results,
+        "comparison": comparison,
+        "timing": timing | {"elsewhere": job.config.runtime != "torch"},
         "settings": job.config.plain() | {"device": str(batches.device), "batch_size": batches.batch_size},
         "input": {"shape": list(example.shape[1:]), "mean": mean, "std": std},
         "data": batches.data.plain(),
@@ -59,7 +68,8 @@ def _inspect_dense(job: Job) -> dict[str, Any]:
         loss = partial(scoring_loss, batch=batches[0])
         with warnings.catch_warnings():  # the run's own pruner has given any that apply
             warnings.simplefilter("ignore", PruneWarning)
-            pruner = Pruner(model, None, example, **job.pruner_options)
+            options: dict[str, Any] = {**job.pruner_options, "keep": job.pruner.engine.settings.targets}
+            pruner = Pruner(model, None, example, **options)
             with pruner.scoring():
                 for batch in batches:
                     scoring_loss(model, batch).backward()
@@ -70,20 +80,10 @@ def _inspect_dense(job: Job) -> dict[str, Any]:
                 "kernels": inspection.kernels(inspection.convs(), MAX_TILES),
                 "feature_maps": inspection.feature_maps(inspection.convs(), example, MAX_TILES, MAX_TILE_SIDE),
                 "loss_changes": inspection.loss_changes(loss, CHECKED_UNITS),
-                "sensitivity": inspection.sensitivity(loss, (0.25, 0.5, 0.75)) | {"metric": "loss on a training batch"},
+                "sensitivity": inspection.sensitivity(loss, SHARES) | {"metric": "loss on a training batch"},
             }
         json.dumps(found, allow_nan=False)
     except (PruneError, ValueError) as error:  # no reason to lose a finished run
         warn(f"The report will lack the dense model's ranking: {error}")
         return {}
     return found
-
-
-@torch.no_grad()
-def latencies_ms(models: Sequence[nn.Module], batch: Tensor, seconds: float) -> list[float]:
-    """Return the median time of each model, as they take turns for that many seconds."""
-
-    def timed(model: nn.Module) -> float:
-        return timeit(lambda: next(tensors_in(model(batch))).sum().item(), number=1)  # .item() waits for the device
-
-    return (1000 * np.median(take_turns([partial(timed, m.eval()) for m in models], 5, seconds, 1), axis=0)).tolist()

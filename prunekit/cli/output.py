@@ -21,6 +21,7 @@ from .config import Config
 from .job import Job, cpu_state_dict
 from .logits import LogitsFirst
 from .ownership import DENSE, MARK, ONNX, PAGE, REPORT, WEIGHTS, is_weights_file, require_free, written_by_a_run
+from .settings_file import SETTINGS, settings_text
 
 LOCK = ".prunekit.lock"
 STAGING = ".prunekit-results"  # a run's results wait in this subfolder until all of them exist
@@ -53,6 +54,8 @@ def write_results(folder: Path, job: Job, report: dict[str, Any]) -> None:
             write_atomically(staged / DENSE, lambda path: torch.save(dense, path))
         write_atomically(staged / WEIGHTS, lambda path: save_file(cpu_state_dict(job.model), path, {"source": MARK}))
         write_page(staged / PAGE, f"{page(report)}<!-- {MARK} -->\n")
+        settings = settings_text(vars(job.config), MARK)
+        write_atomically(staged / SETTINGS, lambda path: path.write_text(settings, "utf-8", "backslashreplace"))
         write_atomically(staged / REPORT, lambda path: path.write_text(text + "\n", encoding="utf-8"))
     except BaseException:
         shutil.rmtree(staged)

@@ -20,6 +20,7 @@ from ..errors import PruneError
 from ..runtime import require
 from ..runtime.devices import raise_if_out_of_memory
 from .config import Config
+from .settings_file import SETTINGS
 
 WEIGHTS, DENSE, REPORT, PAGE = "model.safetensors", "dense.pt", "report.json", "report.html"
 ONNX, ONNX_DATA = "model.onnx", "model.onnx.data"
@@ -33,7 +34,7 @@ _RELEASE_1_MARKS = {WEIGHTS: "data_offsets", DENSE: "torch", PAGE: "Locked group
 def require_free(folder: Path, config: Config) -> None:
     ours = written_by_a_run(folder)
     exports = [ONNX, ONNX_DATA] if config.onnx else []
-    for name in (REPORT, WEIGHTS, DENSE, PAGE, *CHECKPOINTS[1:], *exports):
+    for name in (REPORT, WEIGHTS, DENSE, PAGE, SETTINGS, *CHECKPOINTS[1:], *exports):
         if name not in ours and os.path.lexists(folder / name):
             raise PruneError(
                 f"{folder / name} was not written by `prunekit run`, or is damaged, and this run would replace it. "
@@ -80,7 +81,7 @@ def written_by_a_run(folder: Path) -> list[str]:
     """Return the names of a run's files in the folder, with its report and checkpoints first."""
     records = {name: read_record(folder / name, "meta") for name in (REPORT, *CHECKPOINTS)}
     names = [name for name, record in records.items() if record]
-    marks = dict.fromkeys((WEIGHTS, DENSE, PAGE, ONNX), MARK)
+    marks = dict.fromkeys((WEIGHTS, DENSE, PAGE, ONNX, SETTINGS), MARK)
     if any("digest" not in record.get("data", {}) for record in records.values() if record):
         marks = _RELEASE_1_MARKS
     names += [name for name, mark in marks.items() if _contains(folder / name, mark)]

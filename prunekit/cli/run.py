@@ -4,14 +4,12 @@ Under torchrun every rank trains, and only rank 0 writes to the folder.
 """
 
 import time
-from collections.abc import Mapping
 from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Any
 
 from ..errors import PruneError, some, warn
-from ..reporting.comparison import comparison, conditions, guessing_advice, speed_advice, tuning_advice
-from ..runtime import require, table
+from ..reporting.findings import guessing_advice, speed_advice, summary, tuning_advice
+from ..runtime import require
 from . import checkpoints, output
 from .assessment import assess
 from .config import Config
@@ -43,7 +41,7 @@ def _run(config: Config, process: Process, workers: Workers) -> None:
     if saved:
         checkpoints.require_same_weights(folder, saved, config, setup)
         if "pruned" in saved:
-            return process.print(f"{_summary(saved)}\n\nThe run in {folder} had already finished.")
+            return process.print(f"{summary(saved)}\n\nThe run in {folder} had already finished.")
     job = _make_job(config, setup, process, resumes=bool(saved))
     with output.locked(folder) if is_main else nullcontext():
         if is_main:
@@ -68,7 +66,7 @@ def _run(config: Config, process: Process, workers: Workers) -> None:
             _require_target(job)
         report = build_report(job) | {"seconds": round(time.perf_counter() - began, 1)}
         output.write_results(folder, job, report)
-    print(f"\n{_summary(report)}\n\nWrote {WEIGHTS}, {REPORT} and {PAGE} to {folder} in {report['seconds']:.0f} s.")
+    print(f"\n{summary(report)}\n\nWrote {WEIGHTS}, {REPORT} and {PAGE} to {folder} in {report['seconds']:.0f} s.")
     for advice in filter(None, (guessing_advice(report), speed_advice(report), tuning_advice(report))):
         warn(advice)
     _require_target(job)
@@ -95,7 +93,3 @@ def _make_job(config: Config, setup: Setup, process: Process, resumes: bool) -> 
 def _require_target(job: Job) -> None:
     if not job.pruner.done:
         raise PruneError(f"The run ended short of keep={job.config.keep}. See the warnings above, or try --score l2.")
-
-
-def _summary(report: Mapping[str, Any]) -> str:
-    return "\n".join([table(comparison(report)), "", *conditions(report)])

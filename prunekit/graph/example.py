@@ -3,8 +3,10 @@
 Tracing, the proof and the timers all run the model through an `Example`, which wraps whatever the user passed.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from types import MethodType
 from typing import Any
 
 import torch
@@ -112,9 +114,16 @@ class Example:
             return self.forward(model, value)
         if not callable(function := find_attribute(model, self.method)):
             raise PruneError(f"pk.Calls names `{self.method}`, but the model has no such method or submodule.")
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not _takes_one_mapping(function, value):
             return function(**value)
         return function(*value) if type(value) is tuple else function(value)
+
+    def missing_decoder_input(self, model: nn.Module) -> bool:
+        """Whether this is a tokenizer's batch for an encoder-decoder, whose own error blames the encoder's input."""
+        is_given = not isinstance(self.value, Mapping) or any(
+            x.startswith(("decoder_input", "labels")) for x in self.value
+        )
+        return not is_given and not self.forward and "decoder_input_ids" in _parameters(model)
 
     def resized(self, size: int) -> "Example":
         """Guess the same input at another batch size. The model may refuse it."""
@@ -126,3 +135,18 @@ class Example:
             return tensor.detach().index_select(dim, torch.arange(size, device=tensor.device) % self.size)
 
         return replace(self, value=map_tensors(resize, self.value), size=size)
+
+
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    """A module's are read from its class, since tracing and `torch.compile` replace `forward` on the instance."""
+    while isinstance(function, nn.parallel.DistributedDataParallel) or "_orig_mod" in getattr(function, "_modules", ()):
+        function = function._modules.get("_orig_mod", function._modules.get("module"))
+    function = MethodType(type(function).forward, function) if isinstance(function, nn.Module) else function
+    return inspect.signature(function).parameters
+
+
+def _takes_one_mapping(function: Any, value: Mapping[str, Any]) -> bool:
+    """Whether the mapping is the one argument, as for sentence-transformers, and cannot be meant as keywords."""
+    parameters = _parameters(function)
+    required = [x for x in parameters.values() if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD]
+    return len(required) == 1 and parameters.keys().isdisjoint(value)

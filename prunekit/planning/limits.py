@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..graph.graph import Graph
+from .ignoring import floors_by_group
 from .selection import Limits
 from .settings import Settings
 from .targets.cost import Cost, RunningCost, natural_multiple
@@ -55,8 +56,8 @@ class WidthRules:
                 self.hard_limits[number] = self._channel_limits(number, settings.round_to, default)
 
         # Planning leaves colour channels alone, unless `min_channels` names their group.
-        named = self.user_floors if isinstance(settings.min_channels, Mapping) else ()
-        self.colours = [n for n in self.hard_limits if graph.groups[n].is_colour and n not in named]
+        named = settings.min_channels if isinstance(settings.min_channels, Mapping) else ()
+        self.colours = [n for n in self.hard_limits if (group := graph.groups[n]).is_colour and group.name not in named]
         self.limits = self.hard_limits | {n: self.hard_limits[n]._replace(floor=dense_widths[n]) for n in self.colours}
 
     def _channel_limits(self, number: int, round_to: int | None, default_multiple: int) -> Limits:
@@ -94,7 +95,7 @@ def _user_floors(
 ) -> dict[int, int]:
     """Convert `min_channels` to a number of channels for each group that it covers."""
     if isinstance(min_channels, Mapping):
-        floors = {graph.number(name, "min_channels"): floor for name, floor in min_channels.items()}
+        floors = floors_by_group(graph, min_channels)
     else:
         floors = {} if min_channels == 1 else dict.fromkeys(open_groups, min_channels)
     dense = {n: dense_widths[n] * graph.groups[n].channels_per_unit for n in floors}

@@ -5,7 +5,7 @@
 `rounds.py` plans from the result.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..scoring.criteria.criterion import ScoreInputs
 from ..scoring.discount import discounted
 from ..scoring.input_statistics import InputStatistics
 from ..scoring.residual import residual_errors
-from .submodel import SubModel
+from .submodel import Removal, SubModel
 
 
 class Ranking(NamedTuple):
@@ -28,6 +28,14 @@ class Ranking(NamedTuple):
 
     def describe_skipped(self) -> str:
         return some((f"`{name}`: {why}" for name, why in self.skipped.items()), 3, "; ")
+
+    def after(self, removal: Removal, left: Container[int]) -> "Ranking":
+        """Drop the scores of some removed units, and those of the groups that are not `left`."""
+        scores, discounted = (
+            {n: np.delete(values, removal.get(n, [])) for n, values in part.items() if n in left}
+            for part in (self.scores, self.discounted)
+        )
+        return self._replace(scores=scores, discounted=discounted)
 
     def shared(self, ranks: Ranks) -> "Ranking":
         """Give every process the ranking of the first, so that all make the same plan."""

@@ -10,6 +10,17 @@ from .targets.counts import Macs
 
 def require_reachable(submodel: SubModel) -> None:
     submodel.constraint.require_usable()
+    _require_budget(submodel)
+    for keep in submodel.settings.further:
+        _require_budget(submodel.aiming_at([keep]))
+
+
+def least_size(submodel: SubModel) -> int:
+    cost = submodel.cost
+    return submodel.least_measured if isinstance(cost, MeasuredCost) else cost.at(submodel.least_widths())
+
+
+def _require_budget(submodel: SubModel) -> None:
     keep, cost, widths = submodel.settings.keep, submodel.cost, submodel.least_widths()
     if isinstance(keep, Macs) and submodel.graph.uncounted:
         cause = unknown_work(submodel.graph.uncounted)

@@ -7,13 +7,14 @@ it. A cost that must be measured, such as latency, is planned by its fitted term
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from ..errors import PruneError
 from ..runtime.ranks import Ranks
 from ..scoring.criteria.criterion import Move, Priority
-from ..surgery.plan import Plan
+from ..surgery.plan import Plan, plan_between
 from .floors import with_default_floors
 from .ranking import Ranking
 from .selection import MIN_SHARE_OF_TARGET, Request
@@ -22,6 +23,7 @@ from .targets.cost import MeasuredCost
 
 NARROWING_POWER = 2  # a score grows with this power of how much its group has narrowed
 BLOCK_SHARE_POWER, MIN_BLOCK_SHARE = 3, 0.4  # scores in a block are divided by a power of the share of blocks that stay
+TURNS = 4  # that each of several budgets gets in one round
 MAX_MEASUREMENTS = 8  # in the last round of a measured cost
 CLOSE_ENOUGH = 0.98  # a measurement between this share of the goal and the goal ends the search
 
@@ -32,12 +34,32 @@ class NoScoredGroups(PruneError):
 
 def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: Ranks | None) -> Plan:
     """Plan a round, counted from 1. Without `ranks`, a measured cost is only estimated."""
-    settings, cost, size, widths = submodel.settings, submodel.cost, submodel.size, submodel.widths()
+    settings, start = submodel.settings, submodel
+    if not settings.further:
+        return submodel.plan(_removal(submodel, ranking, round_number, ranks))
+    # What goes for one budget helps the others, so they take turns. A measured one comes last, and is measured once.
+    counted = [keep for keep in submodel.unmet if not isinstance(submodel.costs[keep.measure], MeasuredCost)]
+    parts = TURNS if len(counted) > 1 else 1
+    turns = [(keep, round_number - 1 + part / parts) for part in range(1, parts + 1) for keep in counted]
+    turns += [(keep, round_number) for keep in submodel.unmet if keep not in counted]
+    for keep, progress in turns[: 1 if settings.units else None]:
+        submodel = submodel.aiming_at([keep])
+        if isinstance(submodel.cost, MeasuredCost) and submodel.mask is not start.mask:
+            submodel = replace(submodel, measured=submodel.measure(submodel.widths(), ranks or Ranks(), careful=True))
+        if not submodel.done and (removal := _removal(submodel, ranking, progress, ranks)):
+            submodel = replace(submodel, mask=submodel.without(removal))
+            ranking = ranking.after(removal, submodel.limits)
+    return plan_between(start.graph, start.mask, submodel.mask)
+
+
+def request_for(submodel: SubModel, ranking: Ranking, progress: float) -> Request:
+    """Ask for the first budget, as it should stand after `progress` rounds."""
+    settings, cost, widths = submodel.settings, submodel.cost, submodel.widths()
     dense = submodel.dense[settings.measure]
     budget = settings.keep.budget(dense) if settings.keep else 0
     goal: float = budget
-    if settings.rounds and round_number < settings.rounds:  # each round keeps the same share
-        goal = dense * (budget / dense) ** (round_number / settings.rounds)
+    if settings.rounds and progress < settings.rounds:  # each round keeps the same share
+        goal = dense * (budget / dense) ** (progress / settings.rounds)
     request = Request(
         submodel.graph,
         ranking.discounted,
@@ -50,11 +72,20 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
         max_units=settings.units or math.inf,
         overhead=None if settings.round_to else cost.overhead,
         is_global=settings.allocation == "global",
+        dense_widths=submodel.dense_widths,
+        has_default_multiples=not settings.round_to,
     )
     if settings.keep and ranking.exact and submodel.graph.blocks:
-        last = cost.at(widths) * budget / size
+        last = cost.at(widths) * budget / submodel.size
         final_removal = _select(submodel, request._replace(goal=last, target=last, max_units=math.inf))
         request = request._replace(scores=_raised_inside_blocks(submodel, ranking, final_removal))
+    return request
+
+
+def _removal(submodel: SubModel, ranking: Ranking, progress: float, ranks: Ranks | None) -> Removal:
+    settings, cost, size, widths = submodel.settings, submodel.cost, submodel.size, submodel.widths()
+    request = request_for(submodel, ranking, progress)
+    goal, budget = request.goal, request.target
 
     def select_down_to(fitted: float) -> Removal:
         """`fitted` is the goal as `cost.at` counts it, which for a measured cost is not what is measured."""
@@ -62,7 +93,7 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
 
     if not isinstance(cost, MeasuredCost):
         removal = select_down_to(goal)
-    elif ranks and settings.rounds and round_number >= settings.rounds:
+    elif ranks and settings.rounds and progress >= settings.rounds:
         removal = _search_by_measuring(submodel, select_down_to, goal, ranks)
     else:
         removal = select_down_to(math.floor(cost.at(widths) * goal / size))
@@ -70,7 +101,7 @@ def plan_round(submodel: SubModel, ranking: Ranking, round_number: int, ranks: R
         if submodel.constraint.dead_end and not ranking.skipped:
             raise PruneError(submodel.constraint.dead_end)
         raise NoScoredGroups(f"No group that has scores can lose a unit. Skipped: {ranking.describe_skipped()}.")
-    return submodel.plan(removal)
+    return removal
 
 
 def _select(submodel: SubModel, request: Request) -> Removal:

@@ -53,51 +53,69 @@ class Request(NamedTuple):
     max_units: float
     overhead: Cost | None  # what a move saves beside `cost`
     is_global: bool  # whether the priorities of several groups add up, which they do not under uniform allocation
+    dense_widths: Sequence[int]
+    has_default_multiples: bool  # false if the user has passed `round_to`
+
+
+class Descent:
+    """The widths and the cost as moves are made, and the move that each group offers next."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, scores, widths = request, request.scores, request.widths
+        self.running, self._overhead = (
+            RunningCost(request.cost, widths),
+            RunningCost(request.overhead or Cost(()), widths),
+        )
+        self.order = {group: np.argsort(values, kind="stable") for group, values in scores.items()}
+        # Shift the scores up to zero, because dividing a negative score by its saving would favour the smallest saving.
+        lowest = min([0.0, *(float(values.min()) for values in scores.values())])
+        self.ranked = {group: (scores[group][indices] - lowest).tolist() for group, indices in self.order.items()}
+        self.taken = dict.fromkeys(scores, 0)
+
+    def is_coarse(self, group: int, units: int) -> bool:
+        return group in self.request.graph.blocks or (units > 1 and not self.request.limits[group].strict)
+
+    def next_move(self, group: int, units: int | None = None) -> Move | None:
+        """By default the move goes down to the next width that the limits allow."""
+        request, ranked, taken = self.request, self.ranked, self.taken
+        width = request.widths[group] - taken[group]
+        units = request.limits[group].step(width) if units is None else units
+        saving = self.running.saving(group, units)
+        score = sum(ranked[group][taken[group] : taken[group] + units])
+        if group in request.graph.blocks:  # a block whose inner groups have been narrowed has less to lose
+            lost = sum(sum(ranked[n][: taken[n]]) for n in request.graph.inner[group] if n in taken)
+            score = max(score - lost, MIN_LEFT * score)
+        useful = min(saving, self.running.total - request.target) if self.is_coarse(group, units) else saving
+        if useful <= 0:
+            return None
+        return Move(group, width, units, score, useful * (1 + self._overhead.saving(group, units) / saving))
+
+    def take(self, group: int, units: int) -> None:
+        self.running.shrink(group, units)
+        self._overhead.shrink(group, units)
+        self.taken[group] += units
 
 
 def select(request: Request) -> dict[int, np.ndarray]:
     """Give the indices to remove from each group, counted among its present units."""
-    graph, scores, widths, limits, cost, priority, goal, target, max_units, overhead, _ = request
-    running, running_overhead = RunningCost(cost, widths), RunningCost(overhead or Cost(()), widths)
-    order = {group: np.argsort(values, kind="stable") for group, values in scores.items()}
-    # Shift the scores up to zero, because dividing a negative score by its saving would favour the smallest saving.
-    lowest = min([0.0, *(float(values.min()) for values in scores.values())])
-    ranked = {group: (scores[group][indices] - lowest).tolist() for group, indices in order.items()}
-    taken = dict.fromkeys(scores, 0)
-
-    def is_coarse(group: int, units: int) -> bool:
-        return group in graph.blocks or (units > 1 and not limits[group].strict)
-
-    def next_move(group: int) -> Move | None:
-        width = widths[group] - taken[group]
-        units = limits[group].step(width)
-        saving = running.saving(group, units)
-        score = sum(ranked[group][taken[group] : taken[group] + units])
-        if group in graph.blocks:  # a block whose inner groups have been narrowed has less to lose
-            lost = sum(sum(ranked[n][: taken[n]]) for n in graph.inner[group] if n in taken)
-            score = max(score - lost, MIN_LEFT * score)
-        useful = min(saving, running.total - target) if is_coarse(group, units) else saving
-        if useful <= 0:
-            return None
-        return Move(group, width, units, score, useful * (1 + running_overhead.saving(group, units) / saving))
-
-    queue = [(priority(move), group) for group in scores if (move := next_move(group))]
+    graph, scores, _, limits, cost, priority, goal, target, max_units, *_ = request
+    descent = Descent(request)
+    running, order, taken = descent.running, descent.order, descent.taken
+    queue = [(priority(move), group) for group in scores if (move := descent.next_move(group))]
     heapq.heapify(queue)
     total, made = 0, list[tuple[int, int]]()
     while queue and round(running.total) > goal and total < max_units:
         queued, group = heapq.heappop(queue)
-        move = next_move(group)
+        move = descent.next_move(group)
         if move and priority(move) <= queued:  # otherwise its neighbours have shrunk since, and it queues again
             units = move.units if limits[group].strict or cost.alignment else _without_overshoot(running, move, target)
-            running.shrink(group, units)
-            running_overhead.shrink(group, units)
-            taken[group] += units
+            descent.take(group, units)
             total += units
             made.append((group, units))
-            move = next_move(group)
+            move = descent.next_move(group)
         if move:
             heapq.heappush(queue, (priority(move), group))
-    if made and goal == target and is_coarse(*made[-1]):
+    if made and goal == target and descent.is_coarse(*made[-1]):
         for group, units in _needless_moves(running, made, goal):
             taken[group] -= units
     inside = {number for block in graph.blocks if taken.get(block) for number in graph.inner[block]}

@@ -1,7 +1,7 @@
 """`Settings` checks the options that `Pruner` documents, fills in their defaults, and saves them in a state dict."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from numbers import Integral, Real
@@ -14,6 +14,7 @@ from ..scoring.criteria.criterion import CRITERIA, Criterion, score_with_callabl
 from ..scoring.criteria.torch_pruning import is_importance, score_with_importance
 from ..scoring.gradients import Statistic
 from ..scoring.recent_inputs import FOR_BLOCKS, FOR_REFINEMENT, InputLimit
+from .keep import describe_keep, read_keep
 from .targets.cost import TARGETS, Target
 from .targets.counts import Channels
 from .targets.latency import Latency
@@ -24,7 +25,7 @@ _SWITCHES = ("blocks", "fit_config")  # they change the analysis, and are saved 
 
 @dataclass
 class Settings:
-    keep: Target | None
+    keep: Any  # as the user gave it; then the first budget, or None
     rounds: int | None
     units: int | None
     score: str | Callable[..., Any]
@@ -36,12 +37,12 @@ class Settings:
     blocks: bool = False
     fit_config: bool = False
     refine: int | None = None
+    further: Sequence[Target] = ()  # the budgets beside `keep`
 
     def __post_init__(self) -> None:
-        if self.keep is not None and not isinstance(self.keep, Target):
-            raise PruneError(
-                f"keep={self.keep!r} does not say what to measure. Pass pk.Macs(0.5), pk.Params or pk.Channels."
-            )
+        if self.keep is not None:
+            self.keep, *further = read_keep(self.keep)
+            self.further = (*further, *self.further)
         for name in ("rounds", "units", "round_to"):
             if getattr(self, name) is not None:
                 setattr(self, name, positive_integer(name, getattr(self, name)))
@@ -103,15 +104,25 @@ class Settings:
         return FOR_BLOCKS if self.blocks and self.repair is not False else None
 
     @property
+    def targets(self) -> list[Target]:
+        return [self.keep, *self.further] if self.keep else []
+
+    @property
+    def shown_keep(self) -> str | None:
+        return self.keep and describe_keep(self.targets)
+
+    @property
     def measure(self) -> str:
         return (self.keep or Channels).measure
 
     def plain(self) -> dict[str, Any]:
         """Give the settings as numbers and strings, for a state dict."""
-        keep = self.keep and {"measure": self.keep.measure, **asdict(self.keep)}
-        used = {name: value for name, value in vars(self).items() if name not in _SWITCHES or value}
+        targets: list[Any] = [{"measure": each.measure, **asdict(each)} for each in self.targets]
+        keep, *further = targets or [None]
+        used = {name: value for name, value in vars(self).items() if name not in (*_SWITCHES, "further") or value}
         if self.refine is None:
             used.pop("refine", None)
+        used |= {"further": further} if further else {}
         return used | {"keep": keep, "score": None if callable(self.score) else self.score}
 
     def adopt(self, plain: Mapping[str, Any]) -> "Settings":
@@ -121,11 +132,12 @@ class Settings:
         for name in _SWITCHES:
             if plain.get(name, False) != getattr(self, name):
                 raise PruneError(f"The saved pruner had {name}={not getattr(self, name)}. Pass that to this one too.")
-        target = dict(plain["keep"] or {})
-        keep = TARGETS[target.pop("measure")](**target) if target else None
+        saved = map(dict, filter(None, [plain["keep"], *plain.get("further", ())]))
+        targets: list[Any] = [TARGETS[target.pop("measure")](**target) for target in saved]
+        keep, *further = targets or [None]
         if isinstance(keep, Latency) and isinstance(self.keep, Latency) and keep.runtime != self.keep.runtime:
             raise PruneError(f"The saved pruner had keep={keep}, which is measured at construction. Pass it again.")
-        return Settings(**{**plain, "keep": keep, "score": plain["score"] or self.score})
+        return Settings(**{**plain, "keep": keep, "further": further, "score": plain["score"] or self.score})
 
 
 def checked_refine(refine: Any, repairs: bool) -> int | None:
@@ -153,4 +165,4 @@ def read_options(pruner: type, options: Mapping[str, Any]) -> tuple[Settings, di
         if name not in defaults:
             raise PruneError(f"Unknown option {name!r}. {closest(name, defaults)}")
     others = defaults | dict(options)
-    return Settings(**{field.name: others.pop(field.name) for field in fields(Settings)}), others
+    return Settings(**{each.name: others.pop(each.name) for each in fields(Settings) if each.name in others}), others

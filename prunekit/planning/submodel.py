@@ -21,7 +21,7 @@ from .constraint import Constraint
 from .limits import WidthRules, kernel_multiples
 from .selection import Limits
 from .settings import Settings
-from .targets.cost import Cost, CostContext, MeasuredCost
+from .targets.cost import Cost, CostContext, MeasuredCost, Target
 from .targets.counts import Channels, Macs, Params, stored_bytes, tensor_terms
 
 Removal = Mapping[int, Any]  # by group number: the indices to remove, counted among the group's present units
@@ -58,7 +58,7 @@ class SubModel:
     ) -> "SubModel":
         """Describe the model before any prune. Its default widths suit `device`, or else the one that it is on."""
         graph, widths = context.graph, context.graph.traced_widths
-        targets = {each.measure: each for each in (Macs(1), Params(1), Channels(1), settings.keep) if each}
+        targets = {each.measure: each for each in (Macs(1), Params(1), Channels(1), *settings.targets)}
         costs = {measure: target._cost(context).for_groups(open_groups) for measure, target in targets.items()}
         costs["bytes"] = Cost(tensor_terms(context, stored_bytes))
         dense, cost = {measure: cost.at(widths) for measure, cost in costs.items()}, costs[settings.measure]
@@ -130,18 +130,36 @@ class SubModel:
     @property
     def size(self) -> int:
         """The present value of `cost`."""
-        return self.measured if isinstance(self.cost, MeasuredCost) else self.cost.at(self.widths())
+        return self.size_in(self.settings.measure)
+
+    def size_in(self, measure: str) -> int:
+        cost = self.costs[measure]
+        return self.measured if isinstance(cost, MeasuredCost) else cost.at(self.widths())
+
+    @cached_property
+    def unmet(self) -> list[Target]:
+        return [x for x in self.settings.targets if self.size_in(x.measure) > x.budget(self.dense[x.measure])]
 
     @cached_property
     def done(self) -> bool:
-        keep = self.settings.keep
-        return self.size <= keep.budget(self.dense[keep.measure]) if keep else self.widths() == self.least_widths()
+        return not self.unmet if self.settings.keep else self.widths() == self.least_widths()
+
+    def aiming_at(self, targets: Sequence[Target]) -> "SubModel":
+        """Give the same model under other budgets, whose costs it must have been made with."""
+        return replace(self, settings=replace(self.settings, keep=targets, further=()))
 
     def measure(self, widths: Sequence[int], ranks: Ranks, careful: bool = False) -> int:
         """Measure a `MeasuredCost` at some widths. Every rank gets the first one's figure."""
         assert isinstance(self.cost, MeasuredCost)
         reference, cost = self.reference or (self.dense_widths, self.dense[self.settings.measure])
         return round(ranks.first(self.cost.share(widths, reference, careful)) * cost)
+
+    def measure_again(self, ranks: Ranks) -> tuple[int, str | None]:
+        """Measure the present widths afresh, since planning favours a lucky figure. Also say why it may be wrong."""
+        assert isinstance(self.cost, MeasuredCost)
+        reference, cost = self.reference or (self.dense_widths, self.dense[self.settings.measure])
+        share, doubt = ranks.first(self.cost.confirm(self.widths(), reference))
+        return round(share * cost), doubt
 
     def chosen(self, name: str, indices: Any) -> Removal:
         """Check the arguments of `Pruner.remove`."""

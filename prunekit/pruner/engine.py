@@ -26,7 +26,8 @@ from ..planning.reach import require_reachable
 from ..planning.rounds import plan_round
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel
-from ..planning.targets.latency import slow_speedup_warning
+from ..planning.targets.cost import MeasuredCost
+from ..planning.targets.latency import speed_warning
 from ..records import Group, PruneEvent
 from ..recovery.dense_weights import DenseWeights
 from ..recovery.distiller import Distiller
@@ -132,7 +133,7 @@ class Engine:
 
     def warn_if_already_met(self) -> None:
         if self.submodel.done and not self.history:
-            warn(f"The model already meets keep={self.settings.keep}, so nothing will be pruned.")
+            warn(f"The model already meets keep={self.settings.shown_keep}, so nothing will be pruned.")
 
     def finish(self) -> None:
         """Call it once no more cuts will follow."""
@@ -190,6 +191,11 @@ class Engine:
         plan, ranking = self._next_round(_THIS_RANK)
         return describe(self.submodel, plan, self.submodel.after(plan, _THIS_RANK), ranking, step)
 
+    def next_ranking(self) -> tuple[LastRanking, Plan]:
+        """The ranking that the next round would use, and its plan. One rank may call this alone."""
+        plan, ranking = self._next_round(_THIS_RANK)
+        return LastRanking.of(self.submodel, ranking, plan, len(self.history) + 1, self.rounds + 1), plan
+
     def plan_removal(self, name: str, indices: Any) -> Prune:
         """Check and prove the removal of units that the user chose."""
         started, ranks = time.perf_counter(), self.wrappers.ranks
@@ -216,19 +222,36 @@ class Engine:
         event = replace(event, seconds=time.perf_counter() - prune.started)
         self.history = (*self.history[:-1], event)
         event.memory.update(self._leaks.read(self.model))  # now that the removed slices are freed
-        _report(event, after, ends_pruning=after.done and prune.is_round and bool(prune.plan.removed))
-        return event
+        units = sum(map(len, event.removed.values()))
+        message = "step %d: removed %d units, leaving %d MACs and %d parameters"
+        _log.info(message, event.step, units, event.macs, event.params, extra={"metrics": event.metrics()})
+        if after.done and prune.is_round and prune.plan.removed and after.settings.keep:
+            warn_of_thin_groups(after)
+            if isinstance(after.cost, MeasuredCost):
+                self._confirm_target()
+        return self.history[-1]
+
+    def amend_event(self, **fields: Any) -> None:
+        self.history = (*self.history[:-1], replace(self.history[-1], **fields))
+
+    def _confirm_target(self) -> None:
+        submodel, keep = self.submodel, self.settings.keep
+        (size, doubt), dense = submodel.measure_again(self.wrappers.ranks), submodel.dense[keep.measure]
+        self.amend_event(**keep._event_fields(size))
+        shares = size / dense, self.history[-1].macs / (submodel.dense["macs"] or 1), keep.budget(dense) / dense
+        if self.history[-1].latency_ms and (advice := speed_warning(*shares, self.settings.blocks, doubt)):
+            warn(advice)
 
     def _apply(self, prune: Prune, after: SubModel, event: PruneEvent, also: Callable[[Journal], None]) -> None:
         model, plan, distiller = self.model, prune.plan, self.distiller
         models, tensors = [model, *self.followers.values()], self.tensors(plan)
         optimizers = self.stepping.to_shrink(tensors)
-        last_ranking = LastRanking.of(self.submodel, prune.ranking, len(self.history) + 1)
+        last_ranking = LastRanking.of(self.submodel, prune.ranking, plan, len(self.history) + 1, self.rounds + 1)
         for each in models:
             leave_inference_mode(each)
         if distiller:
             distiller.copy_teacher()
-        repairs = prune.is_round or after.settings.repair
+        repairs = prune.is_round or bool(after.settings.repair)
         statistics, dense = self.calibrator.inputs if repairs else None, self.dense_weights
         if after.done or after.settings.refine is None:
             dense = None
@@ -297,15 +320,3 @@ class Engine:
             warn(f"Skipping groups that have no scores. {ranking.describe_skipped()}.")
             self.skipped = self.skipped.union(ranking.skipped)
         return ranking
-
-
-def _report(event: PruneEvent, after: SubModel, ends_pruning: bool) -> None:
-    units = sum(map(len, event.removed.values()))
-    message = "step %d: removed %d units, leaving %d MACs and %d parameters"
-    _log.info(message, event.step, units, event.macs, event.params, extra={"metrics": event.metrics()})
-    if ends_pruning and after.settings.keep:
-        warn_of_thin_groups(after)
-    if after.done and event.latency_ms is not None:
-        shares = after.size / after.dense["latency"], event.macs / (after.dense["macs"] or 1)
-        if advice := slow_speedup_warning(*shares, after.settings.blocks):
-            warn(advice)

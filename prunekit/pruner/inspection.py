@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import PruneError, brief
+from ..errors import PruneError, as_number, brief
 from ..graph.tracing.sandbox import Deterministic, intercept, sandbox
 from ..layers.rules import LayerAxis
+from ..planning.events import target_fields
+from ..planning.explanation import SHARES
 from ..runtime import get_attribute
 from ..surgery.apply import trial
 from .pictures import as_images, encode_tiles, filter_image
@@ -34,10 +36,12 @@ class Inspection:
 
     def run(self) -> dict[str, Any]:
         widths, dense, engine = self._submodel.dense_widths, self._submodel.dense, self._engine
-        keep = self._submodel.settings.keep
         return {
-            "dense": {**dense, **(keep._event_fields(dense[keep.measure]) if keep else {})},
-            "groups": [asdict(g) | {"dense_width": w} for g, w in zip(engine.groups, widths, strict=True)],
+            "dense": {**dense, **target_fields(engine.settings, dense.__getitem__)},
+            "groups": [
+                asdict(group) | {"dense_width": widths[n], "is_head_size": n in self._graph.attentions}
+                for n, group in enumerate(engine.groups)
+            ],
             "history": [asdict(event) for event in engine.history],
             "steps": self._step,
             "refinement_steps": engine.refinement_steps,
@@ -45,24 +49,31 @@ class Inspection:
 
     def settings(self) -> dict[str, Any]:
         settings = self._submodel.settings
-        others = {"keep": settings.keep and str(settings.keep), "distill": bool(self._engine.distiller)}
+        others = {"keep": settings.shown_keep, "further": None, "distill": bool(self._engine.distiller)}
         return {"model": type(self._model).__name__, **settings.plain(), **others}
 
     def ranking(self, prune: str | None = None) -> dict[str, Any]:
-        """By group: each unit's score, and the positions of those that the next prune takes or the last one took."""
+        """By group: each unit's score, the positions of those that the next or the last prune takes, and why."""
         engine, last = self._engine, self._engine.last_ranking
         if prune not in (None, "last", "next"):
             raise PruneError(f"prune must be 'last' or 'next', not {prune!r}.")
         if prune == "last" and not last:
             raise PruneError("This pruner has not ranked for a prune since it was made or loaded. Prune first.")
         if last and (prune == "last" or (prune is None and not self._has_new_scores())):
-            scores, origins, removed = last.scores, last.origins, engine.history[last.prune - 1].removed
-            more = {"prune": last.prune}
+            scores, removed = last.scores, engine.history[last.prune - 1].removed
+            taken = {
+                name: np.flatnonzero(np.isin(last.origins[name], removed.get(name, []))).tolist() for name in scores
+            }
+            why, more = last.explained(), {"prune": last.prune}
+        elif self._submodel.done:
+            scores, taken, why, more = self._scores(), {}, {}, {}
         else:
-            scores, origins, more = self._scores(), self._origins(), {}
-            removed = {} if self._submodel.done else engine.preview(self._step).removed
-        taken = {name: np.flatnonzero(np.isin(origins[name], removed.get(name, []))) for name in scores}
-        return {name: {"scores": x.tolist(), "next": taken[name].tolist(), **more} for name, x in scores.items()}
+            coming, plan = engine.next_ranking()
+            scores, taken, why, more = coming.scores, dict(plan.removed), coming.explained(), {}
+        return {
+            name: {"scores": x.tolist(), "next": taken.get(name, []), **why.get(name, {}), **more}
+            for name, x in scores.items()
+        }
 
     def convs(self) -> dict[str, LayerAxis]:
         """The groups that a conv starts, and its output axis."""
@@ -126,6 +137,12 @@ class Inspection:
             values[name] = [self._measured(metric, {name: order[:count]}) for count in counts]
         return {"shares": list(shares), "base": self._measured(metric, {}), "values": values}
 
+    def estimated_sensitivity(self) -> dict[str, Any]:
+        """The part of a report that `sensitivity` would give, as the last prune's ranking predicts it."""
+        why = self._engine.last_ranking.explained() if self._engine.last_ranking else {}
+        found = {"shares": list(SHARES), "base": 0, "values": {name: own["losses"] for name, own in why.items()}}
+        return {"sensitivity": found | {"metric": "share of the summed scores that is lost"}} if why else {}
+
     def _scores(self) -> dict[str, np.ndarray]:
         return {name: scores.numpy() for name, scores in self._engine.scores().items()}
 
@@ -165,11 +182,7 @@ class Inspection:
     def _measured(self, measure: Measure, removal: Mapping[str, Any]) -> float:
         self._require_whole_weights()
         with trial(self._submodel.plan({self._graph.numbers[name]: removal[name] for name in removal}), self._model):
-            result = measure(self._model)
-        try:
-            return float(result)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise PruneError(f"The function must return one number ({brief(error)}). Return a mean.") from error
+            return as_number(measure(self._model))
 
     def _require_whole_weights(self) -> None:
         if self._engine.wrappers.sharded:

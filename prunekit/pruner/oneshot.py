@@ -3,7 +3,8 @@
 This file checks its arguments and makes its pruner. `at_once.py` then drives that pruner's engine.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +12,17 @@ from torch import Tensor, nn
 
 from ..errors import PruneError, brief
 from ..graph.example import Example
+from ..planning.keep import Quality
 from ..planning.settings import checked_refine, read_options
 from ..planning.targets.cost import Target
 from ..recovery.calibration import Calibration, read_batches, reported_as
 from ..recovery.output_loss import OutputLoss
 from ..recovery.reconstruction import fetcher_for
 from ..runtime import map_tensors
-from .at_once import prune_at_once
+from .at_once import Run, drive
+from .engine import Engine
 from .pruner import Pruner, closed_pruner
+from .quality import LARGEST, search
 from .setup import build_engine
 
 ROUNDS_WITHOUT_REFIT = 4  # scores alone do not show which units stand in for one another, so they are taken again
@@ -31,7 +35,7 @@ def prune_once(
     batches: Iterable[Any],
     loss: Callable[[Any, Any], Tensor] | None = None,
     *,
-    keep: Target,
+    keep: Target | Quality | Sequence[Target | str] | str,
     rounds: int | None = None,
     refine: int | None = None,
     device: str | torch.device | None = None,
@@ -50,7 +54,7 @@ def prune_once(
             `example`.
         loss: A function `loss(model, batch)` that gives a scalar to rank units by. Without it, they are ranked by
             their effect on the model's outputs.
-        keep: How much to keep, such as `pk.Macs(0.5)`.
+        keep: How much to keep, as for `pk.Pruner`. It may also be a `pk.Quality`, which finds the size by itself.
         rounds: How many prunes reach `keep`. Each scores and refits the model. The default is 1, or 4 with no refit.
         refine: The most steps of refinement, for each block and for the whole model; 0 for none. The default is two
             epochs a block, and up to 300 steps for the whole model.
@@ -59,7 +63,7 @@ def prune_once(
         **options: Those of `pk.Pruner`. With `repair=False` the model is only cut.
 
     Returns:
-        The closed pruner, with its `history` and `summary()`.
+        The closed pruner, with its `history`. Its `summary()` says how close the result is to the dense model.
 
     Raises:
         PruneError: If there are no batches, the model or the loss fails on one, the target cannot be reached, the work
@@ -69,25 +73,51 @@ def prune_once(
         >>> pk.prune_once(model, x, [x for x, _ in loader], keep=pk.Macs(0.5), refine=10).done
         True
     """
+    engine, calibration, device = prepare(model, example, batches, loss, keep, rounds, refine, device, options)
+    prune_at_once(engine, calibration, refine, device, keep)
+    return closed_pruner(engine)
+
+
+def prune_at_once(
+    engine: Engine, calibration: Calibration, refine: int | None, device: torch.device | None, keep: Any
+) -> None:
+    """The engine must have been built for `first_target(keep)`."""
+    drive(engine, calibration, refine, device, partial(search, keep) if isinstance(keep, Quality) else Run.prune)
+
+
+def first_target(keep: Any) -> Any:
+    return keep._at(LARGEST) if isinstance(keep, Quality) else keep
+
+
+def prepare(
+    model: nn.Module,
+    example: Any,
+    batches: Iterable[Any],
+    loss: Callable[[Any, Any], Tensor] | None,
+    keep: Any,
+    rounds: int | None,
+    refine: int | None,
+    device: str | torch.device | None,
+    options: Mapping[str, Any],
+) -> tuple[Engine, Calibration, torch.device | None]:
+    """Check the arguments of `prune_once`, analyse the model and read the batches."""
     options = {"repair": True, **options}
     _check(batches, loss, keep, refine, options)
     device = None if device is None else _usable_device(device)
+    rounds = (1 if options["repair"] else ROUNDS_WITHOUT_REFIT) if rounds is None else rounds
+    settings, others = read_options(Pruner, {**options, "keep": first_target(keep), "rounds": rounds})
     if not (batches := read_batches(batches)):
         raise PruneError("prune_once needs at least one batch, for the model or for loss(model, batch).")
-    rounds = (1 if options["repair"] else ROUNDS_WITHOUT_REFIT) if rounds is None else rounds
-    settings, others = read_options(Pruner, {**options, "keep": keep, "rounds": rounds})
     example = Example(example, others.pop("forward"))
     engine = build_engine(model, None, example, settings, **others, at_once=True, device=device)
     inner = engine.model
     if loss:
-        calibration = Calibration.by_loss(model, inner, batches, _on_device(loss, device) if device else loss)
-    else:
-        with reported_as(_NO_LOSS):
-            score = OutputLoss(inner, example, batches, fetcher_for(inner, device))
-        calibration = Calibration(model, inner, score.calls, score, score.outputs, _NO_LOSS)
-        calibration.scores_all = len(score.calls) > len(batches)
-    prune_at_once(engine, calibration, refine, device)
-    return closed_pruner(engine)
+        return engine, Calibration.by_loss(model, inner, batches, _on_device(loss, device) if device else loss), device
+    with reported_as(_NO_LOSS):
+        score = OutputLoss(inner, example, batches, fetcher_for(inner, device))
+    calibration = Calibration(model, inner, score.calls, score, score.outputs, _NO_LOSS)
+    calibration.scores_all = len(score.calls) > len(batches)
+    return engine, calibration, device
 
 
 def _on_device(loss: Callable[[Any, Any], Tensor], device: torch.device) -> Callable[[Any, Any], Tensor]:

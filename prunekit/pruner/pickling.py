@@ -38,7 +38,7 @@ def to_pickled(engine: Engine, schedule: Schedule, is_copy: bool = False) -> dic
         "settings": vars(engine.settings) | {"min_channels": 1},  # the state has them, by the dense model's group names
         "compiled": engine.wrappers.compiled,
         "closed": schedule.phase is Phase.CLOSED,
-        "last_ranking": engine.last_ranking and tuple(engine.last_ranking),
+        "last_ranking": (last := engine.last_ranking) and (*last[:3], last.explained()),
         "refinement_steps": engine.refinement_steps,
         "state": save_state(engine, schedule, with_scores=False) | {"open": False},
     }

@@ -47,7 +47,8 @@ class Pruner:
         optimizer: One optimizer, a list of them, or None. Their state shrinks with the parameters.
         example: A batch as the model takes it: a tensor, a tuple of arguments or a mapping of keywords. Pass
             `pk.Calls` if one call does not reach the whole model.
-        keep: How much to keep, such as `pk.Macs(0.5)`. Without it, pruning goes on until no unit is left to remove.
+        keep: How much to keep, such as `pk.Macs(0.5)` or "macs=0.5". Every budget in a list, or in a text such as
+            "macs=0.5,params=2M", is met. Without it, pruning goes on until no unit is left to remove.
         rounds: How many prunes reach `keep`. The default is 2, or 1 with `refine`. Each keeps the same share, and one
             may remove nothing if a large unit has already met its goal.
         units: How many units each prune removes, instead of `rounds`. With neither this nor `keep`, it is 1.
@@ -58,10 +59,10 @@ class Pruner:
         round_to: Groups that shrink land on a multiple of this many channels. The default depends on their width, and
             is 1 with `units`.
         min_channels: The fewest channels that a group keeps, as a number or as a share such as 0.25, or a mapping from
-            group names to either. It replaces the default floor of up to 8 channels.
-        ignore: Group names, modules or classes of modules to leave whole. A module protects what it returns and every
-            group that starts inside it, so `[nn.Linear]` leaves a VGG only its conv filters to lose. The model's
-            outputs are always protected.
+            group names or glob patterns to either. It replaces the default floor of up to 8 channels.
+        ignore: Group names, modules, classes of modules, or glob patterns such as "layer1.*" to leave whole. A module
+            protects what it returns and every group that starts inside it, so `[nn.Linear]` leaves a VGG only its conv
+            filters to lose. The model's outputs are always protected.
         window: How many steps before each prune are scored. The others run with no hooks.
         repair: Whether the layers that read a removed unit are refitted. None does what is cheap, in prunes that
             were scored from gradients. True refits fully, and after `remove` too. False only cuts.
@@ -101,7 +102,7 @@ class Pruner:
         optimizer: Optimizer | Sequence[Optimizer] | None,
         example: Any,
         *,
-        keep: Target | None = None,
+        keep: Target | Sequence[Target | str] | str | None = None,
         rounds: int | None = None,
         units: int | None = None,
         score: str | Callable[[Group], Tensor] = "taylor",
@@ -147,6 +148,8 @@ class Pruner:
     def summary(self) -> Summary:
         """Describe each group's width, share of the MACs, members and lock, and the smallest reachable model.
 
+        After `pk.prune_once`, it also says how close the result is to the dense model.
+
         Returns:
             A table as a string, which shows as HTML in a notebook.
 
@@ -155,7 +158,7 @@ class Pruner:
             True
         """
         history = self.engine.history
-        return summarise(self.engine.submodel, history[-1].skipped if history else {})
+        return summarise(self.engine.submodel, history[-1] if history else None)
 
     def prune_every(self, n: int) -> PruneEvent | None:
         """Count one optimizer step, and prune on calls n, 2n and so on. Call it after each step.
@@ -360,14 +363,14 @@ class Pruner:
         Examples:
             >>> pruner.close()
         """
-        engine, keep, was_open = self.engine, self.engine.settings.keep, self.schedule.phase.is_open
+        engine, was_open = self.engine, self.schedule.phase.is_open
         self._move_to(self.schedule.closed())
         self._in_with_block = False
         engine.finish()
         if was_open and engine.distiller:
             engine.distiller.warn_if_unused()
-        if was_open and keep and not self.done:
-            share = engine.submodel.size / engine.submodel.dense[keep.measure]
+        for keep in engine.submodel.unmet[:1] if was_open else ():
+            share = engine.submodel.size_in(keep.measure) / engine.submodel.dense[keep.measure]
             warn(
                 f"The pruner closed before it reached its target, keep={keep}: {share:.1%} of the {keep.noun} remain "
                 f"after {engine.rounds} prunes. Train for more steps, prune more often, or use fewer rounds."
@@ -376,7 +379,7 @@ class Pruner:
     def __repr__(self) -> str:
         if self._pickled:
             return f"<Pruner from a pickle, after {len(self.history)} prunes>"
-        groups, keep = len(self.engine.submodel.limits), self.engine.settings.keep
+        groups, keep = len(self.engine.submodel.limits), self.engine.settings.shown_keep
         return f"<Pruner of {groups} open groups, keep={keep}, after {len(self.history)} prunes>"
 
     def _repr_html_(self) -> str:

@@ -1,12 +1,14 @@
 """Turns the statistics that the hooks have gathered since the last prune into the ranking that planning uses."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
 from ..errors import PruneError
+from ..planning.explanation import explain
 from ..planning.ranking import Ranking, discount, rank, rescale_blocks
 from ..planning.submodel import SubModel
 from ..recovery.ablation import ablation_errors
@@ -14,6 +16,8 @@ from ..runtime import full_precision
 from ..runtime.devices import explaining
 from ..scoring.calibrator import Calibrator
 from ..scoring.criteria.criterion import ScoreInputs
+from ..scoring.samples import Sample
+from ..surgery.plan import Plan
 
 NO_SCORES = (
     "There are no scores: no finite backward pass was seen since the last prune. Run some inside `with pruner:` or "
@@ -29,17 +33,23 @@ Discount = Callable[[Ranking], Ranking]
 
 
 class LastRanking(NamedTuple):
-    """The scores that the last round used, which the plots show."""
+    """The scores that a round used, which the plots show."""
 
     prune: int  # its place in the history, from 1
     scores: dict[str, np.ndarray]
     origins: dict[str, np.ndarray]  # the original index of each unit that was scored
+    # What `explain` says of its plan. That takes as long as planning, so it waits until it is asked for.
+    explanation: Callable[[], Mapping[str, Any]] | Mapping[str, Any] = dict
 
     @classmethod
-    def of(cls, submodel: SubModel, ranking: Ranking, prune: int) -> "LastRanking":
+    def of(cls, submodel: SubModel, ranking: Ranking, plan: Plan, prune: int, round_number: int) -> "LastRanking":
         numbers = [number for number in ranking.scores if number not in submodel.graph.attentions]
         scores = {submodel.name(number): ranking.scores[number] for number in numbers}
-        return cls(prune, scores, {submodel.name(n): submodel.origins[submodel.units(n)] for n in numbers})
+        origins = {submodel.name(n): submodel.origins[submodel.units(n)] for n in numbers}
+        return cls(prune, scores, origins, partial(explain, submodel, ranking, submodel.removal_of(plan), round_number))
+
+    def explained(self) -> Mapping[str, Any]:
+        return self.explanation() if callable(self.explanation) else self.explanation
 
 
 class Ranker(NamedTuple):
@@ -74,13 +84,12 @@ class Ranker(NamedTuple):
         if statistics:
             with full_precision(self.model):
                 ranking = discount(self.submodel, ranking, inputs, statistics)
-        return rescale_blocks(self.submodel, ranking, self._ablation_errors(ranking))
+        return self.with_measured_blocks(ranking, self.calibrator.recent.samples() if self.calibrator.recent else [])
 
-    def _ablation_errors(self, ranking: Ranking) -> dict[int, float]:
-        """For each block, how far the model moves without it."""
-        graph, recent = self.submodel.present, self.calibrator.recent
-        blocks = sorted(ranking.scores.keys() & graph.blocks)
-        if len(blocks) < 2 or not recent or not (samples := recent.samples()):
-            return {}
+    def with_measured_blocks(self, ranking: Ranking, samples: Sequence[Sample]) -> Ranking:
+        """Correct each block's score by how far the model moves without it."""
+        graph = self.submodel.present
+        if len(blocks := sorted(ranking.scores.keys() & graph.blocks)) < 2 or not samples:
+            return ranking
         with explaining("Running the model without each block", "Pass repair=False to rank blocks by their scores"):
-            return ablation_errors(self.model, graph, samples, blocks)
+            return rescale_blocks(self.submodel, ranking, ablation_errors(self.model, graph, samples, blocks))

@@ -11,17 +11,22 @@ from typing import Any
 from ..graph.example import Example
 from ..graph.graph import Extent, Term
 from ..planning.submodel import SubModel
-from ..planning.targets.cost import Cost, MeasuredCost
+from ..planning.targets.cost import TARGETS, Cost, MeasuredCost
 from ..runtime import tensors_in
 
 
 def save_costs(submodel: SubModel, example: Example | None) -> dict[str, Any]:
     """A measured cost is left out: it belongs to the device, and is fitted again."""
-    cost, keep = submodel.cost, submodel.settings.keep
-    saved: dict[str, Any] = {"shapes": _shapes(example)}
-    if cost.overhead:
-        saved["overhead"] = _plain(cost.overhead, submodel)
-    if keep and keep.per_batch and not isinstance(cost, MeasuredCost):
+    saved: dict[str, Any] = {"shapes": _shapes(example), **_fitted(submodel, submodel.settings.measure)}
+    if further := [keep.measure for keep in submodel.settings.further]:
+        saved["further"] = {measure: _fitted(submodel, measure) for measure in further}
+    return saved
+
+
+def _fitted(submodel: SubModel, measure: str) -> dict[str, Any]:
+    cost = submodel.costs[measure]
+    saved = {"overhead": _plain(cost.overhead, submodel)} if cost.overhead else {}
+    if TARGETS[measure].per_batch and not isinstance(cost, MeasuredCost):
         saved["target"] = _plain(cost, submodel)
     return saved
 
@@ -42,9 +47,12 @@ def load_costs(state: Mapping[str, Any], submodel: SubModel, example: Example | 
     def restored(terms: list[Any]) -> Cost:
         return Cost(Term(scale, tuple(extent(*each) for each in extents)) for scale, extents in terms)
 
-    cost = restored(saved["target"]) if "target" in saved else Cost(submodel.cost.terms)
-    cost.overhead = restored(saved["overhead"]) if "overhead" in saved else None
-    return replace(submodel, costs={**submodel.costs, submodel.settings.measure: cost})
+    costs = dict(submodel.costs)
+    for measure, own in {**saved.get("further", {}), submodel.settings.measure: saved}.items():
+        if own.keys() & {"target", "overhead"}:
+            costs[measure] = restored(own["target"]) if "target" in own else Cost(costs[measure].terms)
+            costs[measure].overhead = restored(own["overhead"]) if "overhead" in own else None
+    return replace(submodel, costs=costs)
 
 
 def _plain(cost: Cost, submodel: SubModel) -> list[Any]:

@@ -108,7 +108,7 @@ def new_calibrator(model: nn.Module, graph: Graph, settings: Settings, scaler: A
 
 def _suits_head_sizes(settings: Settings) -> bool:
     """Directions have only Taylor scores, need a refit, and are weighed against other units by a counted cost."""
-    is_counted = settings.measure in ("macs", "params") and not settings.units
+    is_counted = all(keep.measure in ("macs", "params") for keep in settings.targets) and not settings.units
     return is_counted and bool(settings.repair) and settings.score == "taylor" and settings.allocation == "global"
 
 

@@ -87,9 +87,9 @@ def load_state(engine: Engine, state: Any) -> Schedule:
         )
     try:
         saved = present.settings.adopt(state["settings"])
-        if saved.measure not in present.costs:
+        if any(keep.measure not in present.costs for keep in saved.targets):
             raise PruneError(
-                f"The saved pruner had keep={saved.keep}, which is measured at construction. Pass it again."
+                f"The saved pruner had keep={saved.shown_keep}, which is measured at construction. Pass it again."
             )
         submodel = load_costs(state, load_submodel(state, saved, present, calibrator.model), engine.example)
         progress = copy.deepcopy(state["progress"])

@@ -2,11 +2,13 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Mapping
+from html import escape
 
 from ..errors import some
 from ..planning.submodel import SubModel
 from ..planning.targets.cost import RunningCost
+from ..records import PruneEvent
+from ..recovery.closeness import describe_closeness
 from ..runtime import html_table, plain_name, table
 
 
@@ -22,8 +24,8 @@ class Summary(str):
         return self.html
 
 
-def summarise(submodel: SubModel, skipped: Mapping[str, str]) -> Summary:
-    widths = submodel.widths()
+def summarise(submodel: SubModel, last: PruneEvent | None) -> Summary:
+    widths, skipped = submodel.widths(), last.skipped if last else {}
     macs = RunningCost(submodel.costs["macs"], widths)
     rows = [["group", "width", "of", "channels a unit", "MACs", "state", "members"]]
     reasons: dict[str, list[str]] = defaultdict(list)
@@ -52,7 +54,10 @@ def summarise(submodel: SubModel, skipped: Mapping[str, str]) -> Summary:
         totals.append([label, *(cell for cost, dense in costs for cell in (f"{cost:,}", f"{cost / dense:.1%}"))])
 
     lines = (textwrap.fill(" ".join(note), 120, subsequent_indent="    ", break_on_hyphens=False) for note in notes)
-    summary = Summary("\n".join([table(rows, left=(0, 5, 6)), "", *lines, "", table(totals)]))
+    verdict = describe_closeness(last.closeness) if last and last.closeness else ""
+    parts = [table(rows, left=(0, 5, 6)), "", *lines, "", table(totals), "", textwrap.fill(verdict, 120)]
+    summary = Summary("\n".join(parts).rstrip())
     why = html_table([["groups", "why"], *notes], left=(0, 1)) if notes else ""
     summary.html = html_table(rows, left=(0, 5, 6)) + why + html_table(totals)
+    summary.html += verdict and f'<p class="tex2jax_ignore mathjax_ignore">{escape(verdict)}</p>'
     return summary

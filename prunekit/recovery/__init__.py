@@ -21,4 +21,5 @@ their loss. After the cut, `reconstruction.py` runs:
 Reconstruction and distillation compare two models by `distances.py`, at their outputs (`outputs.py`) and at inner
 feature maps (`features.py`). Two rankings use the same measure: `ablation.py` for blocks, and `output_loss.py` for
 `prune_once` without a loss. `stateless.py` protects a model's buffers from the many passes of `prune_once`.
+`closeness.py` gives the figures that the user is told in the end.
 """

@@ -10,12 +10,12 @@ from typing import Any
 from ..errors import PruneError
 from ..runtime import html_table
 from ..runtime.files import write_atomically
-from .comparison import comparison, conditions, speed_advice
+from .findings import conditions, sensitivity_table, speed_advice, tables
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
-h1, td { overflow-wrap: anywhere } h2 { margin: 2.2rem 0 0.2rem }
-img { max-width: 100% } p { color: #555; margin-top: 0 } table + p { margin-top: 1rem }
+h1, td:last-child { overflow-wrap: anywhere } h2 { margin: 2.2rem 0 0.2rem }
+img { max-width: 100% } p { color: #555; margin-top: 0 } table + p, table + table { margin-top: 1rem }
 table { border-collapse: collapse } td, th { padding: 0.2rem 0.8rem; border-bottom: 1px solid #ddd }
 """
 # The heading and caption of each section, under the name of the function that draws its plot.
@@ -23,7 +23,7 @@ SECTIONS = {
     "history": ("The run", "This shows the model's size, and any curves from training, since pruning began."),
     "widths": ("Widths", "Each bar is a group of channels that must shrink together."),
     "removals": ("What left when", "Each unit is coloured by the prune that removed it."),
-    "ranking": ("The ranking", "These are the dense model's scores, with the units that a first prune would take."),
+    "ranking": ("The ranking", "This is how the dense model's units rank, and which a first prune would take."),
     "kernels": ("Kernels", "These are filters of the dense model's first conv, from the best to the worst."),
     "feature_maps": ("Feature maps", "These are the outputs of the same filters on one image."),
     "score_check": ("Are the scores right?", "Each point compares a unit's score with the effect of removing it."),
@@ -39,9 +39,11 @@ def page(report: Mapping[str, Any], sections: Mapping[str, tuple[str, str]] = SE
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<link rel="icon" href="data:,"><title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>',
-        html_table(comparison(report)),
+        *map(html_table, tables(report)),
         f"<p>{escape(' '.join(conditions(report)))}</p><p>{escape(speed_advice(report) or '')}</p>",
-        *_figures(report, sections),
+        *_samples(report),
+        *(_figures(report, sections) if sections else ()),
+        *_sensitivity(report),
         "<h2>Locked groups</h2>",
         html_table([["group", "why"], *locks], left=(0, 1)),
         "<h2>Settings</h2>",
@@ -53,6 +55,19 @@ def page(report: Mapping[str, Any], sections: Mapping[str, tuple[str, str]] = SE
 
 def write_page(path: Path, html: str) -> None:
     write_atomically(path, lambda partial: partial.write_text(html, "utf-8", "backslashreplace"))
+
+
+def _samples(report: Mapping[str, Any]) -> Iterator[str]:
+    if "sample" in report["dense"]:
+        rows = [["prompt", report["settings"]["prompt"]], *([x, report[x]["sample"]] for x in ("dense", "pruned"))]
+        yield f"<h2>A sample</h2>{html_table(rows, left=(0, 1))}"
+
+
+def _sensitivity(report: Mapping[str, Any]) -> Iterator[str]:
+    if found := report.get("inspection", {}).get("sensitivity"):
+        caption = f"This is the {found.get('metric', 'metric')} when one group alone loses its lowest-ranked units."
+        caption += f" With none removed it is {found['base']:.4g}." if found["base"] else ""
+        yield f"<h2>Sensitivity by group</h2><p>{escape(caption)}</p>{html_table(sensitivity_table(found))}"
 
 
 def _figures(report: Mapping[str, Any], sections: Mapping[str, tuple[str, str]]) -> Iterator[str]:

@@ -9,11 +9,12 @@ from typing import Any
 from ..errors import PruneError, brief, positive_integer
 from ..pruner import Pruner
 from ..pruner.inspection import REPORT_VERSION, Inspection
+from .compare import Comparison
 from .page import SECTIONS, page, write_page
 
 MAX_KERNELS = 16  # two rows of tiles
 _CAPTIONS = {
-    "ranking": "These are the scores that the last prune used, with the units that it removed.",
+    "ranking": "This is how the last prune ranked the units, and which it removed.",
     "kernels": "These are filters that the first conv has kept, from the best to the worst.",
 }
 
@@ -24,6 +25,7 @@ def write_report(
     results: Mapping[str, tuple[float, float]] | None = None,
     *,
     test_size: int | None = None,
+    comparison: Comparison | None = None,
     extra_steps: int | None = None,
     metrics: Mapping[str, Any] | None = None,
     title: str | None = None,
@@ -37,6 +39,7 @@ def write_report(
         path: The file to write, whose name ends in `.html`. An earlier one is replaced.
         results: What you measured on your test set, as `{name: (dense, pruned)}`.
         test_size: How many examples that test set has. It is required with `results`.
+        comparison: What `pk.compare` returned. Without it, the report gives the agreement that `pk.prune_once` found.
         extra_steps: How many more training steps the pruned model had than the dense one. By default these are the
             calls of `prune_every`, so pass it if you also trained without them.
         metrics: Curves to add to the history plot, as `{name: {step: value}}`.
@@ -63,6 +66,8 @@ def write_report(
         raise PruneError(f"The report is an HTML file, so pass a path such as 'report.html', not {path!r}.")
     if results and test_size is None:
         raise PruneError("Results cannot be judged without the number of examples behind them. Pass test_size too.")
+    if comparison is not None and not isinstance(comparison, Comparison):
+        raise PruneError(f"comparison must be what pk.compare returned, not {type(comparison).__name__}.")
     inspection = Inspection(pruner)
     run, last, pictures = inspection.run(), pruner.history[-1], _pictures(inspection)
     training: dict[str, Any] = {"extra_steps": run["steps"], "counted": extra_steps is None}
@@ -81,12 +86,29 @@ def write_report(
         "data": {"held_out": None if test_size is None else positive_integer("test_size", test_size)},
         "training": training,
         "metrics": read_series(metrics or {}),
-        "inspection": pictures,
+        "inspection": pictures | inspection.estimated_sensitivity(),
+        "comparison": None if training["extra_steps"] else last.closeness,  # training has moved the model since
     }
+    if comparison:
+        _add_comparison(report, comparison)
+    elif "latency_ms" in run["dense"]:
+        report["timing"] = {
+            "asked": pruner.engine.settings.keep.budget(run["dense"]["latency"]) / run["dense"]["latency"]
+        }
     sections = {name: SECTIONS[name] for name in ("history", "widths", "removals")}
     sections |= {name: (SECTIONS[name][0], _CAPTIONS[name]) for name in pictures}
     write_page(path := Path(path).expanduser(), page(report, sections))
     return path
+
+
+def _add_comparison(report: dict[str, Any], comparison: Comparison) -> None:
+    report["comparison"], report["timing"] = vars(comparison), {"doubt": comparison.timing_doubt}
+    for name in ("dense", "pruned"):
+        report[name] = {key: x for key, x in vars(getattr(comparison, name)).items() if x is not None}
+    if "metric" in report["dense"]:
+        report["results"] = {"metric": (comparison.dense.metric, comparison.pruned.metric)} | report["results"]
+    if "accuracy" in report["dense"] or not report["data"]["held_out"]:
+        report["data"] = {"held_out": comparison.rows}
 
 
 def _pictures(inspection: Inspection) -> dict[str, Any]:

@@ -23,4 +23,4 @@ from .modules import (
     stored_tensors,
 )
 from .tables import html_table, table
-from .tensors import as_scalar, floats_in, map_floats, map_leaves, map_tensors, take, tensors_in, widened
+from .tensors import as_scalar, floats_in, map_floats, map_leaves, map_tensors, named_tensors, take, tensors_in, widened

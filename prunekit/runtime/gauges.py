@@ -1,8 +1,12 @@
-"""Reads the process's memory after each prune, for the `PruneEvent`, and warns if it keeps rising."""
+"""Reads the process's memory after each prune, for the `PruneEvent`, and warns if it keeps rising.
+
+It also reads how busy other programs keep the processor, which spoils a timing.
+"""
 
 import ctypes
 import math
 import sys
+import time
 
 import psutil
 import torch
@@ -15,6 +19,7 @@ MIB = 1 << 20
 _MIN_RISES = 5
 _MIN_GAIN = {"resident": 32 * MIB, "allocated": MIB}  # resident memory wanders, while an allocator's count is exact
 _TRIM_ABOVE = 2 * MIB  # holds resident memory about this near its lowest over a long run (docs/benchmarks.md)
+_MIN_LOAD_SECONDS = 0.25  # the system counts processor time in ticks, which a shorter span would magnify
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _CAUSES = (
     "Likely causes are `total += loss` without .item(), a list of outputs, a hook that keeps activations, or an old "
@@ -49,6 +54,25 @@ class LeakDetector:
                 warn(f"The model shrinks, but {name} memory keeps rising: by {gain / MIB:.0f} MiB so far. {causes}")
         self._last = figures
         return figures
+
+
+class OtherLoad:
+    """Watches what other processes take of this one's cores, from when it is made."""
+
+    def __init__(self) -> None:
+        affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
+        self._cores = affinity() if affinity else range(psutil.cpu_count() or 1)
+        self._start = time.monotonic(), self._others_seconds()
+
+    def took_needed_cores(self) -> bool:
+        """Whether they used half a core more than torch's threads leave free."""
+        elapsed = max(time.monotonic() - self._start[0], _MIN_LOAD_SECONDS)
+        spare = max(len(self._cores) - torch.get_num_threads(), 0)
+        return (self._others_seconds() - self._start[1]) / elapsed > spare + 0.5
+
+    def _others_seconds(self) -> float:
+        cores = (x for number, x in enumerate(psutil.cpu_times(percpu=True)) if number in self._cores)
+        return sum(x.user + x.system + getattr(x, "nice", 0) for x in cores) - time.process_time()
 
 
 def trim_heap() -> None:

@@ -54,10 +54,10 @@ def copy_with(model: nn.Module, copies: Mapping[Tensor, Tensor]) -> nn.Module:
 class Offloaded(dict[_Key, Tensor]):
     """Copies of some tensors on the host, under the same keys. Their file, if any, goes with the last of them."""
 
-    def __init__(self, tensors: Mapping[_Key, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[_Key, Tensor], max_bytes: int | None = None) -> None:
         dense = {key: x.detach() for key, x in tensors.items() if x.layout == torch.strided and x.numel()}
         self._map: mmap.mmap | None = None
-        if sum(x.nbytes for x in dense.values()) > MAX_HOST_BYTES:
+        if sum(x.nbytes for x in dense.values()) > (MAX_HOST_BYTES if max_bytes is None else max_bytes):
             self._write(dense)
         for key in tensors.keys() - self.keys():
             self[key] = tensors[key].detach().to("cpu", copy=True)

@@ -25,6 +25,9 @@ class Progress:
         """Allow for a stage that runs more often than was planned."""
         self._bar.total = self._total = self._total + work
 
+    def again(self, stage: str) -> None:
+        self.add(self._work[stage])
+
     def over(self, stage: str, items: Collection[_T], share: float = 1) -> Iterator[_T]:
         """Yield the items, which make up this share of a stage in equal parts."""
         self._bar.set_description(stage, refresh=False)

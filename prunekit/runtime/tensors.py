@@ -39,6 +39,17 @@ def tensors_in(value: Any, seen: set[int] | None = None, insides: bool = False) 
             yield from tensors_in(getattr(leaf, "__dict__", ()) if parts is None else parts, seen, insides)
 
 
+def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor under its key, field or position, with dots between the levels."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif not _is_opaque(value):
+        value = value._asdict() if hasattr(value, "_asdict") else value
+        value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        for key, part in (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items():
+            yield from named_tensors(part, f"{path}.{key}" if path else str(key))
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """Copy the containers in a value, with `function` applied to each tensor."""
     if isinstance(value, Tensor):  # a shortcut for the hooks, which come here at every call

@@ -25,7 +25,7 @@ _REFUSED = {
     "DeepSpeedEngine": "DeepSpeed partitions parameters and state; use DistributedDataParallel or fully_shard",
     "ScriptModule": "TorchScript runs no hooks and fixes its sizes; prune the Python model, then script it",
 }
-_QUANTISED = ("torch.ao.nn.quantized.", "torch.ao.nn.qat.", "torch.ao.quantization.fake_quantize", "bitsandbytes.")
+_QUANTISED = ("torch.ao.nn.quantized.", "bitsandbytes.")  # fake quantisation is not, since its weights are floats
 
 
 class Wrappers:

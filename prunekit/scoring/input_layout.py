@@ -110,7 +110,8 @@ class InputLayout:
         if key not in cache:
             cache[key] = [from_host(part, x.device) for part in self._taps(conv, x.shape[1:], step)]
         is_inside, *places = cache[key]
-        return (is_inside * x[(slice(None), *places)].mT).flatten(2)
+        index: Any = slice(None), *places
+        return (is_inside * x[index].mT).flatten(2)
 
     def _taps(self, conv: Any, shape: Sequence[int], step: int) -> list[np.ndarray]:
         """Say which [positions, channels, taps] are not padding, and where each [positions, taps] lies on each axis."""

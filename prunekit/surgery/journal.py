@@ -31,7 +31,7 @@ def transaction(wrappers: Wrappers, outer: "Journal | None" = None) -> Iterator[
     """
     wrappers.reshard()
     journal = outer or Journal(wrappers)
-    earlier = len(journal._undo)
+    earlier = journal.mark()
     with interrupts_deferred(), torch.inference_mode(False), torch.no_grad():
         try:
             journal.on_undo(wrappers.rebuild)
@@ -74,9 +74,14 @@ class Journal:
         for key in keys:
             self.on_undo(partial(table.__setitem__, key, table[key]) if key in table else partial(table.pop, key, None))
 
+    def mark(self) -> int:
+        """Give the `leaving` with which `undo` comes back to this moment."""
+        return len(self._undo)
+
     def undo(self, leaving: int = 0) -> None:
         while len(self._undo) > leaving:
             self._undo.pop()()
+        self._indices = {}
 
     def forget(self) -> None:
         """Free the removed slices now. They are in a reference cycle, and would wait for the garbage collector."""

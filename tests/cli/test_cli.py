@@ -19,9 +19,9 @@ from support import assert_same, torchrun
 
 import prunekit as pk
 from prunekit.cli import checkpoints, models, networks, output
-from prunekit.cli.config import parse_keep
 from prunekit.cli.data import datasets
 from prunekit.cli.main import main
+from prunekit.planning.keep import parse_keep
 
 ROOT = Path(__file__).parents[2]
 PHASES = "--epochs 2 --prune-epochs 1 --finetune-epochs 1 --rounds 4 --device cpu"
@@ -231,7 +231,7 @@ def test_pretrained_weights_are_kept_under_a_new_classifier(monkeypatch):
     ],
 )
 def test_keep(text, target):
-    assert parse_keep(text) == target
+    assert parse_keep(text) == [target]
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,11 @@ def test_keep(text, target):
         ("--weights absent.pt", "absent.pt"),
         ("--device abacus", "--device cpu"),
         ("--epochs nan", "not a number"),
-        ("--refine 5", "--prune-epochs 0"),
+        ("--calibration 64", "--prune-epochs 0"),
+        ("--keep quality=1%", "--prune-epochs"),
+        ("--keep quality=5", "quality=1%"),
+        ("--minimise params", "--keep quality"),
+        ("--ignore layer9*", "matches no group"),
         ("--splits a,b", "is a named set"),
         ("--ignore Conv", "which is not a group"),
         ("--distill --no-distill", "not allowed with"),

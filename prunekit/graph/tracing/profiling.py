@@ -90,6 +90,11 @@ def profile_example(model: nn.Module, layers: dict[str, Layer], example: Example
         raise
     except Exception as error:
         raise_if_out_of_memory(error)
+        if example.missing_decoder_input(model):
+            raise ExampleError(
+                f"The example has nothing for the model's decoder, which then fails ({brief(error)}). Give the example "
+                "and the batches `labels`, as tokenizer(texts, text_target=answers) does, or `decoder_input_ids`."
+            ) from error
         raise ExampleError(
             f"The model does not run on the example: {brief(error)}. Pass a batch as the model takes it, on its "
             "device: a tensor, a tuple of arguments or a mapping of keywords. Or pass forward(model, example)."

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
-from ...errors import PruneError
+from ...errors import PruneError, warn
 from ...graph.example import Example
 from ...graph.graph import Graph
 from ...planning.constraint import Constraint, Transaction
@@ -21,6 +21,7 @@ from ...surgery.plan import Plan
 from .alignment_heads import renumber_alignment_heads
 from .config_fields import Fields
 from .config_shapes.analysis import analyse_config, initial_space
+from .config_shapes.conventions import conventions_of
 from .config_shapes.proof import rebuild_mismatch
 from .config_shapes.selection import select_for_config
 from .config_shapes.space import ConfigSpace
@@ -93,6 +94,12 @@ class ConfigWidths(AnyWidths):
         if fault := rebuild_mismatch(self.models[0], self._example_on_device(), self.space, graph, widths, fields):
             remedy = "blocks=False, or " if any(self.space.layer_changes(widths)) else ""
             raise PruneError(f"fit_config=True cannot keep this cut: {fault}. Prune with {remedy}no fit_config.")
+        relations = conventions_of(self.space, graph, graph.traced_widths, rounds=False)[0]
+        if self.space.shell.can_generate() and not relations.are_kept(self.space, graph, widths):
+            warn(
+                "To meet the target, the config gave up hidden_size = heads x head size, or its pattern of layers. "
+                "transformers loads it, but llama.cpp assumes both for some families. Keep more if you need that."
+            )
         self._update_configs(journal, self.space, fields)
 
     def refresh(self, transaction: Transaction, graph: Graph, widths: Sequence[int]) -> None:

@@ -18,8 +18,9 @@ from ..loading import load_checkpoint
 from .adapters import PRUNED, mark_pruned
 from .checkpoints import Checkpoint, read_json
 from .meta_models import with_empty_weights
-from .models import quiet_transformers
+from .models import is_sentence_model, quiet_transformers
 from .saving import CONFIG, GUARDED_FIELD, MANIFEST
+from .sentence_transformers import load_sentence_model
 
 _GENERATION = "generation_config.json"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -29,7 +30,7 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
     """Load a Hugging Face model of any widths, in eval mode. No layer starts from random weights.
 
     Args:
-        kind: An auto class such as `AutoModelForCausalLM`, or the model's own class.
+        kind: An auto class such as `AutoModelForCausalLM`, the model's own class, or `SentenceTransformer`.
         folder: What `pk.save_pretrained`, the model's own `save_pretrained` or the Trainer wrote, or its name on the
             Hub.
         **options: Those of `kind.from_pretrained`, such as `dtype` and `attn_implementation`.
@@ -45,13 +46,15 @@ def from_pretrained(kind: Any, folder: str | os.PathLike, **options: Any) -> Any
         ...     return pk.from_pretrained(transformers.AutoModelForCausalLM, "small", dtype="bfloat16")
     """
     transformers = require("transformers", "huggingface")
+    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    if isinstance(kind, type) and is_sentence_model(kind):
+        return load_sentence_model(kind, _local_folder(folder, hub), options)
     if not isinstance(kind, type) or not (hasattr(kind, "from_config") or hasattr(kind, "config_class")):
         raise PruneError(f"The first argument must be a model class such as AutoModelForCausalLM, not {kind!r}.")
     for name in ("ignore_mismatched_sizes", "output_loading_info", "state_dict"):
         if options.get(name):
             raise PruneError(f"pk.from_pretrained loads every tensor of the folder, or fails. Leave out `{name}`.")
-    folder = _local_folder(folder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
-    folder /= options.pop("subfolder", "")
+    folder = _local_folder(folder, hub) / options.pop("subfolder", "")
     saved = Checkpoint.read(folder, options.pop("variant", None))
     classes = read_json(folder / CONFIG).get("architectures") or []
     options.pop("is_trainable", None)  # adapters always are

@@ -5,6 +5,7 @@ These run after a cut (`constraints.py`) and after a load (`saved_config.py`). T
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,8 @@ from ...surgery.journal import Journal
 from .adapters import mark_pruned
 from .config_fields import Fields, set_fields
 from .meta_models import Outline
+from .models import is_sentence_model, is_transformers_model
+from .saving import save_pretrained
 
 _UNSAVED = "_keys_to_ignore_on_save"
 
@@ -25,6 +28,9 @@ def mark_resized(journal: Journal, model: nn.Module) -> None:
         if getattr(module, _UNSAVED, None):
             journal.assign(module, _UNSAVED, set())
     mark_pruned(journal, model)
+    for holder in (module for module in model.modules() if is_sentence_model(type(module))):
+        for inner in filter(is_transformers_model, holder.children()):  # the holder's `save` calls this method
+            journal.assign(inner, "save_pretrained", partial(save_pretrained, inner))
 
 
 def update_config(journal: Journal, model: Any, fields: Fields, before: Outline, after: Outline) -> None:

@@ -1,4 +1,4 @@
-"""Recognise the models and adapters of transformers and PEFT, without importing either."""
+"""Recognise the models and adapters of transformers, PEFT and sentence-transformers, without importing them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +14,10 @@ _WRAPPED = {"BaseTunerLayer": "base_layer", "AuxiliaryTrainingWrapper": "origina
 
 def is_transformers_model(module: nn.Module) -> bool:
     return is_a(module, "PreTrainedModel")
+
+
+def is_sentence_model(kind: type) -> bool:
+    return any(base.__module__.startswith("sentence_transformers.") for base in kind.__mro__)
 
 
 def transformers_models(model: nn.Module) -> list[str]:

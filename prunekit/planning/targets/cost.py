@@ -71,6 +71,10 @@ class MeasuredCost(Cost, ABC):
         The same arguments must give the same result, so that `Pruner.plan` agrees with `Pruner.prune`.
         """
 
+    def confirm(self, widths: Sequence[int], reference: Sequence[int]) -> tuple[float, str | None]:
+        """Measure the share of the finished model afresh, and say why it cannot be trusted if that is so."""
+        return self.share(widths, reference, careful=True), None
+
 
 class RunningCost:
     """A cost at some widths, kept current as groups shrink."""

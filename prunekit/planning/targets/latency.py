@@ -14,13 +14,14 @@ import numpy as np
 from ...errors import PruneError, closest
 from ...graph.graph import Extent, Graph, Term, factors, terms_from_lists
 from .cost import Cost, CostContext, MeasuredCost, Target, natural_multiple
-from .onnx_stopwatch import OnnxStopwatch
+from .onnx_stopwatch import Int8Stopwatch, OnnxStopwatch
 from .stopwatch import Stopwatch
 
-STOPWATCHES = {"torch": Stopwatch, "onnxruntime": OnnxStopwatch}
+STOPWATCHES = {"torch": Stopwatch, "onnxruntime": OnnxStopwatch, "onnxruntime-int8": Int8Stopwatch}
 STEPS = (8, 16, 32, 64)  # no vector unit is narrower, so a finer step could only win by noise
 STEP_TOLERANCE = 1.03  # a finer step is chosen if it is at most this much slower than the best
 MIN_SAVING = 0.1  # the share of a layer's time that is taken to depend on its widths, at the least
+MAX_EXCESS = 1.05  # a finished model that takes more than this times its budget has missed it
 CAREFUL_EFFORT = 3  # a careful measurement takes this many times as long
 
 
@@ -33,7 +34,8 @@ class Latency(Target):
     Args:
         share: The part to keep, above 0 and up to 1, of the model as it is when the pruner is made.
         count: A budget in milliseconds. Pass it instead of `share`.
-        runtime: "torch" for eager PyTorch, or "onnxruntime" to time the exported model in ONNX Runtime on the CPU.
+        runtime: "torch" for eager PyTorch, "onnxruntime" to time the exported model in ONNX Runtime on the CPU, or
+            "onnxruntime-int8" to time it there after static quantisation.
 
     Raises:
         PruneError: If both or neither are given, the number is out of range, or the runtime is unknown.
@@ -93,7 +95,7 @@ class LatencyCost(MeasuredCost):
         self._shares: dict[tuple[tuple[int, ...], bool], float] = {}
 
     def total(self, widths: Sequence[int]) -> int:
-        return round(1e9 * self._stopwatch.seconds(widths))
+        return round(1e9 * self._stopwatch.timing([widths], CAREFUL_EFFORT).seconds[0])
 
     def share(self, widths: Sequence[int], reference: Sequence[int], careful: bool) -> float:
         pair = *widths, *reference
@@ -101,6 +103,10 @@ class LatencyCost(MeasuredCost):
         if key not in self._shares:
             self._shares[key] = self._stopwatch.share(widths, reference, CAREFUL_EFFORT if careful else 1)
         return self._shares[key]
+
+    def confirm(self, widths: Sequence[int], reference: Sequence[int]) -> tuple[float, str | None]:
+        (ours, theirs), doubt = self._stopwatch.timing([widths, reference], 2 * CAREFUL_EFFORT)
+        return ours / theirs, doubt
 
 
 def _fit_terms(stopwatch: Stopwatch, graph: Graph) -> list[Term]:
@@ -159,12 +165,25 @@ def _odd_multiples(graph: Graph, step: int) -> Sequence[int]:
     return widths
 
 
-def slow_speedup_warning(time: float, macs: float, blocks: bool) -> str | None:
-    """Give a message if the time has fallen much less than the MACs. Both are shares of the dense model's."""
-    if 1 - time >= (1 - macs) / 2 or time - macs < 0.2:
+def speed_warning(time: float, macs: float, asked: float | None, blocks: bool, doubt: str | None) -> str | None:
+    """Give a message if the time cannot be trusted, misses the target, or has fallen much less than the MACs.
+
+    `time`, `macs` and the `asked` time, if there was one, are shares of the dense model's.
+    """
+    is_missed = asked is not None and time > MAX_EXCESS * asked
+    found = f"The pruned model takes {time:.0%} of the dense model's time"
+    if asked is not None and is_missed:
+        found += f", which misses the target of {asked:.0%}"
+    if doubt and asked is not None:
+        return f"{found}, but the machine is too noisy to trust that: {doubt}. Prune on an idle machine."
+    if is_missed:
+        return f"{found}. It was faster when it was planned, so ask for a little less, on an idle machine."
+    if doubt or 1 - time >= (1 - macs) / 2 or time - macs < 0.2:
         return None
-    remedy = "Time a larger batch, or another runtime" if blocks else "Remove whole blocks (blocks=True, or --blocks)"
+    remedies = [] if blocks else ["remove whole blocks (blocks=True, or --blocks)"]
+    remedies += ["ask for time with pk.Latency (--keep latency=0.6)"] if asked is None else []
+    remedy = ", and ".join(remedies) or "time a larger batch, or another runtime"
     return (
         f"The pruned model has {macs:.0%} of the MACs but takes {time:.0%} of the time, since a narrow layer still "
-        f"pays for its calls and its memory traffic. {remedy}, and ask for time with pk.Latency (--keep latency=0.6)."
+        f"pays for its calls and its memory traffic. To gain more, {remedy}."
     )

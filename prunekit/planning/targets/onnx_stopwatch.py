@@ -1,4 +1,4 @@
-"""Times a model at any widths in ONNX Runtime on the CPU, for `pk.Latency(..., runtime="onnxruntime")`."""
+"""Times a model at any widths in ONNX Runtime on the CPU, in floating point or in int8, for `pk.Latency`."""
 
 import ast
 import json
@@ -21,7 +21,7 @@ from ...graph.example import Example
 from ...graph.graph import Graph
 from ...graph.tracing.sandbox import sandbox
 from ...runtime import map_tensors, require, tensors_in
-from ...runtime.exporting import onnx_program
+from ...runtime.exporting import onnx_program, quantise
 from .stopwatch import MIN_TURNS, Stopwatch
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -96,7 +96,7 @@ class OnnxStopwatch(Stopwatch):
                     table.update({name: nn.Parameter(x, False) for name, x in table.items() if x is not None})
                 program = onnx_program(_Flat(self._model, self._example), tuple(tensors), input_names=list(inputs))
             self._tag(program.model.graph)
-            export = _Export(program, inputs)
+            export = self._converted(_Export(program, inputs))
             if is_dense:
                 self._run(self._session(export), export)  # so that a failure gets the message below
                 self._dense = export
@@ -109,6 +109,9 @@ class OnnxStopwatch(Stopwatch):
                 f"pk.Latency cannot export the model and run it in ONNX Runtime: {brief(error.__cause__ or error)}. "
                 "Make torch.onnx.export(model, example, dynamo=True) work, or leave out `runtime` to time PyTorch."
             ) from error
+        return export
+
+    def _converted(self, export: _Export) -> _Export:
         return export
 
     def _tag(self, graph: Any) -> None:
@@ -136,3 +139,11 @@ class OnnxStopwatch(Stopwatch):
         start = time.perf_counter()
         session.run(None, export.inputs)
         return time.perf_counter() - start
+
+
+class Int8Stopwatch(OnnxStopwatch):
+    """Integer kernels favour other widths than floating-point ones, and spend their time in other layers."""
+
+    def _converted(self, export: _Export) -> _Export:
+        export.path = quantise(export.path, [export.inputs])
+        return export

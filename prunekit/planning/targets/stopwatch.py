@@ -3,13 +3,12 @@
 The model is not cut. It runs in eval mode on stand-in weights of the wanted shapes, whose values do not matter.
 """
 
-import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +20,19 @@ from ...graph.graph import Graph
 from ...graph.tracing.sandbox import intercept, sandbox
 from ...graph.tracing.snapshots import snapshot
 from ...runtime import get_attribute, plain_slots, slots
+from ...runtime.gauges import OtherLoad
 from ...surgery.apply import apply
 from ...surgery.blocks import restore_modules
 from ...surgery.plan import Cut, Plan, plan_between
 
 MIN_TURNS, MIN_SECONDS = 5, 0.15  # one measurement repeats the forward pass until it has reached both
+QUIET_SHARE = 0.1  # a time is this quantile of its turns
+MAX_DRIFT = 0.1  # between the ratios that the two halves of a measurement give
+
+
+class Timing(NamedTuple):
+    seconds: list[float]  # of each timer
+    doubt: str | None  # why they cannot be trusted
 
 
 class Stopwatch:
@@ -34,21 +41,20 @@ class Stopwatch:
         self._devices = {parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"}
 
     def share(self, widths: Sequence[int], reference: Sequence[int], effort: int = 1) -> float:
-        """Give the time at `widths` as a share of that at `reference`: the median over runs that alternate."""
-        with self._sandboxed():
-            times = self._turns([widths, reference], effort)
-        return statistics.median(ours / theirs for ours, theirs in times)
+        """Give the time at `widths` as a share of that at `reference`."""
+        ours, theirs = self.timing([widths, reference], effort).seconds
+        return ours / theirs
 
-    def seconds(self, widths: Sequence[int]) -> float:
+    def timing(self, models: Sequence[Sequence[int]], effort: int) -> Timing:
         with self._sandboxed():
-            return statistics.median(taken for (taken,) in self._turns([widths], 2))
+            return take_turns(list(map(self._timer, models)), MIN_TURNS * effort, MIN_SECONDS * effort, warm_up=2)
 
     def by_layer(self, widths: Sequence[int]) -> dict[str, float]:
         """Give the seconds from each layer's start to the next one's, so an activation counts with its layer."""
         marks: list[tuple[str, float]] = []
 
         def mark(name: str, forward: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
-            marks.append((name, self._now()))
+            marks.append((name, _now(self._devices)))
             return forward(*args, **kwargs)
 
         passes: list[dict[str, float]] = []
@@ -59,7 +65,7 @@ class Stopwatch:
             for _ in range(MIN_TURNS):
                 marks.clear()
                 self._time(setup)
-                ends = [moment for _, moment in marks[1:]] + [self._now()]
+                ends = [moment for _, moment in marks[1:]] + [_now(self._devices)]
                 passes.append(defaultdict(float))
                 for (name, start), end in zip(marks, ends, strict=True):
                     passes[-1][name] += end - start
@@ -103,30 +109,47 @@ class Stopwatch:
             apply(Plan({}, cuts, sizes, gone.skips), self._model)
             return snapshot(self._model)
 
-    def _turns(self, models: list[Sequence[int]], effort: int) -> list[list[float]]:
-        return take_turns(list(map(self._timer, models)), MIN_TURNS * effort, MIN_SECONDS * effort, warm_up=2)
-
     def _timer(self, widths: Sequence[int]) -> Callable[[], float]:
         return partial(self._time, self._stand_ins(widths))
 
     def _time(self, setup: Callable[[], None]) -> float:
         setup()
         arguments = self._example.copied()
-        start = self._now()
+        start = _now(self._devices)
         self._example.call(self._model, arguments)
-        return self._now() - start
-
-    def _now(self) -> float:
-        for device in self._devices:
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
+        return _now(self._devices) - start
 
 
-def take_turns(timers: Sequence[Callable[[], float]], turns: int, seconds: float, warm_up: int) -> list[list[float]]:
-    """Call the timers in turn, so that a busy moment slows all alike, and give one row of times for each turn."""
+def take_turns(timers: Sequence[Callable[[], float]], turns: int, seconds: float, warm_up: int) -> Timing:
+    """Call the timers in turn, so that all get quiet moments. Other load only adds time, so those moments count."""
     for timer in list(timers) * warm_up:  # kernels are chosen and memory is claimed
         timer()
-    times, end = list[list[float]](), time.perf_counter() + seconds
+    times, end, load = list[list[float]](), time.perf_counter() + seconds, OtherLoad()
     while len(times) < turns or time.perf_counter() < end:
         times.append([timer() for timer in timers])
-    return times
+    parts = [np.array(times), *np.array_split(np.array(times), 2)]
+    quiet, early, late = (np.quantile(part, QUIET_SHARE, axis=0) for part in parts)
+    drift = np.abs(np.log(early / early[-1] * late[-1] / late)).max()
+    doubt = f"two halves of one measurement differ by {np.expm1(drift):.0%}" if drift > MAX_DRIFT else None
+    if load.took_needed_cores():
+        doubt = "other programs were using the processor"
+    return Timing(quiet.tolist(), doubt)
+
+
+@torch.no_grad()
+def time_models(models: Sequence[nn.Module], example: Example, seconds: float) -> Timing:
+    """Time whole models on an example, each on its own device. They must be in eval mode."""
+
+    def timed(model: nn.Module, call: Example) -> float:
+        devices, arguments = {x.device for x in model.parameters() if not x.is_cpu}, call.copied()
+        start = _now(devices)
+        call.call(model, arguments)
+        return _now(devices) - start
+
+    return take_turns([partial(timed, model, example.beside(model)) for model in models], MIN_TURNS, seconds, 1)
+
+
+def _now(devices: Iterable[torch.device]) -> float:
+    for device in devices:
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()

@@ -10,17 +10,18 @@ from matplotlib.axes import Axes
 
 from ...pruner.inspection import Inspection
 from .sources import Source, live_only, one_group, read, require_groups
-from .style import BLUE, RED, axes, height_for, legend_above, name_rows, scale_for
+from .style import BLUE, GREEN, ORANGE, RED, axes, height_for, legend_above, name_rows, scale_for
 
 MAX_TILES, MAX_TILE_PIXELS = 32, 64  # four rows of tiles, each at most this many pixels a side
 _CONV_GROUP = "group with scores that a conv starts"
 
 
 def ranking(source: Source, *, prune: str | None = None, ax: Axes | None = None) -> Axes:
-    """Plot every group's scores, and mark the units that a prune takes.
+    """Plot what decided a prune: each unit's priority, the line below which units go, and those that went.
 
-    Right after a prune, this is the ranking that it used. Once there are new scores, it is that of the next prune. The
-    marked units need not have the lowest scores, since planning also weighs their cost and what repair can restore.
+    A priority is a unit's score, less what repair restores, divided by the cost that the unit saves. Marks show the
+    units that a floor kept, and those that crossed the line so that their group has a round width. Right after a prune,
+    this is the ranking that it used. Once there are new scores, it is that of the next prune.
 
     Args:
         source: A pruner, the path of a run's report.json, or that report as a dict.
@@ -40,15 +41,30 @@ def ranking(source: Source, *, prune: str | None = None, ax: Axes | None = None)
     """
     groups = _ranked(source, prune)
     ax = axes(ax, height_for(len(groups)))
-    scores = np.concatenate([group["scores"] for group in groups.values()])
+    first = next(iter(groups.values()))
+    # An earlier release's report has only the scores, and so has a pruner that has nothing left to plan.
+    values = np.concatenate([group.get("priorities", group["scores"]) for group in groups.values()])
     rows = np.concatenate([np.full(len(group["scores"]), row) for row, group in enumerate(groups.values())])
-    jitter = np.random.default_rng(0).uniform(-0.28, 0.28, len(rows))
-    taken = np.concatenate([_taken(group) for group in groups.values()])
-    ax.set_xscale(**scale_for(scores))
-    _mark(ax, scores, rows + jitter, taken, groups, size=12 if len(scores) < 2000 else 4)
+    y, size = rows + np.random.default_rng(0).uniform(-0.28, 0.28, len(rows)), 12 if len(values) < 2000 else 4
+    ax.set_xscale(**scale_for(values))
+    entries = _mark(ax, values, y, np.concatenate([_listed(x, "next") for x in groups.values()]), groups, size)
+    moved = "moved across by rounding" + (f" or by {first['tied_by']}" if first.get("tied_by") else "")
+    for key, label, marker, colour in (("floor", "kept by a floor", "s", GREEN), ("rounding", moved, "o", ORANGE)):
+        if (own := np.concatenate([_listed(group, key) for group in groups.values()])).any():
+            look: dict[str, Any] = {"facecolors": "none", "edgecolors": colour, "linewidths": 0.4 + size / 24}
+            entries.append((ax.scatter(values[own], y[own], 4 * size, marker=marker, **look), f"{label} ({own.sum()})"))
+    bands = [
+        ax.axhspan(n - 0.5, n + 0.5, color="0.9", zorder=0)
+        for n, x in enumerate(groups.values())
+        if x.get("with_block")
+    ]
+    entries += [(band, "goes with its block") for band in bands[:1]]
+    if first.get("cutoff") is not None:
+        entries.append((ax.axvline(first["cutoff"], color="black", linewidth=1, linestyle="--"), "where the cut ends"))
+    legend_above(ax, entries)
     name_rows(ax, list(groups))
     ax.grid(axis="x", color="0.92")
-    ax.set(xlabel="score, before planning weighs cost and overlap with other units", axisbelow=True)
+    ax.set(xlabel=first.get("by", "score, before planning weighs cost and overlap with other units"), axisbelow=True)
     return ax
 
 
@@ -78,7 +94,8 @@ def layer_scores(source: Source, group: str | None = None, *, prune: str | None 
     order = np.argsort(-scores, kind="stable")
     ax = axes(ax)
     ax.set_yscale(**scale_for(scores))
-    _mark(ax, np.arange(1, len(order) + 1), scores[order], _taken(groups[group])[order], groups, size=20)
+    taken = _listed(groups[group], "next")[order]
+    legend_above(ax, _mark(ax, np.arange(1, len(order) + 1), scores[order], taken, groups, size=20))
     ax.locator_params(axis="x", integer=True)
     ax.set_xlabel(f"rank in group {group}", parse_math=False)
     ax.set_ylabel("score")
@@ -145,17 +162,19 @@ def _ranked(source: Source, prune: str | None) -> Mapping[str, Any]:
     return groups
 
 
-def _taken(group: Mapping[str, Any]) -> np.ndarray:
-    return np.isin(np.arange(len(group["scores"])), group["next"])
+def _listed(group: Mapping[str, Any], key: str) -> np.ndarray:
+    return np.isin(np.arange(len(group["scores"])), group.get(key, []))
 
 
-def _mark(ax: Axes, x: np.ndarray, y: np.ndarray, taken: np.ndarray, groups: Mapping[str, Any], size: float) -> None:
-    """Scatter the units, with a cross for each that the prune takes, and add the legend."""
+def _mark(
+    ax: Axes, x: np.ndarray, y: np.ndarray, taken: np.ndarray, groups: Mapping[str, Any], size: float
+) -> list[tuple[Any, str]]:
+    """Scatter the units, with a cross for each that the prune takes. Returns the entries of the legend."""
     number = next(iter(groups.values())).get("prune")  # only the ranking of a past prune has one
     stay = ax.scatter(x[~taken], y[~taken], size, BLUE, alpha=0.55, linewidths=0, rasterized=True)
     go = ax.scatter(x[taken], y[taken], 1.6 * size, RED, marker="x", linewidths=0.5 + size / 16)
     fate = f"removed in prune {number}" if number else "would go in a prune from these scores"
-    legend_above(ax, [(stay, "kept" if number else "would stay"), (go, f"{fate} ({taken.sum()})")])
+    return [(stay, "kept" if number else "would stay"), (go, f"{fate} ({taken.sum()})")]
 
 
 def _mosaic(pictures: Mapping[str, Any], group: str | None, what: str, ax: Axes | None) -> Axes:

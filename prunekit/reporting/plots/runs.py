@@ -79,7 +79,7 @@ def removals(source: Source, *, ax: Axes | None = None) -> Axes:
     """
     run = read(source, None, Inspection.run)
     events = _events(run)
-    groups = [group for group in run["groups"] if not group["locked"] and not group["name"].endswith("(head size)")]
+    groups = [group for group in run["groups"] if not group["locked"] and not group.get("is_head_size")]
     ax = axes(ax, height_for(len(groups)))
     colours = colormaps["viridis"].resampled(len(events)).with_extremes(bad="0.92")
     for row, group in enumerate(groups):
@@ -145,7 +145,7 @@ def history(source: Source, metrics: Mapping[str, Series] | None = None, *, ax: 
 
 def _lay_out_steps(ax: Axes, run: Mapping[str, Any], last_point: float) -> list[float]:
     """Give the prunes a good part of the x axis. Returns the x of the start, of each prune and of the end."""
-    steps = [event["step"] for event in run["history"]]
+    steps = [0 if event.get("closeness") else event["step"] for event in run["history"]]  # prune_once counts rounds
     trained = run.get("training", {}).get("extra_steps", run.get("steps"))
     ax.locator_params(axis="x", integer=True)
     if not steps[-1] and trained and last_point:

@@ -17,7 +17,7 @@ from ...graph.tracing.snapshots import guarded
 from ...layers.adapting import adaptations, prunable_equal
 from ...layers.removed import marker_of, running_modules
 from ...layers.rules import layers_of
-from ...runtime import leave_inference_mode, plain_name, stored_tensors
+from ...runtime import is_a, join, leave_inference_mode, plain_name, stored_tensors
 from ...runtime.devices import raise_if_out_of_memory
 from ...runtime.wrappers import Wrappers
 from ..apply import apply
@@ -107,6 +107,7 @@ def _resize(
             add_record(journal, model, paths[owner], name)
     own = model.state_dict(keep_vars=True)
     values = match_keys(own, state)
+    _resize_observers(journal, model, values)
     shapes = Shapes(own, values)
     lengths = shapes.axis_lengths(model, example is not None, sizes, described)
     if shapes.changed and not sizes and (example is not None or not whole):
@@ -126,6 +127,15 @@ def _resize(
         extras.after_resize(journal, model, [*emptying, *plan.cuts])
     values._metadata = own._metadata  # type: ignore[attr-defined]
     return values, shapes
+
+
+def _resize_observers(journal: Journal, model: nn.Module, values: Mapping[str, Any]) -> None:
+    """The ranges and scales of quantisation-aware training get their lengths from the first batch, so any will do."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        if is_a(module, "ObserverBase") or is_a(module, "FakeQuantizeBase"):
+            for name, buffer in module.named_buffers(recurse=False):
+                if isinstance(saved := values.get(join(path, name)), Tensor) and saved.shape != buffer.shape:
+                    journal.assign(buffer, "data", saved.to(buffer, copy=True))
 
 
 def _remove_blocks(journal: Journal, model: nn.Module, paths: Mapping[str, str], state: Mapping[str, Any]) -> list[Cut]:

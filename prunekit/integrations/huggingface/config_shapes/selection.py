@@ -11,6 +11,7 @@ import numpy as np
 from ....planning.selection import MIN_LEFT, MIN_SHARE_OF_TARGET, Request
 from ....planning.targets.cost import RunningCost
 from ....scoring.criteria.criterion import Move
+from .conventions import conventions_of
 from .space import ConfigAxis, ConfigSpace
 from .walk import Step, Walk
 
@@ -18,17 +19,24 @@ from .walk import Step, Walk
 # tried at that many levels on either side of the greedy one, which keeps the plan near the best that the config allows.
 COARSE_SHARE = 0.02
 NEIGHBOURS = 2
+MIN_SHARE_FOR_MULTIPLES = 0.8  # a quantiser's multiples are given up if they leave less than this share of the target
 
 
 def select_for_config(space: ConfigSpace, request: Request) -> dict[int, np.ndarray]:
     """Return the indices to remove from each group."""
     graph, widths, search = request.graph, request.widths, _Search(request)
     limits = {number: own for number, own in request.limits.items() if number in request.scores}
+    ladder = conventions_of(space, graph, request.dense_widths, request.has_default_multiples)
     for builds in (False, True):  # the slow test is for a family whose config validates too little
-        found = search.best(Walk(space, graph, widths, limits, builds))
+        for conventions in ladder:
+            found = search.best(Walk(space, graph, widths, limits, builds, conventions))
+            # Relations decide whether the model runs elsewhere, so they are worth any overshoot.
+            least = MIN_SHARE_FOR_MULTIPLES * request.target if conventions.multiples else 0
+            if least <= request.cost.at(found) <= request.target:
+                break
         if request.goal > request.target:  # a step can be large, so an early round stays above the final widths
             floors = {number: own._replace(floor=found[number]) for number, own in limits.items()}
-            found = search.descend(Walk(space, graph, widths, floors, builds), request.goal)
+            found = search.descend(Walk(space, graph, widths, floors, builds, conventions), request.goal)
         if space.builds(graph, found):
             break
     return {n: np.sort(search.order[n][: widths[n] - found[n]]) for n in search.narrowed(found)}

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ....graph.graph import Graph
 from ....planning.selection import Limits
+from ..config_fields import field_value
+from .conventions import Conventions, period
 from .probing import MAX_TRIALS
 from .space import ConfigAxis, ConfigSpace
 
@@ -21,8 +23,15 @@ class Walk:
     """Holds the present widths. With `builds`, it tests each step by building the model, not just the config."""
 
     def __init__(
-        self, space: ConfigSpace, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits], builds: bool
+        self,
+        space: ConfigSpace,
+        graph: Graph,
+        widths: Sequence[int],
+        limits: Mapping[int, Limits],
+        builds: bool,
+        conventions: Conventions | None = None,
     ) -> None:
+        self.conventions = conventions or Conventions()
         self.space, self.graph, self.limits, self.builds, self.widths = space, graph, limits, builds, list(widths)
         self.axes = [axis for axis in space.axes if all(n in limits or not widths[n] for n in axis.groups)]
         self._accepted: dict[str, bool] = {}  # a cache, which copies share
@@ -42,7 +51,12 @@ class Walk:
             self.widths[number] = width
         return undo
 
+    def is_conventional(self, step: Step) -> bool:
+        return self.conventions.are_kept(self.space, self.graph, self.widths_after(step))
+
     def accepts(self, step: Step) -> bool:
+        if not self.is_conventional(step):
+            return False
         widths = self.widths_after(step)
         fields = self.space.fields_at(self.graph, widths)
         if (key := repr(fields)) not in self._accepted:
@@ -72,16 +86,23 @@ class Walk:
         found = list[Step]()
         for other in self.axes:
             if other.steps > axis.steps and step.keys().isdisjoint(other.groups):
-                joined = (step | extra for extra in itertools.islice(self.narrowings(other), MAX_TRIALS))
-                found += itertools.islice(filter(self.accepts, joined), 1)
+                joined = filter(self.is_conventional, (step | extra for extra in self.narrowings(other)))
+                found += itertools.islice(filter(self.accepts, itertools.islice(joined, MAX_TRIALS)), 1)
         return found
 
     def layer_removals(self) -> Iterator[Step]:
+        """Yield the removal of each layer, and where the layers follow a pattern, of each whole period of them."""
         for stack in self.space.stacks:
-            if self.space.can_lose_layer(stack, self.widths):
-                for blocks in stack.layers.values():
-                    if self.widths[blocks[0]] and all(n in self.limits and not self.limits[n].floor for n in blocks):
-                        yield dict.fromkeys(blocks, 0)
+            gone = self.space.removed_layers(stack, self.widths)
+            left = [n for n in range(field_value(self.space.shell.config, stack.field)) if n not in gone]
+            sizes = {1, period(self.space, stack) if self.conventions.keeps_patterns else 1}
+            for run in (left[n : n + x] for x in sorted(sizes) if x < len(left) for n in range(len(left) - x + 1)):
+                step = {n: 0 for index in run for n in stack.layers.get(index, ())}
+                may_go = set(run) <= stack.layers.keys() and all(
+                    n in self.limits and not self.limits[n].floor for n in step
+                )
+                if may_go and self.is_conventional(step):
+                    yield step
 
     def to_narrowest(self) -> list[int]:
         """Take every step that is possible. The axes are visited twice, since one may make room for another."""

@@ -7,32 +7,64 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..planning.targets.latency import slow_speedup_warning
+from ..planning.targets.latency import speed_warning
+from ..runtime import table
 
 Report = Mapping[str, Any]
+MAX_CLASSES, MAX_OUTPUTS = 5, 8  # that a table shows
 NOTABLE_LOSS = 0.01  # a smaller drop in accuracy draws no advice, and changes none of the command line's choices
 
 
-def comparison(report: Report) -> list[list[str]]:
-    """Return the rows of the table, heading first."""
+def summary(report: Report) -> str:
+    return "\n\n".join([*map(table, tables(report)), "\n".join(conditions(report))])
+
+
+def tables(report: Report) -> list[list[list[str]]]:
+    """Return the rows of each table, heading first."""
     dense, pruned = report["dense"], report["pruned"]
     rows = [["", "dense", "pruned", "change"]]
     if "accuracy" in dense:
-        change = f"{100 * (pruned['accuracy'] - dense['accuracy']):+.2f} points"
-        rows.append(["accuracy", f"{dense['accuracy']:.2%}", f"{pruned['accuracy']:.2%}", change])
-    for name, (before, after) in report.get("results", {}).items():
-        rows.append([name, f"{before:.4g}", f"{after:.4g}", f"{after - before:+.3g}"])
+        rows.append(accuracy_row("accuracy", dense["accuracy"], pruned["accuracy"]))
+    rows += [metric_row(name, *pair) for name, pair in report.get("results", {}).items()]
     batch_size = report["settings"].get("batch_size")
-    latency = f"ms for a batch of {batch_size}" if batch_size else "ms for the example"
-    for label, key, form in (("MACs", "macs", ","), ("parameters", "params", ","), (latency, "latency_ms", ".2f")):
-        if dense.get(key):
-            rows.append([label, f"{dense[key]:{form}}", f"{pruned[key]:{form}}", f"x{pruned[key] / dense[key]:.2f}"])
-    return rows
+    sizes = {"perplexity": "perplexity", "macs": "MACs", "params": "parameters", "tokens_per_second": "tokens a second"}
+    sizes["latency_ms"] = f"ms for a batch of {batch_size}" if batch_size else "ms for the example"
+    rows += [size_row(label, dense[key], pruned[key]) for key, label in sizes.items() if dense.get(key)]
+    return [rows, *(closeness_tables(report["comparison"]) if report.get("comparison") else ())]
+
+
+def metric_row(name: str, dense: float, pruned: float) -> list[str]:
+    return [name, f"{dense:.4g}", f"{pruned:.4g}", f"{pruned - dense:+.3g}"]
+
+
+def accuracy_row(name: str, dense: float, pruned: float) -> list[str]:
+    return [name, f"{dense:.2%}", f"{pruned:.2%}", f"{100 * (pruned - dense):+.2f} points"]
+
+
+def size_row(name: str, dense: float, pruned: float) -> list[str]:
+    form = "," if isinstance(dense, int) else ",.2f" if dense >= 1 else ".3f"
+    return [name, f"{dense:{form}}", f"{pruned:{form}}", f"x{pruned / dense:.2f}" if dense else ""]
+
+
+def closeness_tables(found: Mapping[str, Any]) -> list[list[list[str]]]:
+    """Tabulate the agreement, the errors and the classes of a comparison, or of its plain form in a report."""
+    rows = [[f"against the dense model, on {found['rows']:,} rows", ""]]
+    if found["agreement"] is not None:
+        rows.append(["agreement", f"{found['agreement']:.2%}"])
+    errors = list(found["errors"].items())
+    rows += [[f"error of {name}", "shapes differ" if x is None else f"{x:.3f}"] for name, x in errors[:MAX_OUTPUTS]]
+    lost = [accuracy_row(f"{name} ({n:,})", *rest) for name, n, *rest in found.get("classes", ())[:MAX_CLASSES]]
+    return [rows, [["classes that lost most (examples)", "dense", "pruned", "change"], *lost]][: 1 + bool(lost)]
+
+
+def sensitivity_table(found: Mapping[str, Any]) -> list[list[str]]:
+    heading = ["group", *(f"without {share:.0%}" for share in found["shares"])]
+    return [heading, *([name, *(f"{x:.4g}" for x in values)] for name, values in found["values"].items())]
 
 
 def conditions(report: Report) -> list[str]:
     """Return sentences on the test set, and on the training that only the pruned model had."""
-    return [_test_set(report), *_training(report)]
+    return report.get("notes") or [_test_set(report), *_training(report)]
 
 
 def _test_set(report: Report) -> str:
@@ -44,7 +76,8 @@ def _test_set(report: Report) -> str:
     source = f" ({data['held_out_from']})" if "held_out_from" in data else ""
     smoothed = (accuracy * size + 2) / (size + 4)  # Agresti and Coull: a perfect score is uncertain too
     error = 100 * math.sqrt(smoothed * (1 - smoothed) / (size + 4))
-    return f"Accuracy is on {size:,} held-out images{source}, so its standard error is about {error:.1f} points."
+    noun = "images" if "classes" in data else "examples"
+    return f"Accuracy is on {size:,} held-out {noun}{source}, so its standard error is about {error:.1f} points."
 
 
 def _training(report: Report) -> list[str]:
@@ -74,7 +107,10 @@ def speed_advice(report: Report) -> str | None:
     if not all(report["dense"].get(key) for key in ("latency_ms", "macs")):
         return None
     time, macs = (report["pruned"][key] / report["dense"][key] for key in ("latency_ms", "macs"))
-    return slow_speedup_warning(time, macs, report["settings"].get("blocks", False))
+    timing, settings = report.get("timing", {}), report["settings"]
+    if timing.get("elsewhere"):  # the pruner has judged the target in its own runtime
+        return None
+    return speed_warning(time, macs, timing.get("asked"), settings.get("blocks", False), timing.get("doubt"))
 
 
 def guessing_advice(report: Report) -> str | None:

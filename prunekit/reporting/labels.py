@@ -1,0 +1,91 @@
+"""Finds the labels in a user's batches, and counts by class what the dense and the pruned model get right."""
+
+import inspect
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..errors import PruneError
+from ..graph.example import Example, Forward
+from ..recovery.closeness import Excerpt
+
+Names = Sequence[str] | Mapping[int, str]  # of the classes
+_LABEL_NAMES = ("label", "labels", "target", "targets", "y")
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def split_batch(model: nn.Module, batch: Any, forward: Forward | None) -> tuple[Example, Any]:
+    """Return the call, and the labels or None."""
+    if isinstance(batch, Mapping):
+        return Example(batch, forward), batch.get("labels")
+    if not isinstance(batch, list | tuple) or not batch:
+        return Example(batch, forward), None
+    if forward:
+        return Example(batch, forward), batch[-1] if len(batch) > 1 else None
+    parameters = inspect.signature(model.forward).parameters.values()
+    positional = [each for each in parameters if each.kind in _POSITIONAL]
+    required = max(sum(each.default is each.empty for each in positional), 1)
+    if len(batch) == 2 and isinstance(batch[0], Mapping | tuple):
+        return Example(batch[0]), batch[1]
+    if len(batch) <= required:
+        return Example(batch[0] if len(batch) == 1 else tuple(batch)), None
+    takes_more = len(positional) > required or any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    names = [each.name for each in positional[required:]]
+    if len(batch) == required + 1 and (not takes_more or names[:1] in ([name] for name in _LABEL_NAMES)):
+        return Example(batch[0] if required == 1 else tuple(batch[:-1])), batch[-1]
+    raise PruneError(
+        f"A batch has {len(batch)} parts, and it is not clear which are inputs of the model and which are labels. Pass "
+        "each as ((inputs...), labels), such as ((x,), y) or ((x, mask), None), or as a dict of keywords."
+    )
+
+
+def _class_labels(labels: Any, predictions: Tensor | None, masks: list[Tensor]) -> Tensor | None:
+    """Give one class for each prediction, or None if the labels are something else, such as boxes."""
+    if not isinstance(labels, Tensor) or labels.is_floating_point() or predictions is None:
+        return None
+    labels = labels.cpu()
+    labels = next((labels[mask] for mask in masks if mask.shape == labels.shape), labels).flatten().long()
+    return labels if labels.shape == predictions.shape else None
+
+
+class ClassLoss(NamedTuple):
+    name: str
+    examples: int
+    dense: float  # the share of them that the dense model gets right
+    pruned: float
+
+
+class ClassCounts:
+    """Counts, for each class, its examples and those that the dense and the pruned model get right."""
+
+    def __init__(self) -> None:
+        self._examples, self._right = Counter[int](), (Counter[int](), Counter[int]())
+
+    def add(self, labels: Any, outputs: Sequence[Mapping[str, Excerpt]], masks: list[Tensor]) -> None:
+        scores = [next((x for x in own.values() if x.predictions is not None), None) for own in outputs]
+        if scores[0] is None or scores[1] is None or scores[0].shape != scores[1].shape:
+            return
+        if (labels := _class_labels(labels, scores[0].predictions, masks)) is None:
+            return
+        is_class = (labels >= 0) & (labels < scores[0].rows.shape[1])  # -100 and 255 mean that there is no label
+        self._examples.update(_counts(labels[is_class]))
+        for right, own in zip(self._right, filter(None, scores), strict=True):
+            right.update(_counts(labels[is_class & (labels == own.predictions)]))
+
+    def accuracies(self) -> list[float | None]:
+        return [right.total() / self._examples.total() if self._examples else None for right in self._right]
+
+    def losses(self, names: Names | None) -> list[ClassLoss]:
+        (dense, pruned), examples = self._right, self._examples
+        known = dict(names) if isinstance(names, Mapping) else dict(enumerate(() if names is None else names))
+        lost = sorted((dense - pruned).items(), key=lambda item: (-item[1], examples[item[0]], item[0]))
+        return [
+            ClassLoss(str(known.get(n, n)), examples[n], dense[n] / examples[n], pruned[n] / examples[n])
+            for n, _ in lost
+        ]
+
+
+def _counts(labels: Tensor) -> dict[int, int]:
+    return dict(zip(*(x.tolist() for x in labels.unique(return_counts=True)), strict=True))
