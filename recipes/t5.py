@@ -41,7 +41,9 @@ if __name__ == "__main__":
     given.out.mkdir(parents=True)
     tokenizer, model = AutoTokenizer.from_pretrained(given.model), AutoModelForSeq2SeqLM.from_pretrained(given.model)
     texts = (lines[start : start + 16] for start in range(0, len(lines), 16))
-    test, *batches = (with_answers(model, tokenizer(x, padding=True, truncation=True, return_tensors="pt")) for x in texts)
+    test, *batches = (
+        with_answers(model, tokenizer(x, padding=True, truncation=True, return_tensors="pt")) for x in texts
+    )
     prune(model, batches, given.keep)
     pk.save_pretrained(model, given.out)
     tokenizer.save_pretrained(given.out)

@@ -40,7 +40,7 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Keep:
     """The value of --keep: some budgets, or else the quality that may be lost and the one cost to make small."""
 
@@ -75,7 +75,7 @@ class Keep:
         """Give the `keep` of `prune_once`. `scale` converts the drop to the metric's unit."""
         return self.targets if self.max_drop is None else Quality(metric, scale(self.max_drop), self.targets[0])
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         if self.max_drop is None:
             return describe_keep(self.targets)
         return f"Quality(max_drop={self.max_drop:g}, minimise={type(self.targets[0]).__name__})"

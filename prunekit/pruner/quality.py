@@ -60,7 +60,7 @@ def search(quality: Quality, run: Run) -> None:
         if passed <= CLOSE_ENOUGH * max(failed, least) and trials:
             break
         share = max(math.sqrt(failed * passed) if failed else min(passed**2, FIRST_STEP), least)
-        trial, result = _try(run, quality, min(share, LARGEST), floor, trials)
+        trial, result = _try(run, quality, min(math.ceil(share * 1e4) / 1e4, LARGEST), floor, trials)
         if result and trial.share < passed:
             passed, best = trial.share, (trial, result)
         else:

@@ -53,7 +53,11 @@ def add_record(journal: Journal, model: nn.Module, owner: str, name: str, shape:
     module.register_buffer(name, torch.empty(shape, device=next(model.parameters()).device))
     if "_version" not in vars(module):
         journal.remember(vars(module), "_version")
-        module._version += HAS_RECORDS
+        module._version = _as_integer(module._version) + HAS_RECORDS
+
+
+def _as_integer(version: Any) -> int:
+    return version if isinstance(version, int) else 0  # Phi-3 has a string there
 
 
 def sizes_in(state: Mapping[str, Any]) -> dict[str, int]:
@@ -71,7 +75,7 @@ def has_all_records(state: Mapping[str, Any]) -> bool:
     if any(SIZE_PREFIX in key for key in state):
         return True
     metadata = getattr(state, "_metadata", None) or {}
-    return bool(metadata) and all(entry.get("version", 0) < HAS_RECORDS for entry in metadata.values())
+    return bool(metadata) and all(_as_integer(entry.get("version")) < HAS_RECORDS for entry in metadata.values())
 
 
 def forget_sizes(model: nn.Module) -> None:

@@ -197,6 +197,13 @@ def test_trainer_distills_like_a_plain_loop_and_resumes(tmp_path):
     assert_same(trainer_run(tmp_path / "again", str(tmp_path / "checkpoint-8"), distill=True), unbroken)
 
 
+@pytest.mark.parametrize(("run", "checkpoint"), [(lightning_run, "epoch=3.ckpt"), (trainer_run, "checkpoint-8")])
+def test_a_run_with_refinement_resumes_inside_its_last_window(tmp_path, run, checkpoint):
+    unbroken = run(tmp_path, refine=2)
+    assert_same(run(tmp_path / "again", str(tmp_path / checkpoint), refine=2), unbroken)
+    assert not torch.allclose(unbroken["0.weight"], plain_run()["0.weight"], atol=1e-4)
+
+
 def test_a_trainer_checkpoint_keeps_its_teacher_through_a_later_run_and_a_move(tmp_path):
     unbroken = trainer_run(tmp_path / "old", distill=True)
     (tmp_path / "old/checkpoint-8").rename(tmp_path / "old/kept")

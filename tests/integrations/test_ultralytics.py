@@ -162,6 +162,13 @@ def test_a_segmentation_model_exports_what_it_computes(root, tmp_path):
     assert "metrics/mAP50(M)" in best.val(data=str(root / "data.yaml"), project=tmp_path, plots=False).results_dict
 
 
+def test_a_resumed_run_still_has_the_dense_weights_to_refine_from(root, tmp_path):
+    attach(first := YOLO(root / "small.yaml"), every=3, keep=pk.Params(0.5), window=2, rounds=2, refine=2)
+    attach(yolo := YOLO(train(first, root, tmp_path, epochs=4, save_period=1) / "epoch1.pt"))
+    yolo.train(resume=True, save_dir=str(tmp_path / "resumed"))
+    assert [each.trainer.pruner.engine.refinement_steps for each in (first, yolo)] == [2, 2]
+
+
 def test_blocks_go_too(root, tmp_path):
     yolo = YOLO(root / "small.yaml")
     attach(yolo, every=1, keep=pk.Params(0.985), rounds=1, blocks=True, min_channels=0.99)

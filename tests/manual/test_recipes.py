@@ -112,7 +112,9 @@ def test_t5_is_pruned_on_its_own_answers(tmp_path):
 def test_a_detector_is_pruned_from_photos_alone(tmp_path):
     backbone = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[16, 32], depths=[1, 1], layer_type="basic")
     parts = {f"{side}_{name}": x for side in ("encoder", "decoder") for name, x in DETR.items()}
-    dense = transformers.DetrForObjectDetection(transformers.DetrConfig(backbone_config=backbone, d_model=32, num_queries=5, **parts))
+    dense = transformers.DetrForObjectDetection(
+        transformers.DetrConfig(backbone_config=backbone, d_model=32, num_queries=5, **parts)
+    )
     model, batches = copy.deepcopy(dense.eval()), [{"pixel_values": x} for x in torch.randn(4, 4, 3, 32, 32)]
     detector.prune(model, batches, refine=0)
     pk.save_pretrained(model, tmp_path)

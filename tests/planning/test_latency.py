@@ -1,6 +1,7 @@
 """pk.Latency on a simulated device, whose clock advances by what each conv would take."""
 
 import copy
+import logging
 import math
 import random
 import sys
@@ -13,8 +14,10 @@ from support import Wired, assert_same, backward, chain, conv, images, network
 from torch import nn
 
 import prunekit as pk
+from prunekit.graph.example import Example
 from prunekit.planning.targets import stopwatch
-from prunekit.planning.targets.onnx_stopwatch import OnnxStopwatch
+from prunekit.planning.targets.onnx_stopwatch import Int8Stopwatch, OnnxStopwatch
+from prunekit.runtime.gauges import OtherLoad
 
 
 class Device:
@@ -32,6 +35,11 @@ class Device:
 
     def latency(self, model):
         return sum(self.cost(layer) for layer in model if isinstance(layer, nn.Conv2d))
+
+
+@pytest.fixture(autouse=True)
+def idle(monkeypatch):
+    monkeypatch.setattr(OtherLoad, "took_needed_cores", lambda self: False)
 
 
 @pytest.fixture
@@ -115,7 +123,7 @@ def test_a_block_goes_where_width_saves_no_time(monkeypatch):
 def test_a_warning_when_little_time_is_saved(simulated):
     device, model = simulated(1)
     device.cost = lambda conv: 1e-3 + 1e-7 * conv.weight.shape[:2].numel()
-    with pytest.warns(pk.PruneWarning, match=r"of the MACs but takes 7\d% of the time.*blocks=True"):
+    with pytest.warns(pk.PruneWarning, match=r"of the MACs but takes 7\d% of the time.*blocks=True, or --blocks\)\.$"):
         pk.Pruner(model, None, images(), keep=pk.Latency(0.75), rounds=1, score="l2").prune()
 
 
@@ -171,3 +179,47 @@ def test_one_lucky_measurement_does_not_end_the_pruning(simulated, monkeypatch):
     while not pruner.done:
         pruner.prune()
     assert device.latency(model) / dense <= 0.52
+
+
+def test_a_device_that_is_mostly_held_up_gives_the_same_model(simulated):
+    device, model = simulated(8)
+    dense = device.latency(model)
+
+    def wait(*_):
+        device.now += 0.05 * (device.random.random() < 0.6)
+
+    model.register_forward_hook(wait)
+    pk.Pruner(model, None, images(), keep=pk.Latency(0.5), rounds=1, score="l2").prune()
+    assert 0.4 <= device.latency(model) / dense <= 0.52
+
+
+@pytest.mark.parametrize(("is_busy", "words"), [(False, "misses the target of 50%. It was"), (True, "too noisy")])
+def test_the_finished_model_is_timed_again(simulated, monkeypatch, is_busy, words):
+    device, model = simulated(8)
+    dense, pruner = device.latency(model), pk.Pruner(model, None, images(), keep=pk.Latency(0.5), rounds=1, score="l2")
+    pruner.plan()
+    device.cost = lambda conv: Device.cost(device, conv) + 0.01  # all that planning measured is now wrong
+    monkeypatch.setattr(OtherLoad, "took_needed_cores", lambda self: is_busy)
+    with pytest.warns(pk.PruneWarning, match=words):
+        event = pruner.prune()
+    assert event.latency_ms / 1000 / dense == pytest.approx(device.latency(model) / (dense + 0.03), rel=0.05)
+
+
+def test_a_time_and_a_count_are_both_met(simulated):
+    device, model = simulated(8)
+    dense = device.latency(model), pk.count(model, images()).params
+    for keep, time, params in (("latency=0.8,params=0.5", 0.8, 0.5), ("params=0.9,latency=0.3", 0.3, 0.9)):
+        pruned = copy.deepcopy(model, {id(device): device})
+        pk.prune_once(pruned, images(), [images()], keep=keep, repair=False, rounds=2)
+        shares = device.latency(pruned) / dense[0] / time, pk.count(pruned, images()).params / dense[1] / params
+        assert 0.8 < max(shares) < 1.04
+
+
+def test_int8_times_integer_kernels_and_leaves_logging_alone(monkeypatch):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
+    model = chain(16, 16)
+    watch = Int8Stopwatch(model, Example(images()), pk.Pruner(model, None, images()).engine.submodel.graph)
+    export = watch._export([8, 12, 5])
+    weights = {tuple(x.dims) for x in onnx.load(export.path).graph.initializer if x.data_type == onnx.TensorProto.INT8}
+    assert {(8, 3, 3, 3), (12, 8, 3, 3)} <= weights and not logging.getLogger().handlers
+    assert watch.by_layer([16, 16, 5]).keys() == {"0", "2", "6"}

@@ -20,6 +20,7 @@ from prunekit.reporting.page import page
 
 matplotlib.use("Agg")
 REPORT = Path(__file__).parents[1] / "samples" / "report-v1.json"
+OF_A_PRUNER = [name for name in plots.__all__ if name != "sweep"]
 HOSTILE = "<b>$\\bad{$&"
 
 
@@ -60,7 +61,7 @@ def unscored():
 LIVE_ARGUMENTS = {"feature_maps": {"example": images()}, "score_check": {"loss": loss}, "sensitivity": {"metric": loss}}
 
 
-@pytest.mark.parametrize("name", plots.__all__)
+@pytest.mark.parametrize("name", OF_A_PRUNER)
 def test_a_plot_draws_on_its_axes_and_changes_nothing(name, shared):
     model, pruner = shared
     before = copy.deepcopy(model.state_dict()), pruner.state_dict(), repr(model)
@@ -70,27 +71,51 @@ def test_a_plot_draws_on_its_axes_and_changes_nothing(name, shared):
     assert (pruner.state_dict(), repr(model)) == before[1:] and model.training and not hook_count(model)
 
 
-@pytest.mark.parametrize("name", plots.__all__)
+@pytest.mark.parametrize("name", OF_A_PRUNER)
 def test_a_plot_works_from_a_stored_report(name):
     assert getattr(plots, name)(REPORT).has_data()
 
 
-def test_the_ranking_marks_what_the_next_prune_takes():
-    pruner = scored(Residual())
-    stay, go = (points.get_offsets()[:, 0] for points in plots.ranking(pruner).collections)
-    everything = torch.cat(list(pruner.scores().values()))
-    assert sorted([*stay, *go]) == pytest.approx(sorted(everything.tolist()))
-    assert sorted(go) == pytest.approx(sorted(x for scores in pruner.prune().scores.values() for x in scores))
+def marks(ax):
+    """The positions along x of each kind of point, by the first words of its legend."""
+    labels = [text.get_text().partition(" (")[0] for text in ax.get_legend().get_texts()]
+    return {label: points.get_offsets()[:, 0] for label, points in zip(labels, ax.collections, strict=False)}
+
+
+@pytest.mark.parametrize("options", [{}, {"repair": False}, {"score": "l2"}, {"keep": pk.Params(0.4)}])
+def test_with_no_floor_and_no_rounding_the_line_parts_the_units_that_go(options):
+    pruner = scored(chain(24, 16, 20), round_to=1, min_channels={"*": 1}, **options)
+    ax = plots.ranking(pruner, prune="next")
+    stay, go = marks(ax).values()
+    assert go.max() == ax.lines[0].get_xdata()[0] <= stay.min()
+    assert len(go) == sum(map(len, pruner.prune().removed.values()))
+
+
+def test_floors_and_rounding_account_for_every_unit_on_the_wrong_side():
+    def score(group):
+        return torch.arange(1.0, group.width + 1) * {"0": 1e-6, "2": 1, "4": 1}[group.name]
+
+    options = {"keep": pk.Macs(0.3), "rounds": 1, "score": score, "round_to": 8, "min_channels": {"0": 24}}
+    pruner = pk.Pruner(chain(32, 64, 64), None, images(), **options)
+    pruner.prune()
+    ax = plots.ranking(pruner)
+    (kept, removed, floor, rounded), line = marks(ax).values(), ax.lines[0].get_xdata()[0]
+    assert len(floor) == 24 and sorted([*floor, *rounded]) == sorted([*kept[kept < line], *removed[removed > line]])
+    assert marks(plots.ranking(copy.deepcopy(pruner))).keys() == marks(ax).keys()
+
+
+def test_the_history_of_prune_once_puts_its_rounds_side_by_side():
+    pruner = pk.prune_once(chain(16, 16), images(), [images(64)], keep=pk.Macs(0.3), repair=False, rounds=3)
+    assert list(plots.history(pruner).lines[0].get_xdata()[:4]) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("score", ["taylor", "l2"])
 def test_right_after_a_prune_the_ranking_is_the_one_that_it_used(score):
     pruner = scored(Residual(), score=score)
-    used, event = pruner.scores(), pruner.prune()
+    coming, event = [x.tolist() for x in marks(plots.ranking(pruner, prune="next")).values()], pruner.prune()
     ax = plots.ranking(pruner)
-    kept, removed = (points.get_offsets()[:, 0] for points in ax.collections)
-    assert sorted([*kept, *removed]) == pytest.approx(sorted(torch.cat(list(used.values())).tolist()))
-    assert sorted(removed) == pytest.approx(sorted(x for scores in event.scores.values() for x in scores))
+    assert [x.tolist() for x in marks(ax).values()] == coming
+    removed = marks(ax)["removed in prune 2"]
     assert ax.get_legend().get_texts()[1].get_text() == f"removed in prune 2 ({len(removed)})"
     name = next(iter(event.removed))
     assert len(plots.layer_scores(pruner, name).collections[1].get_offsets()) == len(event.removed[name])
@@ -215,7 +240,7 @@ def test_widths_removals_and_history_follow_the_events():
 def test_names_stay_text():
     parts = {HOSTILE: nn.Conv2d(3, 12, 3), "head": nn.Linear(12, 5)}
     pruner = scored(Wired(lambda m, x: m.head(getattr(m, HOSTILE)(x).mean((2, 3))), **parts))
-    for name in plots.__all__:
+    for name in OF_A_PRUNER:
         arguments = {"metrics": {HOSTILE: {0: 1}}} if name == "history" else LIVE_ARGUMENTS.get(name, {})
         getattr(plots, name)(pruner, **arguments).figure.canvas.draw()  # as mathematics, the name would not parse
     report = json.loads(REPORT.read_text())

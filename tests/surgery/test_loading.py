@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 from support import Residual, Wired, assert_same, images
 from torch import nn
+from torch.ao import quantization
 
 import prunekit as pk
 
@@ -215,3 +216,24 @@ def test_a_file_that_is_not_whole_gets_its_true_cause(pruned, tmp_path, save):
         file.write_bytes(content)
         with pytest.raises(pk.PruneError, match=cause):
             pk.load_state_dict(Residual(), file)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_checkpoint_of_quantisation_aware_training_loads(has_run):
+    def build():
+        return nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(256, 4))
+
+    def prepared(model):
+        model = quantization.fuse_modules_qat(model, [["0", "1", "2"]])
+        model.qconfig = quantization.get_default_qat_qconfig("x86")
+        return quantization.prepare_qat(model)
+
+    model, fresh, x = build(), prepared(build()), images()
+    pk.Pruner(model, None, x, keep=pk.Macs(0.5), rounds=1, score="l2").prune()
+    (model := prepared(model))(x)
+    if has_run:
+        fresh(x)
+    pk.load_state_dict(fresh, copy.deepcopy(model.state_dict()))
+    assert_same(fresh(x), model(x))
+    assert str(quantization.convert(fresh.eval())) == str(quantization.convert(model.eval()))

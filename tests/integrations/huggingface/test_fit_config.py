@@ -35,7 +35,7 @@ def test_plain_transformers_loads_the_result(family, tmp_path):
     model = build(family)
     dense = model.num_parameters()
     cut(model, 0.65, fit_config=True, rounds=2)
-    assert (0.55 if family in ("bart", "bert", "gpt_neox") else 0.61) * dense <= model.num_parameters() <= 0.65 * dense
+    assert 0.75 * 0.65 * dense <= model.num_parameters() <= 0.65 * dense
     assert_ordinary(model, tmp_path)
     assert_same_logits(pk.load_state_dict(build(family), tmp_path), model)
     assert_same_logits(pk.load_state_dict(build(family), model.state_dict()), model)
@@ -60,7 +60,7 @@ def test_each_layer_loses_its_own_lowest_units():
 
     model = build()
     zeroed, keep = copy.deepcopy(model), pk.Params(count=model.num_parameters() - 2 * 8 * 3 * 32)
-    cut(model, keep=keep, score=score, fit_config=True)
+    cut(model, keep=keep, score=score, fit_config=True, round_to=8)
     zeroed.model.layers[0].mlp.down_proj.weight.data[:, :8] = 0
     zeroed.model.layers[1].mlp.down_proj.weight.data[:, 20:28] = 0
     assert model.config.intermediate_size == 56
@@ -70,7 +70,7 @@ def test_each_layer_loses_its_own_lowest_units():
 @pytest.mark.parametrize("share", [0.8, 0.6, 0.45])
 def test_the_plan_is_near_the_best_of_all_that_the_config_allows(share):
     """With equal scores and no estimate of repair, the best plan removes the fewest units."""
-    model = build(num_attention_heads=8, num_key_value_heads=4, head_dim=4)
+    model = build(num_attention_heads=8, num_key_value_heads=4, head_dim=6)
     dense, config = model.num_parameters(), model.config
     costs = {"model.embed_tokens": 9.0, "q_proj": 7.0, "gate_proj": 1.0}
 
@@ -81,7 +81,7 @@ def test_the_plan_is_near_the_best_of_all_that_the_config_allows(share):
         return sum(x * n * (n + 1) / 2 for x, n in ((9, 32 - hidden), (14, 4 - heads), (2, 64 - inner)))
 
     def size(hidden, heads, inner):
-        return hidden * (101 + 2 * (2 + 24 * heads + 3 * inner))
+        return hidden * (101 + 2 * (2 + 36 * heads + 3 * inner))
 
     cut(model, share, score=score, fit_config=True, round_to=1)
     shapes = itertools.product(range(1, 33), range(1, 5), range(1, 65))
@@ -109,13 +109,39 @@ def cheap_layer(index):
 def test_whole_layers_go_and_the_config_counts_them(family, tmp_path):
     model = build(family, num_hidden_layers=4)
     fewer = copy.deepcopy(model)
-    cut(model, 0.85, score=cheap_layer(1), fit_config=True, blocks=True, min_channels=0.99)
+    index = 3 if hasattr(model.config, "layer_types") else 1  # any other would shift the pattern of layers
+    cut(model, 0.85, score=cheap_layer(index), fit_config=True, blocks=True, min_channels=0.99)
     stack = next(module for module in fewer.modules() if isinstance(module, nn.ModuleList))
-    stack[1].register_forward_hook(lambda module, args, result: args[0])
+    stack[index].register_forward_hook(lambda module, args, result: args[0])
     assert model.config.num_hidden_layers == 3 and all(x.numel() for x in model.parameters())
     assert_same_logits(model, fewer, 1e-5)
     assert_ordinary(model, tmp_path)
     assert_same_logits(pk.load_state_dict(build(family, num_hidden_layers=4), tmp_path), model)
+
+
+def test_a_pattern_of_layers_loses_whole_periods():
+    model = build("gemma2", num_hidden_layers=6)
+    kinds, layers = list(model.config.layer_types), list(model.model.layers)
+    cut(model, 0.75, score=cheap_layer(1), fit_config=True, blocks=True, min_channels=0.99)
+    assert model.config.layer_types == kinds[:4] and layers[1] not in model.model.layers
+
+
+@pytest.mark.parametrize(("share", "inner", "multiple"), [(0.8, 1024, 256), (0.5, 1024, 256), (0.8, 992, 32)])
+def test_the_dense_multiples_and_the_head_size_survive(share, inner, multiple):
+    model = build("qwen2", hidden_size=256, intermediate_size=inner, num_attention_heads=8, num_hidden_layers=1)
+    dense, config = model.num_parameters(), cut(model, share, fit_config=True, rounds=2).config
+    assert not any(x.in_features % multiple for x in model.modules() if isinstance(x, nn.Linear))
+    assert (
+        config.hidden_size == config.num_attention_heads * config.head_dim and model.num_parameters() <= share * dense
+    )
+
+
+def test_conventions_give_way_to_the_target():
+    model = build(hidden_size=256, intermediate_size=256, num_attention_heads=8, head_dim=32, num_hidden_layers=1)
+    cut(model, 0.8, fit_config=True)
+    assert not any(x.in_features % 32 for x in model.modules() if isinstance(x, nn.Linear))
+    with pytest.warns(pk.PruneWarning, match="llama.cpp assumes"):
+        cut(build(), 0.85, fit_config=True, ignore=["*.q_proj", "*.gate_proj"])
 
 
 def test_layers_that_compute_with_their_index_stay():

@@ -19,7 +19,7 @@ from .walk import Step, Walk
 # tried at that many levels on either side of the greedy one, which keeps the plan near the best that the config allows.
 COARSE_SHARE = 0.02
 NEIGHBOURS = 2
-MIN_SHARE_FOR_MULTIPLES = 0.8  # a quantiser's multiples are given up if they leave less than this share of the target
+MIN_SHARE_FOR_MULTIPLES = 0.75  # a quantiser's multiples are dropped if they leave less than this share of the target
 
 
 def select_for_config(space: ConfigSpace, request: Request) -> dict[int, np.ndarray]:
