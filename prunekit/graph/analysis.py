@@ -27,6 +27,7 @@ from .operators import Product
 from .sizes.size_uses import SizeWatcher
 from .tracing.plain_tensors import plain_constants
 from .tracing.profiling import Profile, profile, profile_example
+from .tracing.quantisers import bypass_quantisers, require_sized_quantisers
 from .tracing.recording import Recorder, Usage
 from .tracing.sandbox import sandbox
 from .tracing.trace import Step
@@ -44,6 +45,7 @@ def trace_model(
     `Graph.watched` will list the groups in the results of the `watched` modules. The `unruled` layers are traced as if
     they had no rule.
     """
+    require_sized_quantisers(model)
     layers = {name: layer for name, layer in layers_of(model).items() if name not in unruled}
     profiled = [profile_example(model, layers, call) for call in example.calls]
     batches = [_two_batch_sizes(model, layers, call, found) for found, call in profiled]
@@ -93,6 +95,7 @@ def record_steps(
     try:
         with sandbox(model):
             free_blocks(model)
+            bypass_quantisers(model)
             recorder = Recorder(model, layers, watched, owned, constants)
             with SizeWatcher(recorder, layers.values(), example.size) as sizes:
                 steps = recorder.record(example)
@@ -105,6 +108,7 @@ def record_steps(
         fault = error
     # Some code insists on a plain int, or on its config's own class.
     with sandbox(model), unless_it_fails():
+        bypass_quantisers(model)
         recorder = Recorder(model, layers, watched, owned, constants)
         return recorder.record(example), replace(recorder.usage, reads_sizes=True, used_sizes=None)
     raise PruneError(

@@ -13,9 +13,10 @@ import numpy as np
 
 from ...layers.rules.layer import Role
 from ..labels import FREE, along, channel_dims, constant, is_fixed
-from ..operators import STATISTICS, SUM_LIKE, Operand, Operation, Product, apply_rule, joined
+from ..operators import STATISTICS, SUM_LIKE, Operand, Operation, Product, apply_rule, broadcast_operands, joined
+from ..operators.products import convolve
 from ..tracing.trace import StepKind
-from .weights import GROUPED, PICKS, PRODUCTS, Weight, WeightDim, weight_side
+from .weights import CONVOLUTIONS, GROUPED, PICKS, PRODUCTS, Weight, WeightDim, weight_side
 
 Weights = Sequence[Weight | None]  # one for each of an operator's tensors
 
@@ -57,7 +58,7 @@ def next_weight(operation: Operation, weights: Weights, uses: WeightUses) -> Wei
         labels = found[0].dims[dim].labels
         for weight in found[1:]:
             operation.couplings.join(labels, weight.dims[dim].labels)
-        for other in operation.operands:
+        for other in broadcast_operands(operation):
             spans = -dim <= len(other.shape) and other.shape[dim] > 1
             if spans and (other.labels.shape[dim] > 1 or is_fixed(other.labels).any()):
                 operation.couplings.join(other.labels, along(labels, dim, len(other.shape)))
@@ -72,7 +73,7 @@ def apply_with_weights(operation: Operation, weights: Weights, uses: WeightUses)
     if operation.name in PRODUCTS and (side := weight_side(step, storages)) is not None:
         weight, others = weights[side], _plain(operation, [None if n == side else x for n, x in enumerate(weights)])
         assert weight
-        rule = _convolve if operation.name == "convolution" else _multiply
+        rule = _convolve if operation.name in CONVOLUTIONS else _multiply
         return rule(others, side, weight, uses)
     if operation.name in STATISTICS and weights[0]:
         return _reduce(operation, weights[0])
@@ -125,13 +126,15 @@ def _multiply(operation: Operation, side: int, weight: Weight, uses: WeightUses)
 
 
 def _convolve(operation: Operation, side: int, weight: Weight, uses: WeightUses) -> list[np.ndarray]:
+    if parts := operation.argument("offset_groups"):
+        operation = _without_offsets(operation, parts)
     x, step, groups = operation.inputs[0], operation.step, operation.argument("groups")
     source, shape = step.inputs[0].shape, step.shapes[0]
     inputs = list(operation.inputs)
     if groups == source[1] or (x and channel_dims(x.labels) - {1}):
         inputs[1] = Operand(along(weight.dims[0].labels, 0, len(shape)), weight.ref.shape)
         if groups > 1 or (x and channel_dims(x.labels)):
-            return apply_rule(operation._replace(inputs=inputs))
+            return convolve(operation._replace(inputs=inputs))
     rows, shared = weight.dims[:2]
     if len(rows.labels) > groups > 1:  # each group loses the same offsets
         operation.couplings.merge(rows.labels.reshape(groups, -1), [0])
@@ -142,6 +145,15 @@ def _convolve(operation: Operation, side: int, weight: Weight, uses: WeightUses)
     bias = bias and Operand(along(bias.labels, 1, len(shape)), (1, *bias.shape, *[1] * (len(shape) - 2)))
     macs = math.prod(source if transposed else shape) * math.prod(weight.ref.shape[1:])
     return _mix(operation, _Layer(x, 1, columns, filters, 1, bias, macs), uses)
+
+
+def _without_offsets(operation: Operation, parts: int) -> Operation:
+    """Reduce a deformable conv to a plain one. Its inputs fall into equal parts, each with offsets of its own."""
+    x, weight, offsets, mask, bias = operation.inputs
+    operation.lock("reads its channels as coordinates", filter(None, [offsets, mask]))
+    if x and x.labels.shape[1] > 1:
+        operation.couplings.merge(np.stack(np.split(x.labels, parts, 1)), [0])
+    return operation._replace(inputs=[x, weight, bias])
 
 
 class _Layer(NamedTuple):

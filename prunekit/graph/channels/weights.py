@@ -16,9 +16,10 @@ from ..tracing.marks import Stored
 from ..tracing.trace import Ref, Step, operator_name
 
 # The positions of the two factors among the tensors that each product is given.
-PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "convolution": (0, 1)}
+PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}
+CONVOLUTIONS = ("convolution", "torchvision::deform_conv2d")
 GROUPED = ("_grouped_mm", "transformers::grouped_mm_fallback")
-PRODUCTS |= dict.fromkeys(GROUPED, (0, 1))
+PRODUCTS |= dict.fromkeys(CONVOLUTIONS + GROUPED, (0, 1))
 PICKS = ("index", "index_select", "repeat")  # these pick from a stack of weights, such as one for each expert
 
 
@@ -51,7 +52,7 @@ def weight_side(step: Step, weights: Container[int | None]) -> int | None:
     """Return the position of the weight among a product's tensors, if it has one. The right factor is tried first."""
     name = operator_name(step.action)
     left, right = PRODUCTS[name]
-    sides = [right] if name == "convolution" or name in GROUPED else [right, left]
+    sides = [right] if name in CONVOLUTIONS + GROUPED else [right, left]
     return next((side for side in sides if step.inputs[side].storage in weights), None)
 
 

@@ -5,7 +5,7 @@ imported with the package. A rule may be optimistic, because the proof locks wha
 """
 
 from ...runtime import import_submodules
-from .elementwise import is_elementwise, is_repeated, joined
+from .elementwise import broadcast_operands, is_elementwise, is_repeated, joined
 from .norms import NORMS, without_statistics
 from .reductions import STATISTICS, SUM_LIKE
 from .rule import Operand, Operation, Product, apply_rule, statistic_site

@@ -10,7 +10,8 @@ from .rule import POINTWISE, Operand, Operation, operators, rule_for
 
 _COPIES = "_to_copy copy clone lift_fresh_copy fill zero *_like complex polar tril triu"
 _ACTIVATIONS = "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus"
-_ACTIVATIONS += " softshrink threshold _prelu_kernel rrelu_with_noise floor_divide fake_quantize_per_tensor*"
+_ACTIVATIONS += " softshrink threshold _prelu_kernel rrelu_with_noise floor_divide"
+_QUANTISERS = "fake_quantize_* _fake_quantize_*"
 _RANDOM = "native_dropout bernoulli normal uniform exponential poisson"
 
 
@@ -25,8 +26,11 @@ def joined(operation: Operation, operands: list[Operand], dims: int) -> np.ndarr
     carriers = [(operand, found) for operand in operands if (found := channel_dims(operand.labels))]
     if carriers:
         lead, lead_dims = min(carriers, key=lambda carrier: carrier[0].labels.size)
-        if any(not lead_dims & found for _, found in carriers):
-            return operation.lock("crosses its channels with those of another axis", operands)[0]
+        if crossing := [operand for operand, found in carriers if not lead_dims & found]:
+            # An element of an outer product has room for one label, so only the wider side can shrink.
+            narrower = min(lead, crossing[0], key=lambda operand: len(np.unique(operand.labels)))
+            operation.lock("crosses its channels with those of a wider axis", [narrower])
+            return joined(operation, [operand for operand in operands if operand is not narrower], dims)
     else:
         lead = max(operands, key=lambda operand: (bool(is_fixed(operand.labels).any()), operand.labels.size))
         lead_dims = {dim for dim in range(dims) if lead.labels.shape[dim] > 1}
@@ -58,13 +62,23 @@ def resized(operation: Operation, operand: Operand, shape: tuple[int, ...]) -> O
     return Operand(operation.mixed(labels, [dim for dim, size in enumerate(own) if size != shape[dim]]), own)
 
 
-@operators(f"{POINTWISE} {_COPIES} {_ACTIVATIONS} {_RANDOM}")
+@operators(f"{POINTWISE} {_COPIES} {_ACTIVATIONS} {_RANDOM} {_QUANTISERS}")
 @operators("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy*")
 @operators("index_put _index_put_impl _unsafe_index_put masked_scatter embedding _pack_padded_sequence")
 def elementwise(operation: Operation) -> list[np.ndarray]:
     """Couple all the operands. This also covers losses, which may reduce, and operators that move whole rows."""
     shape = operation.step.shapes[0]
-    return [joined(operation, [resized(operation, x, shape) for x in operation.operands], len(shape))]
+    return [joined(operation, [resized(operation, x, shape) for x in broadcast_operands(operation)], len(shape))]
+
+
+def broadcast_operands(operation: Operation) -> list[Operand]:
+    """Return the operands. A quantiser that works by channel takes its scales as vectors, and names their `axis`."""
+    if (axis := operation.argument("axis")) is None:
+        return operation.operands
+    ones = (1,) * (len(operation.step.shapes[0]) - axis - 1)
+    return [
+        Operand(x.labels.reshape(-1, *ones), (*x.shape, *ones)) if len(x.shape) == 1 else x for x in operation.operands
+    ]
 
 
 def is_elementwise(operator: Any) -> bool:

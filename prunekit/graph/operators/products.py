@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from ..labels import FREE, channel_dims, is_channel
+from ..labels import FREE, channel_dims, is_channel, spans_channels
 from ..tracing.mac_formulas import attention_macs, product_macs
 from .elementwise import joined
 from .rule import Operand, Operation, operators
@@ -15,16 +15,23 @@ from .rule import Operand, Operation, operators
 
 @operators("mm bmm addmm baddbmm _sparse_addmm")
 def multiply(operation: Operation) -> list[np.ndarray]:
-    """If only one factor has channels and they are not summed, they pass through. Otherwise they may be heads."""
+    """Channels of one factor that are not summed pass through. Otherwise they may be heads."""
     (*_, left, right), (*_, first, second) = operation.inputs, operation.step.inputs
     shape, carriers = operation.step.shapes[0], _carriers(operation)
     macs = product_macs(first.shape, second.shape, first.nonzeros, second.nonzeros)
     for operand, summed, other in ((left, -1, second), (right, -2, first)):
-        alone = len(carriers) == 1 and carriers[0] is operand
+        if not operand or not any(operand is carrier for carrier in carriers):
+            continue
+        others = [carrier for carrier in carriers if carrier is not operand]
         shared = len(shape) == 2 or other.strides[:1] == (0,)
-        if operand and alone and operand.labels.shape[summed] == 1 and (shared or len(operand.labels) == 1):
+        if not shared and len(operand.labels) > 1:
+            continue
+        if operand.labels.shape[summed] == 1 and all(
+            spans_channels(x.labels, [len(shape) - 3 - summed]) for x in others
+        ):
+            operation.lock("mixes its channels in a matrix product", others)
             return _counted(operation, macs, operand.labels)
-        if operand and alone and shared and len(channel_dims(operand.labels)) > 1:  # one matrix serves all heads
+        if not others and len(channel_dims(operand.labels)) > 1:  # the other factor serves all heads
             return _counted(operation, macs, operation.couplings.merge(operand.labels, [summed]))
     return _by_head(operation, operation.operands, macs)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..labels import channel_dims
 from .elementwise import resized
 from .rule import Operation, operators
 
@@ -14,8 +15,19 @@ def resample(operation: Operation) -> list[np.ndarray]:
     return [resized(operation, source, operation.step.shapes[0]).labels] if source else []
 
 
-@operators("grid_sampler_?d cudnn_grid_sampler torchvision::roi_align torchvision::roi_pool")
+@operators("torchvision::roi_align torchvision::roi_pool")
 def sample_at_coordinates(operation: Operation) -> list[np.ndarray]:
     if coordinates := operation.inputs[1]:
         operation.lock("reads its channels as coordinates", [coordinates])
     return resample(operation)
+
+
+@operators("grid_sampler_?d cudnn_grid_sampler")
+def sample_by_head(operation: Operation) -> list[np.ndarray]:
+    """Deformable attention stacks its heads along the batch. Each goes with its own values and coordinates."""
+    source, grid = operation.inputs
+    if not source or not grid or 0 not in channel_dims(source.labels) & channel_dims(grid.labels):
+        return sample_at_coordinates(operation)
+    values, places = (operation.couplings.merge(x.labels, range(1, x.labels.ndim)) for x in (source, grid))
+    operation.couplings.join(values, places)
+    return [values]

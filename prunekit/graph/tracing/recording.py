@@ -29,7 +29,18 @@ from .plain_tensors import held_tensors, plain_tensor_lock
 from .profiling import note_shapes
 from .sandbox import Deterministic, intercept, replace_plain_tensors
 from .tape import CHOICES
-from .trace import Place, Ref, Step, StepKind, caller, can_hold_channels, operator_name, place_of
+from .trace import (
+    Place,
+    Ref,
+    Step,
+    StepKind,
+    caller,
+    can_hold_channels,
+    is_integer_vector,
+    operator_name,
+    place_of,
+    reads_integers_as_values,
+)
 
 
 @dataclass
@@ -117,9 +128,12 @@ class Recorder(TorchDispatchMode):
                 self._run(call, training=False)
         return _live_steps(self._steps)
 
-    def ref(self, tensor: Tensor, new: bool = False) -> Ref:
-        """Describe a tensor. With `new`, its storage gets a number if it has none, and so stops being a constant."""
-        if not can_hold_channels(tensor):
+    def ref(self, tensor: Tensor, new: bool = False, integers: bool = False) -> Ref:
+        """Describe a tensor. With `new`, its storage gets a number if it has none, and so stops being a constant.
+
+        A vector of integers counts as a constant too, unless `integers` is set.
+        """
+        if not can_hold_channels(tensor) and not (integers and is_integer_vector(tensor)):
             shape = () if tensor.is_nested else tuple(tensor.shape)
             return Ref(None, shape, item_size=tensor.element_size(), nonzeros=nonzeros(tensor))
         storage = tensor.untyped_storage()
@@ -198,19 +212,19 @@ class Recorder(TorchDispatchMode):
         marked: dict[int, tuple[Tensor, Tensor]] = {}
         for key, table, name in slots(self.model):
             tensor, is_owned = table[name], key in self._owned
-            if not can_hold_channels(tensor):
+            if not can_hold_channels(tensor) and not is_integer_vector(tensor):
                 continue
-            ref = self.ref(tensor)
+            ref = self.ref(tensor, integers=True)
             if self._stored.get(key) == ref and (is_owned or ref.storage not in self._written):
                 continue
             if id(tensor) not in marked:
                 # It needs a storage to itself. If no rule owns it, each element gets a label, so it can't be expanded.
                 own = tensor if ref.storage is None and (is_owned or all(ref.strides)) else tensor.clone()
                 wrote = [ref] if ref.storage is not None and key in self._stored and not is_owned else []
-                self._steps.append(Step(marks.Stored(key), wrote, [self.ref(own, new=True)], is_sink=bool(wrote)))
+                self._steps.append(Step(marks.Stored(key), wrote, [self.ref(own, True, True)], is_sink=bool(wrote)))
                 marked[id(tensor)] = tensor, own
             table[name] = marked[id(tensor)][1]
-            self._stored[key] = self.ref(table[name])
+            self._stored[key] = self.ref(table[name], integers=True)
 
     def _mark_plain(self, key: str, tensor: Tensor) -> Tensor:
         if key not in self._constants or key in self.usage.rewritten:
@@ -280,12 +294,12 @@ class Recorder(TorchDispatchMode):
         if any(self.ref(x).storage in self._picked for x in floats_in(args)[:1]):
             self.usage.routed.add(self._names[module])
 
-    def _with_refs(self, value: Any, refs: list[Ref]) -> Any:
+    def _with_refs(self, value: Any, refs: list[Ref], integers: bool) -> Any:
         """Return an argument with a `Ref` in place of each tensor, and append those to `refs`."""
         if isinstance(value, Tensor):
-            refs.append(self.ref(value))
+            refs.append(self.ref(value, integers=integers))
             return refs[-1]
-        return [self._with_refs(item, refs) for item in value] if isinstance(value, list | tuple) else value
+        return [self._with_refs(x, refs, integers) for x in value] if isinstance(value, list | tuple) else value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -296,8 +310,9 @@ class Recorder(TorchDispatchMode):
         if (result := as_on_other_devices(self, func, args, kwargs)) is not None:
             return result
         step = Step(func, [], [], has_attribute_bounds=self.has_attribute_bounds)
-        step.args = self._with_refs(args, step.inputs)
-        step.kwargs = {name: self._with_refs(value, step.inputs) for name, value in kwargs.items() if name != "out"}
+        with_refs = partial(self._with_refs, refs=step.inputs, integers=reads_integers_as_values(func))
+        step.args = with_refs(args)
+        step.kwargs = {name: with_refs(value) for name, value in kwargs.items() if name != "out"}
         result = func(*args, **kwargs)
         if storages := {ref.storage for ref in step.inputs} - {None}:
             results = result if isinstance(result, list | tuple) else [result]

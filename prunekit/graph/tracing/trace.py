@@ -85,6 +85,19 @@ def can_hold_channels(tensor: Tensor) -> bool:
     return is_float and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def is_integer_vector(tensor: Tensor) -> bool:
+    """Whether a stored tensor could hold one integer for each channel, as a quantiser's zero points do."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not can_hold_channels(tensor)
+    return is_dense and sum(size > 1 for size in tensor.shape) == 1
+
+
+@cache
+def reads_integers_as_values(operator: Any) -> bool:
+    """Other operators take them for positions."""
+    name = operator_name(operator)
+    return torch.Tag.pointwise in operator.tags or name == "_to_copy" or "fake_quantize" in name
+
+
 @cache
 def operator_name(operator: Any) -> str:
     """Return a name such as `add`, for every overload of `add` and `add_`, or `torchvision::roi_align`."""

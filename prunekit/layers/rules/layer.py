@@ -150,8 +150,8 @@ def is_custom_mixer(module: nn.Module) -> bool:
 
 
 def has_further_tensors(module: nn.Module, layer: Layer) -> bool:
-    """Whether the module is a custom conv or Linear with tensors that its rule does not know, such as a norm's."""
-    if not is_custom_mixer(module) or not layer.opaque:
+    """Whether a custom or parametrized layer has tensors that its rule does not know, such as a quantiser's scales."""
+    if not (is_custom_mixer(module) or "parametrizations" in module._modules) or not layer.opaque:
         return False
     known = {span.key for axis in layer.axes for span in axis.spans}
     return any(x.numel() > 1 and join(layer.name, key) not in known for key, x in stored_tensors(module).items())

@@ -1,7 +1,7 @@
 """Finds the tensors that are stored behind a layer's weight.
 
-That is usually the weight itself. Under `weight_norm`, `spectral_norm` or `torch.nn.utils.prune`, the weight is
-computed from several tensors, and a prune must cut those instead.
+That is usually the weight itself. Under a parametrization, `weight_norm`, `spectral_norm` or `torch.nn.utils.prune`,
+the weight is computed from other tensors, and a prune must cut those instead.
 """
 
 from collections.abc import Iterator
@@ -53,6 +53,8 @@ def storage_of(owner: nn.Module, name: str) -> Storage | None:
             return Storage(f"{root}.original1", gain=f"{root}.original0")
         if len(steps) == 1 and isinstance(steps[0], parametrizations._SpectralNorm) and hasattr(steps[0], "_u"):
             return Storage(f"{root}.original", singular=(f"{root}.0._u", f"{root}.0._v"), dim=steps[0].dim)
+        if get_attribute(owner, root).is_tensor:  # the proof locks it unless the parametrization is elementwise
+            return Storage(f"{root}.original")
     for hook in owner._forward_pre_hooks.values():
         if isinstance(hook, WeightNorm) and hook.name == name:
             return Storage(f"{name}_v", gain=f"{name}_g")
@@ -67,6 +69,10 @@ def owner_path(key: str) -> str:
     """Return the path of the layer that a stored tensor belongs to, even under a parametrization."""
     steps = key.split(".")
     return ".".join(steps[: steps.index("parametrizations") if "parametrizations" in steps else -1])
+
+
+def is_parametrized(key: str) -> bool:
+    return "parametrizations" in key.split(".")
 
 
 def shape_of(owner: nn.Module, name: str, dims: int) -> torch.Size:

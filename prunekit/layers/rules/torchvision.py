@@ -3,7 +3,20 @@
 from typing import Any
 
 from .attention import needs_adapting
+from .conv import looks_depthwise
 from .rule import At, Axis, register
+
+
+@register("torchvision.ops.*.DeformConv2d")
+def deformable_conv(layer: Any) -> list[Axis]:
+    """Tracing finds how its channels are coupled, which depends on the offsets. This only keeps its attributes true."""
+    outputs, inputs = layer.weight.shape[:2]
+    if looks_depthwise(layer):
+        return [Axis(outputs, tensors=[At("weight", 0)], attributes=["in_channels", "out_channels", "groups"])]
+    return [
+        Axis(inputs, tensors=[At("weight", 1)], attributes=["in_channels"]),
+        Axis(outputs, tensors=[At("weight", 0)], attributes=["out_channels"]),
+    ]
 
 
 @register("prunekit.layers.swin.PrunableWindowAttention*")

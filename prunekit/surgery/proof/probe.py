@@ -25,9 +25,10 @@ from torch import Tensor, nn
 from ...errors import brief
 from ...graph.example import Example
 from ...graph.graph import Graph
+from ...graph.tracing.quantisers import bypass_quantisers
 from ...graph.tracing.sandbox import Deterministic, intercept, replace_plain_tensors, sandbox
 from ...graph.tracing.trace import is_users, package_of, quoted
-from ...layers.rules import At, Layer, LayerAxis, spread
+from ...layers.rules import At, Layer, LayerAxis, is_parametrized, spread
 from ...runtime import floats_in, full_precision, get_attribute, is_stock, map_tensors, take, tensors_in, widened
 from ...runtime.devices import raise_if_out_of_memory, unless_it_fails
 from .stand_ins import Noise, StandIns, enclosing, placeholder
@@ -105,6 +106,7 @@ class Probe:
             deterministic = Deterministic(self.model, self.dtype)
             replace_plain_tensors(self.model, lambda _, tensor: tensor.to(self.dtype))
             self._weights.begin(mask, zeroed)
+            bypass_quantisers(self.model)
             for name, layer in self._layers.items():
                 intercept(self._modules[name], partial(self._around, layer))
             with deterministic, constant_statistics(self.graph):
@@ -202,7 +204,15 @@ class Probe:
 
         def whole(x: Tensor, axis: LayerAxis | None, port: At | None) -> Tensor:
             number, shape = next(shapes)
-            return self._noise(f"argument {number}", shape, x.device).clone() if port else x
+            if not port or not axis:
+                return x
+            x = self._noise(f"argument {number}", shape, x.device).clone()
+            # A parametrization may turn zeroed columns into other values, so there the inputs are zeroed too.
+            if axis in changed and any(is_parametrized(span.key) for span in axis.spans_of("column")):
+                dim, gone = self._dim(axis, port, x) or 0, ~self._mask[self.graph.units[axis]]
+                gone = np.flatnonzero(spread(gone, port.repeat, x.shape[dim] // (port.repeat * len(gone))))
+                x.index_fill_(dim, torch.as_tensor(gone, device=x.device), 0)
+            return x
 
         args, kwargs = layer.map_inputs(whole, args, kwargs)
         sliced_args, sliced_kwargs = layer.map_inputs(lambda *port: self._narrow(*port).clone(), args, kwargs)

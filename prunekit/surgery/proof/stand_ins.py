@@ -48,7 +48,8 @@ class StandIns:
     def __init__(self, model: nn.Module, graph: Graph, layers: Container[str], noise: Noise) -> None:
         self.model, self.graph, self._noise = model, graph, noise
         held = [*slots(model), *(slot for slot in plain_slots(model) if slot[0] in graph.layouts)]
-        self._real = {key: table[name] for key, table, name in held if table[name].is_floating_point()}
+        self._real = {key: table[name] for key, table, name in held}
+        self._real = {key: x for key, x in self._real.items() if x.is_floating_point() or key in graph.layouts}
         self._slots = {key: (table, name) for key, table, name in held if key in self._real}
         self._modules = dict(model.named_modules())
         self._keys = _by_layer(layers, {key: key for key in self._real})
@@ -108,7 +109,7 @@ class StandIns:
         for key in self._keys[layer]:
             (table, name), cuts, real = self._slots[key], self._cuts_of(key), self._real[key]
             shape = [len(cuts[dim].keep) if dim in cuts else size for dim, size in enumerate(real.shape)]
-            table[name] = placeholder(real, shape, self._noise.dtype)
+            table[name] = placeholder(real, shape, self._noise.dtype if real.is_floating_point() else None)
         apply(Plan({}, [], self._sizes(layer, self._plan.sizes)), self.model)
 
     def _cuts_of(self, key: str) -> Cuts:
@@ -120,6 +121,8 @@ class StandIns:
 
     def _random(self, key: str) -> Tensor:
         real = self._real[key]
+        if not real.is_floating_point():
+            return real.clone()
         if not real.numel() or (not isinstance(real, nn.Parameter) and key not in self.graph.layouts):
             return real.detach().to(self._noise.dtype, copy=True)  # a table or a mask, whose values may steer the model
         tensor = self._noise(key, (1, *real.shape[1:]) if key in self._stacks else real.shape, real.device)
