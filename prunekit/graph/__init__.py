@@ -8,7 +8,8 @@ Take `conv1 -> bn -> relu -> conv2`. Removing filter 3 of `conv1` also removes e
 2. `sizes/` watches the same run, and notes where the model's code uses an integer, as in `x.view(-1, self.width)`.
 3. `channels/flow.py` gives every channel a label (`labels.py`), and carries the labels through the steps. `operators/`
    says what each operator does to them. Here label 3 of `conv1` meets label 3 of `bn` and then of `conv2`.
-4. `channels/grouping.py` turns the labels that met into units, and the units into groups.
+4. `channels/grouping.py` turns the labels that met into units, and the units into groups. Query heads and whole
+   experts get further groups, which cut across those.
 5. `branches.py` finds the residual blocks if asked to, and `analysis.py` adds the MACs and the layers to score.
 
 The resulting `Graph` (`graph.py`) is a guess. `prunekit.surgery.proof` tries each group, and locks those that fail.

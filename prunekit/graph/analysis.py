@@ -4,7 +4,7 @@ The helpers below it add what scoring and planning need to the groups: the layer
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,9 +19,11 @@ from ..runtime.devices import raise_if_out_of_memory, unless_it_fails
 from .branches import find_branches
 from .channels.flow import Flow
 from .channels.grouping import find_groups, with_blocks
+from .channels.mixtures import with_mixtures
+from .channels.query_heads import with_query_heads
 from .channels.standardised import mark_standardised
 from .example import Example
-from .graph import Consumer, ConsumerInput, Graph, Term, factors
+from .graph import Consumer, ConsumerInput, Extent, Graph, Term, factors
 from .labels import FREE, is_channel
 from .operators import Product
 from .sizes.size_uses import SizeWatcher
@@ -56,10 +58,15 @@ def trace_model(
     steps, usage = record_steps(model, layers, watched, flow.owned, small)
     small = Example.of([replace(call, trains=trains) for call, trains in zip(small.calls, usage.trains, strict=True)])
     flow.follow(steps)
-    del steps
     graph, unit_of = find_groups(model, flow, usage)
 
     counted, example = profiled[0]  # only the first call's MACs count
+    by_weight = defaultdict[str, float](float, {x: n / example.size for x, n in counted.macs.items() if type(x) is str})
+    for product in flow.products:
+        by_weight[product.path] += product.macs / small.size
+    graph, renumbered = with_mixtures(model, graph, flow, usage, by_weight)
+    graph, unit_of = with_query_heads(model, graph, flow, steps, usage), renumbered[unit_of]
+    del steps
     if blocks:
         graph = with_blocks(graph, find_branches(model, small))
         inside = {path for block in graph.blocks.values() for path in (*block.skips, *block.hosts)}
@@ -186,15 +193,35 @@ def _with_macs(graph: Graph, counted: Profile, batch_size: int, products: list[P
             by_weight[graph.canonical[source]].append(terms[-1])
         else:
             heads = (graph.extent(graph.units[source]),) if source and source in graph.units else ()
+            heads += _crossing_extents(graph, source.layer) if source else ()
             keys = [span.key for span in source.spans_of("filter")] if source else []
             terms.append(Term.scaled_to(amount, heads + factors(graph.blocks_of(keys[0]) if keys else ()), widths))
     # The rest was counted as constant above, so each term that shrinks comes with one that takes the constant back.
     for amount, units, path in products:
         present = graph.present_with(path)
-        terms += [Term.scaled_to(amount, (*map(graph.extent, units), *present), widths), Term(-amount, present)]
+        extents = *map(graph.extent, units), *_crossing_extents(graph, path), *present
+        terms += [Term.scaled_to(amount, extents, widths), Term(-amount, present)]
         by_weight[path].append(terms[-2])
+    terms += _rerouted(graph, weight_macs)
     for path, total in counted.unowned.items():
         terms += [Term(total / batch_size, graph.present_with(path)), Term(-total / batch_size, ())]
     filters = ([graph.canonical[s.key] for axis in g.axes for s in axis.spans_of("filter")] for g in graph.groups)
     own_macs = [[term for key in dict.fromkeys(keys) for term in by_weight[key]] for keys in filters]
     return replace(graph, macs=terms, own_macs=own_macs, weight_macs=weight_macs, uncounted=sorted(counted.uncounted))
+
+
+def _crossing_extents(graph: Graph, path: str) -> tuple[Extent, ...]:
+    """Return how a product shrinks with query heads and experts. `path` is its weight's key, or else its module."""
+    if any(mixture.is_sparse and path in mixture.weights[0] for mixture in graph.mixtures.values()):
+        return ()
+    heads = [number for number, module in graph.query_heads.items() if module == path]
+    return *map(graph.extent, graph.crossed.get(path, {}).values()), *factors(heads[:1])
+
+
+def _rerouted(graph: Graph, weight_macs: Mapping[str, float]) -> Iterator[Term]:
+    """The tokens of a removed expert go to others, so the mean MACs of an expert stay in its place."""
+    for number, mixture in graph.mixtures.items():
+        if mixture.is_sparse and mixture.members:
+            width = graph.groups[number].width
+            total = sum(weight_macs.get(key, 0) for keys in mixture.weights for key in keys)
+            yield Term(total / width, (Extent(width, ((number, -1),)), *graph.present_with(mixture.routers[0][0])))

@@ -4,8 +4,8 @@ Units are numbered across the whole model, group after group. A *mask* has one e
 unit is present, and a last entry that is always true, so that unit -1 can stand for what belongs to no group.
 A residual block is a group of one unit. Costs such as MACs are sums of `Term`s, which are functions of the widths.
 
-The group of a head size has no axes. It cuts across the dimensions that hold the heads, so an entry there has two
-units, one in `layouts` and one in `directions`, and stays only while both do. `entries` and `extents` combine them.
+Some groups cut across the dimensions of others: head sizes, query heads and experts. An entry there has a second unit,
+in `directions` or `crossing`, and stays only while both do. `stays`, `entries` and `extents` combine them.
 """
 
 import math
@@ -74,6 +74,16 @@ class Block(NamedTuple):
     tensors: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # by key: the traced shape and memory order
     ends: Sequence[BlockEnd]  # there are several if the branch is a sum of parallel parts
     hosts: Sequence[str] = ()  # a module that stays, though the matrix products in its own code go with the branch
+
+
+class Mixture(NamedTuple):
+    """A module that routes each token to some of its experts."""
+
+    module: str
+    routers: Sequence[tuple[str, int]]  # the key of each weight that gives the experts' logits, and its dimension
+    weights: Sequence[Sequence[str]]  # the keys of each expert's matrices; stacked experts all have the same ones
+    members: Sequence[Block]  # the experts if they are modules, and empty if they are stacked
+    is_sparse: bool  # false if every expert computes every token, so that fewer experts need fewer MACs
 
 
 @dataclass(frozen=True)
@@ -155,6 +165,9 @@ class Graph:
     uncounted: Sequence[str] = ()  # the operators whose MACs are unknown
     has_attention: bool = False  # whether any module's own code multiplies batches of matrices
     attentions: Mapping[int, Attention] = field(default_factory=dict)  # by the number of the group of its head size
+    crossing: Mapping[LayerAxis, np.ndarray] = field(default_factory=dict)  # like `units`, for the next two kinds
+    query_heads: Mapping[int, str] = field(default_factory=dict)  # by group: the module that computes their attention
+    mixtures: Mapping[int, Mixture] = field(default_factory=dict)  # by the number of the group of its experts
 
     @cached_property
     def group_of(self) -> np.ndarray:
@@ -164,13 +177,31 @@ class Graph:
     @cached_property
     def layouts(self) -> dict[str, dict[int, np.ndarray]]:
         """The unit of each entry, by a tensor's key and then by its dimension."""
-        layouts: dict[str, dict[int, np.ndarray]] = {}
-        for axis, units in self.units.items():
+        return self._by_tensor(self.units)
+
+    @cached_property
+    def crossed(self) -> dict[str, dict[int, np.ndarray]]:
+        """Like `layouts`, for the units in `crossing`."""
+        return self._by_tensor(self.crossing)
+
+    def _by_tensor(self, by_axis: Mapping[LayerAxis, np.ndarray]) -> dict[str, dict[int, np.ndarray]]:
+        found: dict[str, dict[int, np.ndarray]] = {}
+        for axis, units in by_axis.items():
             for span in axis.spans:
                 if span.key not in self.emptied:
                     key = self.canonical.get(span.key, span.key)
-                    layouts.setdefault(key, {})[span.dim] = spread(units, span.repeat, span.inner)
-        return layouts
+                    found.setdefault(key, {})[span.dim] = spread(units, span.repeat, span.inner)
+        return found
+
+    @cached_property
+    def dims(self) -> dict[str, list[int]]:
+        """By key: the dimensions that hold units."""
+        keys = self.layouts | self.crossed
+        return {key: list(self.layouts.get(key, {}) | self.crossed.get(key, {})) for key in keys}
+
+    @cached_property
+    def crossing_groups(self) -> set[int]:
+        return {*self.query_heads, *self.mixtures}
 
     @cached_property
     def directions(self) -> dict[tuple[str, int], np.ndarray]:
@@ -188,7 +219,7 @@ class Graph:
         """How many layers read each unit."""
         counts = np.zeros(len(self.group_of), dtype=int)
         for consumer in self.consumers:
-            counts[np.concatenate([self.units[axis] for axis in consumer.axes])] += 1
+            counts[np.concatenate([units for axis in consumer.axes for units in self.units_of(axis)])] += 1
         return counts
 
     @cached_property
@@ -221,6 +252,21 @@ class Graph:
         return {block: [number for number, outer in self.around.items() if block in outer] for block in self.blocks}
 
     @cached_property
+    def in_experts(self) -> dict[int, list[list[int]]]:
+        """For each group of experts that are modules: the groups that go with each of its units."""
+        found, owners = dict[int, list[list[int]]](), {}
+        for number, mixture in self.mixtures.items():
+            if mixture.members:
+                width = self.groups[number].width
+                found[number] = [[] for _ in range(width)]
+                owners |= {member.module: found[number][n % width] for n, member in enumerate(mixture.members)}
+        for number, group in enumerate(self.groups if found else ()):
+            paths = group.block.skips if group.block else [axis.layer for axis in group.axes]
+            for owner in set.intersection(*(set(enclosing_paths(path)) for path in paths or [""])) & owners.keys():
+                owners[owner].append(number)
+        return found
+
+    @cached_property
     def _blocks_by_path(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
         for number, block in self.blocks.items():
@@ -242,30 +288,68 @@ class Graph:
         return factors({*self.blocks_of(path), *(n for n, block in self.blocks.items() if path in block.hosts)})
 
     def closed(self, mask: np.ndarray) -> np.ndarray:
-        """Return the mask without the units that lie inside its absent blocks."""
-        inside = [number for block in self.absent_blocks(mask) for number in self.inner[block]]
-        return mask & ~np.isin(self.group_of, inside) if inside else mask
+        """Return the mask without the units that lie inside its absent blocks and experts."""
+        inside = self.inside_absent(mask)
+        return mask & ~np.isin(self.group_of, list(inside)) if inside else mask
+
+    def inside_absent(self, mask: np.ndarray) -> set[int]:
+        inside = {number for block in self.absent_blocks(mask) for number in self.inner[block]}
+        for number, inner in self.in_experts.items():
+            inside.update(*(inner[unit] for unit in np.flatnonzero(~mask[self.groups[number].units])))
+        return inside
 
     def absent_blocks(self, mask: np.ndarray) -> list[int]:
         return [number for number in self.blocks if not mask[self.groups[number].start]]
 
+    def absent_experts(self, mask: np.ndarray) -> list[Block]:
+        """List the experts that are modules and have gone by themselves, not with a block around them."""
+        found = []
+        for number, mixture in self.mixtures.items():
+            if (stays := mask[self.expert_units(number)]).any():
+                found += [member for member, is_there in zip(mixture.members, stays, strict=False) if not is_there]
+        return found
+
+    def present_experts(self, widths: Sequence[int]) -> dict[int, list[list[int]]]:
+        """Return `in_experts` without the experts whose groups have gone."""
+        return {n: [x for x in inner if any(widths[own] for own in x)] for n, inner in self.in_experts.items()}
+
+    def expert_units(self, number: int) -> np.ndarray:
+        """Return the unit of each expert. If a router first picks among sets of experts, a unit has one of each set."""
+        group = self.groups[number]
+        return group.start + np.arange(group.width * group.channels_per_unit) % group.width
+
     def at(self, mask: np.ndarray) -> "Graph":
-        """Return the graph without the layers of absent blocks. Groups and units keep their numbers."""
-        absent = set(self.absent_blocks(mask))
+        """Return the graph without the layers of absent blocks and experts. Groups and units keep their numbers."""
+        absent = [*(self.blocks[number] for number in self.absent_blocks(mask)), *self.absent_experts(mask)]
         if not absent:
             return self
-        layers = {name: layer for name, layer in self.layers.items() if absent.isdisjoint(self.blocks_of(name))}
-        emptied = frozenset(key for number in absent for key in self.blocks[number].tensors)
-        closed = self.closed(mask)
-        units = {
-            axis: x
-            for axis, x in self.units.items()
-            if not axis.is_size_attribute or closed[x].any()
-            if absent.isdisjoint(self.blocks_of(axis.layer)) and not emptied & {s.key for s in axis.spans_of("filter")}
-        }
-        groups = [replace(group, axes=[axis for axis in group.axes if axis in units]) for group in self.groups]
+        emptied, closed = frozenset(key for block in absent for key in block.tensors), self.closed(mask)
+        gone = emptied.union(*(block.skips for block in absent))
+
+        def remaining(by_axis: Mapping[LayerAxis, np.ndarray]) -> dict[LayerAxis, np.ndarray]:
+            return {
+                axis: units
+                for axis, units in by_axis.items()
+                if not axis.is_size_attribute or closed[units].any()
+                if gone.isdisjoint([*enclosing_paths(axis.layer), *(span.key for span in axis.spans_of("filter"))])
+            }
+
+        layers = {name: layer for name, layer in self.layers.items() if gone.isdisjoint(enclosing_paths(name))}
+        units, crossing = remaining(self.units), remaining(self.crossing)
+        groups = [replace(x, axes=[axis for axis in x.axes if axis in units or axis in crossing]) for x in self.groups]
         consumers = [each for each in self.consumers if all(axis in units for axis in each.axes)]
-        return replace(self, layers=layers, units=units, groups=groups, consumers=consumers, emptied=emptied)
+        return replace(
+            self, layers=layers, units=units, crossing=crossing, groups=groups, consumers=consumers, emptied=emptied
+        )
+
+    def resized(self, mask: np.ndarray) -> "Graph":
+        """Return the graph as if the model had been traced at the shapes of this mask, with no groups of head sizes."""
+        graph = self.at(mask)
+        units, crossing = (
+            {axis: own[graph.stays(axis, mask)] for axis, own in by_axis.items()}
+            for by_axis in (graph.units, graph.crossing)
+        )
+        return replace(graph, units=units, crossing=crossing, attentions={})
 
     def number(self, name: str, option: str) -> int:
         """Look up a group that the user named in the argument called `option`."""
@@ -286,13 +370,29 @@ class Graph:
     def widths(self, mask: np.ndarray) -> np.ndarray:
         return np.bincount(self.group_of[:-1][mask[:-1]], minlength=len(self.groups))
 
-    def present(self, axis: LayerAxis, mask: np.ndarray) -> np.ndarray:
-        """Return the unit of each index that an axis still has."""
-        stays = mask[self.units[axis]]
+    def units_of(self, axis: LayerAxis) -> list[np.ndarray]:
+        """Return the unit of each traced index of an axis: one array, or two if another group cuts across it."""
+        return [by_axis[axis] for by_axis in (self.units, self.crossing) if axis in by_axis]
+
+    def stays(self, axis: LayerAxis, mask: np.ndarray) -> np.ndarray:
+        """Return which of the traced indices of an axis are present."""
+        stays = np.logical_and.reduce([mask[units] for units in self.units_of(axis)])
         for span in axis.spans[:1] if self.attentions else ():
             if len(directions := self.directions.get((span.key, span.dim), ())) == len(stays):  # a projection's axis
                 stays = stays & mask[directions]
-        return self.units[axis][stays]
+        return stays
+
+    def present(self, axis: LayerAxis, mask: np.ndarray, number: int | None = None) -> np.ndarray:
+        """Return the unit of each index that an axis still has. `number` is the group of interest, if two cross."""
+        return (self.crossing if number in self.crossing_groups else self.units)[axis][self.stays(axis, mask)]
+
+    def crossed_by(self, number: int) -> set[int]:
+        """Return the groups of whole heads that a group of query heads or of a head size cuts across."""
+        if attention := self.attentions.get(number):
+            units = self.units_along(*attention.output.places[0])
+        else:
+            units = [self.units[x][self.crossing[x] >= 0] for x in self.groups[number].axes if x.spec.columns]
+        return {n for own in units for n in np.unique(self.group_of[own]).tolist()} - {-1, number}
 
     def direction_units(self, number: int) -> np.ndarray:
         """Return the unit of each direction of an attention's heads, which is -1 if that direction must stay."""
@@ -314,8 +414,8 @@ class Graph:
         return attention._replace(query=query, key=key, value=value, output=output, free=free)
 
     def units_along(self, key: str, dim: int) -> list[np.ndarray]:
-        """Return the unit of each traced entry of a tensor's dimension: no such array, one, or two for narrow heads."""
-        found = self.layouts.get(key, {}).get(dim), self.directions.get((key, dim))
+        """Return the unit of each traced entry of a tensor's dimension, as an array for each kind of group there."""
+        found = self.layouts.get(key, {}).get(dim), self.crossed.get(key, {}).get(dim), self.directions.get((key, dim))
         return [units for units in found if units is not None]
 
     def entries(self, key: str, dim: int, mask: np.ndarray) -> np.ndarray:
@@ -336,9 +436,29 @@ class Graph:
     def tensor_term(self, amount: float, key: str) -> Term:
         """Return a term that is `amount` at the traced widths, and shrinks in proportion to a stored tensor."""
         first = self.canonical[key]
-        extents = tuple(extent for dim in self.layouts.get(first, {}) for extent in self.extents(first, dim))
+        extents = tuple(extent for dim in self.dims.get(first, ()) for extent in self.extents(first, dim))
         blocks = (number for number in self.blocks_of(key) if key in self.blocks[number].tensors)
-        return Term.scaled_to(amount, extents + factors(blocks), self.traced_widths)
+        return Term.scaled_to(amount, extents + factors([*blocks, *self._goes_with.get(key, ())]), self.traced_widths)
+
+    @cached_property
+    def _goes_with(self) -> dict[str, list[int]]:
+        """By the key of an expert's tensor that holds none of its own groups: a group to count the tensor by.
+
+        The experts are alike, so if this tensor is such in all of them, they count by the number of experts. If not,
+        the example never reached this expert, and its groups are locked: each is whole or gone with it.
+        """
+        found = {}
+        for number, inner in self.in_experts.items():
+            members, own = self.mixtures[number].members, {n for groups in inner for n in groups}
+            for keys in zip(*(member.tensors for member in members), strict=True):
+                layouts = (self.layouts.get(key, {}).values() for key in keys)
+                is_own = [any(self.group_of[units[0]] in own for units in layout) for layout in layouts]
+                for position, key in enumerate(keys):
+                    if not is_own[position]:
+                        groups = inner[position % len(inner)]
+                        locked = [n for n in groups if self.groups[n].locked]
+                        found[key] = (locked or groups)[:1] if any(is_own) else [number]
+        return found
 
 
 def factors(groups: Iterable[int]) -> tuple[Extent, ...]:

@@ -262,6 +262,9 @@ def with_head_sizes(graph: Graph, attentions: Sequence[Attention]) -> Graph:
             ChannelGroup(name, start, width, 1, True, None, (), (), MIN_DIRECTIONS, because, multiple=multiple)
         )
         start += width
+    for number in graph.query_heads:  # a rotation needs the heads as they were traced
+        if any(span.key in x.keys for axis in groups[number].axes for span in axis.spans for x in attentions):
+            groups[number] = replace(groups[number], locked="these heads get narrower instead")
     own_macs = [*graph.own_macs, *([] for _ in attentions)]
     new = replace(
         graph, groups=tuple(groups), own_macs=own_macs, attentions=dict(enumerate(attentions, len(graph.groups)))

@@ -11,6 +11,7 @@ agree, so the result of a conv has labels of shape (1, C, 1, 1). A label is one 
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,6 +64,14 @@ def spans_channels(labels: np.ndarray, dims: Iterable[int]) -> bool:
     return set() < channel_dims(labels) <= set(dims)
 
 
+class SharedKeys(NamedTuple):
+    """A product in which several query heads meet each head of keys or values."""
+
+    module: str
+    queries: np.ndarray  # a label of each query head, as [key-value heads, heads that share one]
+    keys: np.ndarray  # a label of each key-value head
+
+
 class Couplings:
     """A union-find over labels. It gathers pairs while the trace is followed, and `roots` solves them all at once."""
 
@@ -71,6 +80,7 @@ class Couplings:
         self.locks: list[tuple[np.ndarray, str]] = []  # labels with a reason; a group shows the first that applies
         self.rearrangements: list[tuple[np.ndarray, str]] = []  # labels with the source line that moves them
         self.statistics: list[tuple[np.ndarray, tuple]] = []  # labels with the site that takes a mean or the like
+        self.shared_keys: list[SharedKeys] = []
         self._pairs: list[np.ndarray] = [np.zeros((2, 0), dtype=np.int64)]
         self._grids: list[np.ndarray] = []
         self._fixed: dict[int, tuple[str, list[np.ndarray]]] = {}  # by fixed label: its reason and its sources

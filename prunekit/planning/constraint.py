@@ -4,6 +4,7 @@ The base class is the usual case: every group shrinks by itself, within its floo
 tie groups together, as `fit_config=True` does, and keep something outside the weights up to date.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -31,7 +32,12 @@ class Constraint:
 
     def least_widths(self, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits]) -> list[int]:
         """Give the narrowest widths that are allowed."""
-        return [limits[n].least(width) if n in limits else width for n, width in enumerate(widths)]
+        least = [limits[n].least(width) if n in limits else width for n, width in enumerate(widths)]
+        for number, inner in graph.present_experts(widths).items():  # the scores may well choose the smallest
+            present = sorted(inner, key=lambda groups: sum(least[n] for n in groups))
+            for n in itertools.chain(*present[: widths[number] - least[number]]):
+                least[n] = 0
+        return least
 
     def select(self, request: Request) -> dict[int, np.ndarray]:
         """Choose the units to remove from each group."""

@@ -24,7 +24,7 @@ def with_default_floors(submodel: SubModel, scored: Collection[int], target: flo
         return limits
     for channels in FLOORS:
         raised = dict(limits)
-        for n in limits.keys() - submodel.rules.user_floors.keys() - graph.blocks.keys():
+        for n in limits.keys() - submodel.rules.user_floors.keys() - graph.blocks.keys() - graph.mixtures.keys():
             floor = math.floor(min(channels / graph.groups[n].channels_per_unit, MAX_FLOOR_SHARE * dense[n]))
             raised[n] = limits[n]._replace(floor=max(limits[n].floor, floor))
         shrinkable = {n: own for n, own in raised.items() if n in scored}
@@ -38,7 +38,7 @@ def warn_of_thin_groups(submodel: SubModel) -> None:
     thin = []
     for number, (group, width) in enumerate(zip(submodel.graph.groups, submodel.widths(), strict=True)):
         now, dense = (units * group.channels_per_unit for units in (width, submodel.dense_widths[number]))
-        if 0 < now <= min(THIN_CHANNELS, THIN_SHARE * dense):
+        if 0 < now <= min(THIN_CHANNELS, THIN_SHARE * dense) and number not in submodel.graph.mixtures:
             thin.append(f"`{group.name}` ({now} of {dense} channels)")
     if thin:
         warn(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import PruneError, some
 from ..graph.graph import Graph
-from ..runtime import plain_name, stored_tensors
+from ..runtime import enclosing_paths, plain_name, stored_tensors
 
 
 class Ignored(NamedTuple):
@@ -59,7 +59,7 @@ def protected_keys(model: nn.Module, ignored: Collection[str]) -> set[str]:
     return {key for key, tensor in stored_tensors(model).items() if tensor in tensors}
 
 
-def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: float | Mapping[str, float]) -> list[int]:
+def open_groups(graph: Graph, ignored: Collection[Ignored], floors: float | Mapping[str, float]) -> list[int]:
     """List the groups that are neither locked nor ignored. A block stays if a group in it is to keep channels."""
     meant: dict[str, set[int]] = defaultdict(set)
     for name, path, label in ignored:
@@ -78,9 +78,12 @@ def open_groups(graph: Graph, ignored: Iterable[Ignored], floors: float | Mappin
     named = list(floors_by_group(graph, floors)) if isinstance(floors, Mapping) else []
     whole |= {block for number in (*whole, *named) for block in graph.around.get(number, ())}
     whole |= graph.blocks.keys() & named
-    for number, attention in graph.attentions.items():  # whoever keeps heads means all their channels
-        heads = graph.group_of[graph.units_along(*attention.output.places[0])[0]]
-        if not {*whole, *named}.isdisjoint(heads.tolist()):
+    for number in (*graph.query_heads, *graph.attentions):  # whoever keeps heads means all their channels
+        if not graph.crossed_by(number).isdisjoint([*whole, *named]):
+            whole.add(number)
+    for number, mixture in graph.mixtures.items():  # and whoever ignores an expert means it to stay
+        paths = {entry.module for entry in ignored}
+        if any(paths.intersection(enclosing_paths(own[0])) for own in mixture.weights):
             whole.add(number)
     return [number for number, group in enumerate(graph.groups) if not group.locked and number not in whole]
 
@@ -119,3 +122,16 @@ def _meant_by(graph: Graph, name: str | None, path: str | None) -> set[int]:
         if any(not path or layer == path or layer.startswith(f"{path}.") for layer in layers):
             found.add(number)
     return found
+
+
+def lock_unsuited(graph: Graph, measures: Collection[str], fits_config_in_loop: bool) -> Graph:
+    """Lock the query heads and experts whose removal does not suit these targets and options."""
+    reasons, measured = {}, set(measures) - {"macs", "params", "channels"}
+    for number, mixture in graph.mixtures.items():
+        if mixture.is_sparse and set(measures) == {"macs"}:
+            reasons[number] = "a token passes as many experts however many there are, so use pk.Params to remove some"
+        elif mixture.members and fits_config_in_loop:
+            reasons[number] = "a checkpoint of the loop would not fit its config, so use prune_once to remove some"
+    for number in graph.crossing_groups if measured else ():
+        reasons[number] = f"a target of {min(measured)} cannot price it, so prune it first with pk.Params"
+    return graph.with_groups({n: {"locked": graph.groups[n].locked or reason} for n, reason in reasons.items()})

@@ -50,6 +50,9 @@ class WidthRules:
                 continue  # it went with a block
             if group.block:
                 self.hard_limits[number] = Limits(int(bool(group.locked) or number in self.kept_blocks), 1)
+            elif number in graph.mixtures:  # no kernel favours a number of experts
+                floor = math.ceil(self.user_floors.get(number, 1) / group.channels_per_unit)
+                self.hard_limits[number] = Limits(group.width if group.locked else max(floor, group.least), 1)
             else:
                 natural = natural_multiple(dense_widths[number] * group.channels_per_unit, alignment)
                 default = max(natural, multiples[number]) if multiples else natural

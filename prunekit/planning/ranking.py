@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import PruneError, some
+from ..graph.graph import Graph
 from ..runtime.ranks import Ranks
 from ..scoring.criteria.criterion import ScoreInputs
 from ..scoring.discount import discounted
@@ -28,6 +29,19 @@ class Ranking(NamedTuple):
 
     def describe_skipped(self) -> str:
         return some((f"`{name}`: {why}" for name, why in self.skipped.items()), 3, "; ")
+
+    def of_channels(self, graph: Graph) -> dict[int, np.ndarray]:
+        """Give the scores of the groups whose discount follows from the inputs of the layers that read them."""
+        return {n: x for n, x in self.scores.items() if n not in graph.blocks and n not in graph.crossing_groups}
+
+    def with_crossing(self, graph: Graph) -> "Ranking":
+        """Discount query heads by as much as the whole heads that they cut across. Nothing restores an expert."""
+        discounted, numbers = dict(self.discounted), sorted(self.scores.keys() & graph.crossing_groups)
+        for number in numbers:
+            heads = graph.crossed_by(number) & self.scores.keys()
+            before, after = (sum(part[n].sum() for n in heads) for part in (self.scores, self.discounted))
+            discounted[number] = self.scores[number] * (after / before if before else 1)
+        return self._replace(discounted=discounted, estimated=[*self.estimated, *numbers])
 
     def after(self, removal: Removal, left: Container[int]) -> "Ranking":
         """Drop the scores of some removed units, and those of the groups that are not `left`."""
@@ -89,14 +103,15 @@ def _checked(scores: object, name: str, width: int) -> np.ndarray | str:
 
 def _sum_inside(submodel: SubModel, ranking: Ranking, block: int) -> np.ndarray | str:
     """Sum the scores inside a block. Blocks are numbered after their inner groups, so those are already scored."""
-    sums = [ranking.scores[number].sum() for number in submodel.graph.inner[block] if number in ranking.scores]
+    inner = sorted(set(submodel.graph.inner[block]) - submodel.graph.crossing_groups)  # those would count twice
+    sums = [ranking.scores[number].sum() for number in inner if number in ranking.scores]
     return np.sum(sums, keepdims=True) if sums else "it has no channels of its own to score. Use score='taylor'"
 
 
 def discount(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs, statistics: InputStatistics) -> Ranking:
     """Compute the error that repair leaves where the statistics are detailed enough, and estimate it elsewhere."""
     correlations = statistics.correlations()
-    channels = {number: scores for number, scores in ranking.scores.items() if number not in submodel.graph.blocks}
+    channels = ranking.of_channels(submodel.graph)
     exact = residual_errors(inputs, channels, correlations) if statistics.detailed else {}
     by_unit = np.full(len(submodel.mask), np.inf)
     for number, scores in channels.items():
@@ -105,7 +120,7 @@ def discount(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs, statisti
     if estimated:
         by_unit = discounted(by_unit, submodel.present, correlations)
     by_group = ranking.discounted | exact | {number: by_unit[submodel.units(number)] for number in estimated}
-    return ranking._replace(discounted=by_group, estimated=estimated, exact=list(exact))
+    return ranking._replace(discounted=by_group, estimated=estimated, exact=list(exact)).with_crossing(submodel.graph)
 
 
 def rescale_blocks(submodel: SubModel, ranking: Ranking, errors: Mapping[int, float]) -> Ranking:

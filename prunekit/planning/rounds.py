@@ -74,6 +74,7 @@ def request_for(submodel: SubModel, ranking: Ranking, progress: float) -> Reques
         is_global=settings.allocation == "global",
         dense_widths=submodel.dense_widths,
         has_default_multiples=not settings.round_to,
+        in_experts=submodel.in_experts(),
     )
     if settings.keep and ranking.exact and submodel.graph.blocks:
         last = cost.at(widths) * budget / submodel.size

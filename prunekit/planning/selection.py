@@ -5,6 +5,7 @@ with the lowest priority, updates the cost, and repeats until the goal is met. `
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -55,6 +56,38 @@ class Request(NamedTuple):
     is_global: bool  # whether the priorities of several groups add up, which they do not under uniform allocation
     dense_widths: Sequence[int]
     has_default_multiples: bool  # false if the user has passed `round_to`
+    in_experts: Mapping[int, Sequence[Sequence[int]]]  # the result of `SubModel.in_experts`
+
+
+def experts_in_order(request: Request, order: Mapping[int, np.ndarray]) -> dict[int, list[Sequence[int]]]:
+    return {n: [inner[unit] for unit in order[n]] for n, inner in request.in_experts.items() if n in order}
+
+
+class _CostWithExperts(RunningCost):
+    """An expert that is a module takes its own groups along. `inner` lists those, in the order in which experts go."""
+
+    def __init__(self, cost: Cost, widths: Sequence[int], inner: Mapping[int, Sequence[Sequence[int]]]) -> None:
+        self._plain, self._inner = RunningCost(cost, widths), inner
+        self._widths, self._gone, self.total = list(widths), set[int](), self._plain.total
+
+    def saving(self, group: int, units: int) -> float:
+        if group not in self._inner:
+            return 0 if group in self._gone else self._plain.saving(group, units)
+        before = self.total
+        self.shrink(group, units)
+        saved = before - self.total
+        self.shrink(group, -units)
+        return saved
+
+    def shrink(self, group: int, units: int) -> None:
+        inner = self._inner.get(group, ())
+        taken = len(inner) - self._widths[group]
+        for number in itertools.chain(*inner[slice(*sorted([taken, taken + units]))]):
+            self._plain.shrink(number, self._widths[number] * (1 if units > 0 else -1))
+            self._gone ^= {number}
+        self._widths[group] -= units
+        self._plain.shrink(group, 0 if group in self._gone else units)
+        self.total = self._plain.total
 
 
 class Descent:
@@ -62,18 +95,18 @@ class Descent:
 
     def __init__(self, request: Request) -> None:
         self.request, scores, widths = request, request.scores, request.widths
-        self.running, self._overhead = (
-            RunningCost(request.cost, widths),
-            RunningCost(request.overhead or Cost(()), widths),
-        )
         self.order = {group: np.argsort(values, kind="stable") for group, values in scores.items()}
+        inner = experts_in_order(request, self.order)
+        self.running = _CostWithExperts(request.cost, widths, inner) if inner else RunningCost(request.cost, widths)
+        self._overhead = RunningCost(request.overhead or Cost(()), widths)
         # Shift the scores up to zero, because dividing a negative score by its saving would favour the smallest saving.
         lowest = min([0.0, *(float(values.min()) for values in scores.values())])
         self.ranked = {group: (scores[group][indices] - lowest).tolist() for group, indices in self.order.items()}
         self.taken = dict.fromkeys(scores, 0)
 
     def is_coarse(self, group: int, units: int) -> bool:
-        return group in self.request.graph.blocks or (units > 1 and not self.request.limits[group].strict)
+        graph = self.request.graph
+        return group in graph.blocks or group in graph.mixtures or (units > 1 and not self.request.limits[group].strict)
 
     def next_move(self, group: int, units: int | None = None) -> Move | None:
         """By default the move goes down to the next width that the limits allow."""

@@ -117,6 +117,11 @@ class SubModel:
         least = self.constraint.least_widths(self.graph, self.widths(), self.limits)
         return [width * all(least[block] for block in self.graph.around.get(n, ())) for n, width in enumerate(least)]
 
+    def in_experts(self) -> dict[int, list[list[int]]]:
+        """For each group of experts that are modules: the groups that go with each present unit."""
+        graph = self.graph
+        return {n: [own[unit - graph.groups[n].start] for unit in self.units(n)] for n, own in graph.in_experts.items()}
+
     def shrinkable_by_one(self) -> list[int]:
         """List the groups of channels that were proven at the next smaller width."""
         groups, widths = self.graph.groups, self.widths()
@@ -195,9 +200,10 @@ class SubModel:
     def touchable(self) -> Plan:
         """A plan that lists every tensor and dimension that pruning may touch, at its present length."""
         blocks = [self.graph.blocks[number] for number in self.limits if number in self.graph.blocks]
+        blocks += [x for n, mixture in self.graph.mixtures.items() if n in self.limits for x in mixture.members]
         is_open = self.mask & np.isin(self.graph.group_of, list(self.limits))
         graph = self.present
-        dims = ((key, dim) for key, layout in graph.layouts.items() for dim in layout)
+        dims = ((key, dim) for key, own in graph.dims.items() for dim in own)
         dims = (place for place in dims if any(is_open[units].any() for units in graph.units_along(*place)))
         cuts = [Cut(key, dim, int(graph.entries(key, dim, self.mask).sum()), []) for key, dim in dims]
         return Plan({}, [*cuts, *emptying(self.graph, self.mask, blocks)], {})

@@ -331,7 +331,9 @@ class Run:
 def _weights_read(model: nn.Module, graph: Graph) -> set[Tensor]:
     """The weights whose gradients give the scores, in layers whose inputs cannot be hooked."""
     tensors = stored_tensors(model)
-    return {tensors[span.key] for consumer in graph.consumers for _, span in consumer.weights if span.key in tensors}
+    keys = {span.key for consumer in graph.consumers for _, span in consumer.weights}
+    keys |= {own[-1] for n, mixture in graph.mixtures.items() if not graph.groups[n].locked for own in mixture.weights}
+    return {tensors[key] for key in keys if key in tensors}
 
 
 def _warn_of_plain_cuts(graph: Graph, plan: Plan, protected: Container[str]) -> None:

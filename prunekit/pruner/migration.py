@@ -135,7 +135,7 @@ def _from_format_1(old: dict[str, Any]) -> tuple[Engine, Schedule]:
 
 def _from_format_2(old: dict[str, Any]) -> tuple[Engine, Schedule]:
     then, progress, config = vars(old["_submodel"]), old["_progress"], old.get("_config")
-    vars(then["graph"])["attentions"] = {}
+    vars(then["graph"]).update(attentions={}, crossing={}, query_heads={}, mixtures={})
     submodel = SubModel(**{field.name: then[field.name] for field in fields(SubModel) if field.name in then})
     engine = _engine(old, old["_wrappers"], old["_followers"], submodel, old["_calibrator"].scaler)
     engine.distiller, engine.members = old.get("_distiller"), old.get("_members")

@@ -42,6 +42,8 @@ def save_groups(submodel: SubModel) -> dict[str, Any]:
         group["multiple"] = multiple
     for number in submodel.graph.attentions:
         groups[submodel.name(number)]["head_size"] = True
+    for number in _optional(submodel.graph):
+        groups[submodel.name(number)]["optional"] = True
     if submodel.settings.blocks:
         for number, name in _names_if_traced_now(submodel).items():
             groups[submodel.name(number)]["traced_as"] = name
@@ -53,9 +55,15 @@ def save_groups(submodel: SubModel) -> dict[str, Any]:
 def load_submodel(state: Mapping[str, Any], settings: Settings, present: SubModel, model: nn.Module) -> SubModel:
     """The saved widths and limits, on the graph of `present`."""
     graph, groups, reference = present.graph, state["groups"], present.reference
-    # Only `prune_once` has groups of head sizes. Any other pruner takes the heads as they are, and keeps those aside.
-    head_sizes = {name: x for name, x in groups.items() if x.get("head_size") and name not in graph.numbers}
-    groups = {name: group for name, group in groups.items() if name not in head_sizes}
+    # A saved group that this trace lacks is kept aside, to be saved again. Only `prune_once` has those of head sizes.
+    names = {*graph.numbers, *(name for name, x in groups.items() if x.get("traced_as") in graph.numbers)}
+    aside = {name: x for name, x in groups.items() if name not in names and (x.get("head_size") or x.get("optional"))}
+    # Earlier releases gave a router a locked group of its own.
+    routers = {group_name(key, ()) for mixture in graph.mixtures.values() for key, _ in mixture.routers} - names
+    groups = {name: group for name, group in groups.items() if name not in aside and name not in routers}
+    known = {*groups, *(group.get("traced_as") for group in groups.values())}
+    for new in (graph.groups[number] for number in _optional(graph) if graph.groups[number].name not in known):
+        groups[new.name] = whole_group(new.width) | {"traced_as": new.name}
     if state.get("tracer", 1) < TRACER and not settings.blocks:
         from .migration import regrouped
 
@@ -65,8 +73,8 @@ def load_submodel(state: Mapping[str, Any], settings: Settings, present: SubMode
         reference = graph.traced_widths, state["timing"]["latency"]
     is_resized = present.costs["params"].at(graph.traced_widths) == state["params"]
     groups, carried, unsaved = _carry_single_heads(graph, groups) if is_resized else (groups, {}, set())
-    if names := sorted(groups.keys() ^ graph.numbers.keys()):
-        raise PruneError(f"{_OTHER_MODEL}: the groups differ in {some(names)}. {_REMEDY}")
+    if differing := sorted(groups.keys() ^ graph.numbers.keys()):
+        raise PruneError(f"{_OTHER_MODEL}: the groups differ in {some(differing)}. {_REMEDY}")
     groups = {name: groups[name] for name in graph.numbers}  # JSON may have sorted them
     mask, origins = _saved_units(graph, groups, present.origins)
     present = replace(present, graph=graph)
@@ -83,10 +91,16 @@ def load_submodel(state: Mapping[str, Any], settings: Settings, present: SubMode
     widths, dense = [group["dense_width"] for group in groups.values()], {**present.dense, **state["dense"]}
     timing = {name: state["timing"][key] for key, name in TIMING.items()}
     timing |= {"reference": reference, "multiples": [group.get("multiple", 1) for group in groups.values()]}
-    units = sum(len(group["original_indices"]) for group in carried.values() if group["open"])
+    carried |= aside
+    units = sum(len(x["original_indices"]) for x in carried.values() if x["open"] and not x.get("head_size"))
     costs["channels"] = Cost([*costs["channels"].terms, Term(units, ())]) if units else costs["channels"]
     submodel = SubModel(graph, settings, numbers, costs, mask, origins, widths, dense, **timing)
-    return replace(submodel, carried=carried | head_sizes, unsaved=unsaved, constraint=present.constraint)
+    return replace(submodel, carried=carried, unsaved=unsaved, constraint=present.constraint)
+
+
+def _optional(graph: Graph) -> list[int]:
+    """The groups that another trace may lack: those that cut across others, and those that depend on the routing."""
+    return sorted(graph.crossing_groups.union(*(own for inner in graph.in_experts.values() for own in inner)))
 
 
 def _saved_units(graph: Graph, groups: Mapping[str, Any], origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -132,6 +146,7 @@ def _names_if_traced_now(submodel: SubModel) -> dict[int, str]:
     groups = {n: group for n, group in enumerate(submodel.present.groups) if submodel.mask[group.units].any()}
     groups, layers = {n: group for n, group in groups.items() if group.block or group.axes}, submodel.graph.layers
     names = [block_name(g.block) if g.block else group_name(g.axes[0].layer, layers) or g.name for g in groups.values()]
+    names = [groups[n].name if n in submodel.graph.crossing_groups else x for n, x in zip(groups, names, strict=True)]
     return dict(zip(groups, unique_names(names), strict=True))
 
 

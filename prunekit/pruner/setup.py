@@ -13,7 +13,7 @@ from ..graph.example import Example
 from ..graph.graph import Graph
 from ..graph.tracing.snapshots import guarded
 from ..planning.colours import mark_colours
-from ..planning.ignoring import open_groups, protected_keys, read_ignored
+from ..planning.ignoring import lock_unsuited, open_groups, protected_keys, read_ignored
 from ..planning.reach import warn_if_no_blocks
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel
@@ -74,7 +74,8 @@ def build_engine(
         head_sizes = at_once and _suits_head_sizes(settings)
         protected = protected_keys(model, paths) if head_sizes else ()
         graph, recheck = analyse(model, example, paths, ranks, settings.blocks, head_sizes, protected)
-        graph = mark_colours(model, graph)
+        measures = [keep.measure for keep in settings.targets]
+        graph = lock_unsuited(mark_colours(model, graph), measures, settings.fit_config and not at_once)
         if settings.blocks:
             warn_if_no_blocks(graph)
         graph = constraint.analyse(graph, open_groups(graph, ignored, settings.min_channels))

@@ -29,8 +29,7 @@ from .features import Feature, kept_after
 from .teacher_weight import TeacherWeight
 
 VERSION = 1  # of the format of `Distiller.state`
-OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 8.0  # these suit a task loss of the size of cross-entropy
-FEATURE_FACTOR_WITH_BLOCKS = 4  # the blocks that stay must learn the work of those that go
+OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 32.0  # these suit a task loss of the size of cross-entropy
 
 
 class Distiller:
@@ -146,9 +145,8 @@ class Distiller:
         at_outputs, at_features = distances(own, target, self.features, self.kept, masks)
         if not isinstance(at_outputs + at_features, Tensor):
             raise PruneError("The teacher's results have other shapes than the model's. Pass the x that the model got.")
-        weight = FEATURE_WEIGHT * (FEATURE_FACTOR_WITH_BLOCKS if self.graph.blocks else 1)
         # The logarithm bounds the gradient where the model is far from its teacher.
-        term = OUTPUT_WEIGHT * as_scalar(at_outputs).log1p() + weight * as_scalar(at_features).log1p()
+        term = OUTPUT_WEIGHT * as_scalar(at_outputs).log1p() + FEATURE_WEIGHT * as_scalar(at_features).log1p()
         return term * self.weight.value
 
     def state(self) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def after_refit(
     """Discount a ranking. The scored samples come first in `samples`, and tensors in `frozen` will not be refitted."""
     graph = submodel.present
     streams = Streams([recorder], [(x, False) for x in samples], sum(bool(x.importance) for x in samples))
-    channels = {number: scores for number, scores in ranking.scores.items() if number not in graph.blocks}
+    channels = ranking.of_channels(graph)
     units_of = _readers(streams.ops, graph, submodel.mask, list(channels), frozen)
     units_of = {key: units_of[key] for key in ranks.common(list(units_of))}
 
@@ -98,7 +98,7 @@ def after_refit(
     estimates = np.where(left > 0, scores, estimates)
     estimated = {number: estimates[submodel.units(number)].clip(0) for number in channels if number not in exact}
     discounted = ranking.discounted | exact | estimated
-    return ranking._replace(discounted=discounted, estimated=list(estimated), exact=list(exact))
+    return ranking._replace(discounted=discounted, estimated=list(estimated), exact=list(exact)).with_crossing(graph)
 
 
 def _losses(readers: list[Reader], scores: np.ndarray, device: torch.device) -> np.ndarray | None:

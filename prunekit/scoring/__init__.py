@@ -5,7 +5,7 @@ square of input x gradient at a unit's consumers, which are the layers that read
 
 1. `calibrator` puts the hooks on for a window of steps, through `attachment`, and owns all that they gather.
 2. `hooks` wraps each consumer's input in an identity function, whose backward computes input x gradient. `traceable`
-   is the same for compiled models.
+   is the same for compiled models, and `expert_hooks` scores whole experts.
 3. `collector` batches those products, and `gradients` sums them up for each unit.
 4. `criteria` turns the means into scores. To add a criterion, start at `criteria/criterion.py`.
 

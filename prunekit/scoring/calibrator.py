@@ -17,11 +17,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from ..graph.graph import Graph
-from ..runtime import frozen_parameters, stored_tensors
+from ..runtime import enclosing_paths, frozen_parameters, stored_tensors
 from ..runtime.ranks import Ranks
 from ..surgery.listeners import listeners
 from .attachment import Attachment
 from .collector import Collector, end_pass
+from .expert_hooks import ExpertHooks
 from .gradients import GradientStatistics, Statistic
 from .hooks import BlockHooks, ConsumerHooks, pooled_units
 from .input_layout import layouts_of
@@ -71,11 +72,13 @@ class Calibrator:
         if not self._hooks:
             hooks = [ConsumerHooks(self.graph, consumer) for consumer in self.graph.consumers]
             hooks += [BlockHooks(self.graph, n, end) for n, block in self.graph.blocks.items() for end in block.ends]
+            hooks += [ExpertHooks(self.graph, number) for number in self.graph.mixtures]
             self._hooks = {each: each.attachment(self.model) for each in hooks}
         if self._collector is None:
-            absent = set(self.graph.absent_blocks(mask))
+            absent, experts = set(self.graph.absent_blocks(mask)), {x.module for x in self.graph.absent_experts(mask)}
             hooks = [each for each in self._hooks if each.groups & groups]
             hooks = [each for each in hooks if absent.isdisjoint(self.graph.blocks_of(each.consumer.layer.name))]
+            hooks = [each for each in hooks if experts.isdisjoint(enclosing_paths(each.consumer.layer.name))]
             units = {axis: x for each in hooks for axis, x in each.units(self.graph, mask).items()}
             self._collector = Collector(gradients, self.begin_inputs(mask, groups), self.recent, units)
             self._mask, self._collector.reads_frozen = mask, self.reads_frozen
@@ -125,8 +128,8 @@ class Calibrator:
         own, mask = stored_tensors(self.model), self._mask
         if mask is None or not any(tensor in tensors for tensor in own.values()):
             return
-        dims = ((own.get(key), *item) for key, layout in self.graph.at(mask).layouts.items() for item in layout.items())
-        if any(x is not None and x.shape[dim] != mask[units].sum() for x, dim, units in dims):
+        dims = ((key, dim) for key, dims in self.graph.at(mask).dims.items() for dim in dims if key in own)
+        if any(own[key].shape[dim] != self.graph.entries(key, dim, mask).sum() for key, dim in dims):
             self.clear()
             self.was_stopped = True
 

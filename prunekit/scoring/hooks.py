@@ -6,6 +6,7 @@ instead. The `Calibrator` puts these hooks on and takes them off.
 """
 
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from .traceable import TraceableIdentity, listen
 
 CPU_CHUNK = 1 << 19  # products at a time on the CPU, where a larger temporary would miss the cache
 MIN_DOT_LENGTH = 256  # a CPU takes longer to start a shorter dot product than to multiply and sum
+FROZEN = "is frozen, and its weights are the only place to read gradients"
 _AUTOCAST_LAYERS = (
     nn.Linear,
     nn.Conv1d,
@@ -42,7 +44,8 @@ def pooled_units(graph: Graph) -> np.ndarray:
     for consumer in graph.consumers:
         axes = [reading.axis for reading in consumer.readings if reading.example_dim is None]
         for axis in axes + [axis for axis, _ in consumer.weights]:
-            pooled[graph.units[axis]] = True
+            pooled[np.concatenate(graph.units_of(axis))] = True
+    pooled |= np.isin(graph.group_of, list(graph.mixtures))
     for number, block in graph.blocks.items():
         pooled[graph.groups[number].units] = any(end.example_dim is None for end in block.ends)
     return pooled
@@ -62,7 +65,7 @@ class ConsumerHooks:
         self.anchor = torch.zeros((), requires_grad=True, device="cpu")  # makes autograd run our backward
 
     def units(self, graph: Graph, mask: np.ndarray) -> AxisUnits:
-        return {axis: graph.present(axis, mask) % len(mask) for axis in self.consumer.axes}
+        return {x: np.stack(graph.units_of(x))[:, graph.stays(x, mask)] % len(mask) for x in self.consumer.axes}
 
     def attachment(self, model: nn.Module) -> Attachment:
         consumer = self.consumer
@@ -86,25 +89,21 @@ class ConsumerHooks:
             return
         start = len(self.consumer.layer.name)
         weights = {id(get_attribute(module, s.key[start:].lstrip("."))): (axis, s) for axis, s in self.consumer.weights}
-        visited = {x.grad_fn for x in floats_in((args, kwargs))}
-        nodes, found = [x.grad_fn for x in floats_in(result)], set()
-        while nodes:
-            node: Any = nodes.pop()
-            if node is None or node in visited:
-                continue
-            visited.add(node)
-            for slot, (source, _) in enumerate(node.next_functions):
-                nodes.append(source)
-                weight: Any = getattr(source, "variable", None)
-                if id(weight) in weights:
-                    found.add(id(weight))
-                    place = weight, *weights[id(weight)], slot
-                    # Autocast casts a weight once for all calls, and that node gets the sum of their gradients.
-                    if node.metadata.get(key := (id(self), slot)) is not self.collector:
-                        node.metadata[key] = self.collector
-                        node.register_hook(partial(_report_weight, self.collector, *place, module.training))
+        found = set()
+        for node, slot, weight in edges_between((args, kwargs), result):
+            if id(weight) in weights:
+                found.add(id(weight))
+                place = weight, *weights[id(weight)], slot
+                if self.is_new(node, slot):
+                    node.register_hook(partial(_report_weight, self.collector, *place, module.training))
         if len(found) < len(weights):
-            self.skip("is frozen, and its weights are the only place to read gradients")
+            self.skip(FROZEN)
+
+    def is_new(self, node: Any, slot: int) -> bool:
+        """Autocast casts a weight once for all calls. That node gets the sum of their gradients, and one hook."""
+        is_new = node.metadata.get(key := (id(self), slot)) is not self.collector
+        node.metadata[key] = self.collector
+        return is_new
 
     def skip(self, why: str) -> None:
         """Note that the groups which this layer reads get no complete scores."""
@@ -162,7 +161,7 @@ class BlockHooks(ConsumerHooks):
     """Reads result x gradient at the end of a residual branch: the first-order change in loss if the branch went."""
 
     def __init__(self, graph: Graph, number: int, end: BlockEnd) -> None:
-        self.end, self.unit = end, np.array([graph.groups[number].start])
+        self.end, self.unit = end, np.array([[graph.groups[number].start]])
         axis = LayerAxis(graph.groups[number].name, Axis(1), (), {})
         reading = ConsumerInput(axis, At(0, -1), end.example_dim, end.dims)
         super().__init__(graph, Consumer(Layer(end.module, (), ()), (reading,), (), True, False))
@@ -208,7 +207,7 @@ class _Reader:
         if reading.example_dim is not None and x.dim() == reading.dims:
             dims.insert(0, reading.example_dim)
         if x.numel():
-            values = _sum_of_products(x, gradient, dims)
+            values = sum_of_products(x, gradient, dims)
             collector.add(reading.axis, reading.port.repeat, values, call, training, x, gradient)
 
     def report(self, x: Tensor, gradient: Tensor, training: bool) -> None:
@@ -243,15 +242,27 @@ class _Identity(torch.autograd.Function):
         return gradient if ctx.needs_input_grad[0] else None, None, None, None
 
 
+def edges_between(arguments: Any, result: Any) -> Iterator[tuple[Any, int, Any]]:
+    """Yield the autograd nodes of one call: each with the number of an input, and the parameter there if it is one."""
+    visited, nodes = {x.grad_fn for x in floats_in(arguments)}, [x.grad_fn for x in floats_in(result)]
+    while nodes:
+        node: Any = nodes.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            for slot, (source, _) in enumerate(node.next_functions):
+                nodes.append(source)
+                yield node, slot, getattr(source, "variable", None)
+
+
 def _report_weight(
     collector: Any, weight: Tensor, axis: LayerAxis, span: Span, slot: int, training: bool, gradients: tuple, _: Any
 ) -> None:
     if collector() and gradients[slot] is not None:
-        values = _sum_of_products(weight.detach(), gradients[slot].detach(), [span.dim])
+        values = sum_of_products(weight.detach(), gradients[slot].detach(), [span.dim])
         collector().add(axis, span.repeat, values, 0, training)
 
 
-def _sum_of_products(x: Tensor, gradient: Tensor, keep: list[int]) -> Tensor:
+def sum_of_products(x: Tensor, gradient: Tensor, keep: list[int]) -> Tensor:
     """Sum x * gradient, in float32 or better, over all but the `keep` dimensions, which come out in that order."""
     if x.is_cpu and keep == [0, 1] and _are_long_rows(x, gradient):  # one pass, and no temporary
         sums = x.new_empty(x.shape[:2].numel(), 1, 1)
@@ -259,7 +270,7 @@ def _sum_of_products(x: Tensor, gradient: Tensor, keep: list[int]) -> Tensor:
     if x.is_cpu and keep[0] == 0 and len(x) > 1 and x.numel() > 2 * CPU_CHUNK:
         rows = max(CPU_CHUNK * len(x) // x.numel(), 1)
         pieces = zip(x.split(rows), gradient.split(rows), strict=True)
-        return torch.cat([_sum_of_products(*piece, keep) for piece in pieces])
+        return torch.cat([sum_of_products(*piece, keep) for piece in pieces])
     # bfloat16 has the range for a product, and rounds it no more than its factors. That spares a float32 temporary.
     products = x * gradient if x.dtype == torch.bfloat16 else widened(x) * gradient
     others = [dim for dim in range(x.dim()) if dim not in keep]

@@ -188,7 +188,7 @@ def layouts_of(
         name, reading = consumer.layer.name, consumer.readings[0]
         module, dim = get_attribute(model, name), reading.axis.spans_of("column")[0].dim
         traced, units = graph.units[reading.axis], graph.present(reading.axis, mask)
-        if not is_open[units].any() or join(name, "weight") in frozen:
+        if not any(is_open[own].any() for own in graph.units_of(reading.axis)) or join(name, "weight") in frozen:
             continue
         run = _run(traced) if module.weight.dim() == 2 and single[traced].all() else 1
         taps = run * math.prod(module.weight.shape[2:])
@@ -198,8 +198,8 @@ def layouts_of(
         channels = len(units) // run
         blocks = math.ceil(channels / ((FULL_BLOCK if detailed else LIGHT_BLOCK) // (taps if spread else 1)))
         # Not from the weight's shape: a state may be loaded before the model is resized.
-        made = graph.layouts[join(name, "weight")].get(1 - dim)
-        outputs = module.weight.shape[1 - dim] if made is None else int(mask[made].sum())
+        made = join(name, "weight"), 1 - dim
+        outputs = int(graph.entries(*made, mask).sum()) if graph.units_along(*made) else module.weight.shape[1 - dim]
         work = outputs * taps / reading.port.repeat / math.prod(getattr(module, "stride", ()))
         share = 1 if detailed else LIGHT_SHARE * work * blocks / channels
         most = FULL_POSITIONS if full else LIGHT_POSITIONS

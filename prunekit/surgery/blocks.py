@@ -1,10 +1,11 @@
-"""Takes the modules of a removed residual block out of the forward pass, after `apply` has emptied their tensors."""
+"""Takes removed residual blocks and experts out of the forward pass, after `apply` has emptied their tensors."""
 
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
 
+from ..layers.experts import EXPERT_MARKER, renumbering_class
 from ..layers.removed import PREFIX, Skip, described, marker_of
 from ..runtime import enclosing_paths, get_attribute, own_methods, stored_tensors
 from .journal import Journal
@@ -24,6 +25,9 @@ def skip_modules(journal: Journal, model: nn.Module, skips: Mapping[str, str]) -
         journal.assign(module, "extra_repr", described)
         journal.remember(module._buffers, name)
         module.register_buffer(name, torch.empty(0, device=device))
+        if name == EXPERT_MARKER:
+            holder = model.get_submodule(path.rpartition(".")[0])
+            journal.assign(holder, "__class__", renumbering_class(holder.__class__))
     # The fused paths of torch's encoder would read the emptied weights without calling their modules.
     for module in map(model.get_submodule, {outer for path in skips for outer in enclosing_paths(path)[:-1]}):
         if isinstance(module, nn.TransformerEncoder):

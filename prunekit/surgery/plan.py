@@ -52,12 +52,12 @@ class Plan(NamedTuple):
 
 def plan_between(graph: Graph, before: np.ndarray, after: np.ndarray) -> Plan:
     """The plan that takes a model from the units in the mask `before` to those in `after`."""
-    absent, present = graph.absent_blocks(after), graph.at(after)
+    inside, present = graph.inside_absent(after), graph.at(after)
     numbers = np.unique(graph.group_of[before != after]).tolist()
-    changed = [present.groups[n] for n in numbers if set(absent).isdisjoint(graph.around.get(n, ()))]
+    changed = [present.groups[n] for n in numbers if n not in inside]
     cuts, sizes, axes = {}, dict[str, Any](), dict.fromkeys(axis for group in changed for axis in group.axes)
-    for axis in axes:
-        stays = after[graph.present(axis, before)]
+    for axis in sorted(axes, key=graph.crossing.__contains__):  # these come last, since they know of both groups
+        stays = graph.stays(axis, after)[graph.stays(axis, before)]
         sizes |= axis.attributes_at(int(stays.sum()))
         layouts = {(span.repeat, span.inner) for span in axis.spans}
         keep = {layout: np.flatnonzero(spread(stays, *layout)).tolist() for layout in layouts}
@@ -65,7 +65,8 @@ def plan_between(graph: Graph, before: np.ndarray, after: np.ndarray) -> Plan:
             key, length = graph.canonical.get(span.key, span.key), len(stays) * span.repeat * span.inner
             cuts[key, span.dim] = Cut(key, span.dim, length, keep[span.repeat, span.inner])
     removed = {group.name: np.flatnonzero(~after[group.units][before[group.units]]).tolist() for group in changed}
-    blocks = [group.block for group in changed if group.block]
+    blocks, gone = [group.block for group in changed if group.block], {x.module for x in graph.absent_experts(before)}
+    blocks += [expert for expert in graph.absent_experts(after) if expert.module not in gone]
     skips = {path: name for block in blocks for path, name in block.skips.items()}
     recorded = [path for axis in axes for path in axis.recorded]
     gains: dict[str, Gain] = {}
@@ -102,10 +103,10 @@ def head_attributes(graph: Graph, number: int, mask: np.ndarray) -> dict[str, An
 
 def emptying(graph: Graph, mask: np.ndarray, blocks: Iterable[Block]) -> Iterator[Cut]:
     """The cuts that leave each tensor of these blocks with no entry along any dimension."""
-    absent = set(graph.absent_blocks(mask))
+    emptied = graph.at(mask).emptied
     for block in blocks:
         for key, (shape, _) in block.tensors.items():
-            if absent.isdisjoint(graph.blocks_of(key)):
+            if key not in emptied:
                 for dim, length in enumerate(shape):
                     yield Cut(
                         key,

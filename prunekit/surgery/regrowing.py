@@ -22,7 +22,7 @@ from .unsaved import make_persistent
 def tensors_and_sizes(model: nn.Module, graph: Graph) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return what `regrow` needs. The tensors are the model's own, and not copies."""
     keys = [*stored_tensors(model), *(key for key, *_ in plain_slots(model) if key in graph.layouts)]
-    paths = (path for axis in graph.units for path in axis.attributes)
+    paths = (path for axis in (*graph.units, *graph.crossing) for path in axis.attributes)
     sizes = {path: size for path in paths if (size := find_size(model, path)) is not None}
     return {key: get_attribute(model, key).detach() for key in keys}, sizes
 

@@ -41,7 +41,9 @@ def test_quality_gives_the_smallest_model_that_it_measured_within_the_limit(opti
     assert 2 < len(calls) <= 8 and best[0] < calls[0][0] and pruner.done
     with torch.no_grad():
         metric(model.eval())
-    assert calls[-1] == best and pruner.history[-1].macs == best[0] and "metric went" in " ".join(pruner.summary().split())
+    assert (
+        calls[-1] == best and pruner.history[-1].macs == best[0] and "metric went" in " ".join(pruner.summary().split())
+    )
     assert_same(pk.load_state_dict(network(), model.state_dict()).eval()(X), model(X))
 
 
@@ -140,7 +142,9 @@ def test_prune_once_says_how_close_it_came(caplog, share, repair, level):
         pruner = pk.prune_once(model, images(), BATCHES, keep=pk.Macs(share), rounds=2, repair=repair, refine=0)
     x, found = X[:32] if repair else X, pruner.history[-1].closeness
     got, want = model(x).detach(), dense(x).detach()
-    assert found["errors"]["output"] == pytest.approx(float((got - want).norm() / (want - want.mean(0)).norm()), rel=1e-3)
+    assert found["errors"]["output"] == pytest.approx(
+        float((got - want).norm() / (want - want.mean(0)).norm()), rel=1e-3
+    )
     assert found["agreement"] == (got.argmax(1) == want.argmax(1)).float().mean()
     assert caplog.records[-1].levelno == level and caplog.messages[-1] in " ".join(pruner.summary().split())
     assert [event.step for event in pruner.history] == [1, 2] and found["held_out"] == repair

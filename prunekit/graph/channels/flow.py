@@ -7,6 +7,7 @@ axis, and puts those of its output axis on its result. An operator passes labels
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 import numpy as np
@@ -31,7 +32,8 @@ _ATTENTION = ("bmm", "baddbmm", "_scaled_dot_product")
 class Flow:
     """The labels of a model's axes and tensors, and all that `follow` learns about them."""
 
-    def __init__(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> None:
+    def __init__(self, layers: dict[str, Layer], tensors: dict[str, Tensor], keeps_keys: bool = False) -> None:
+        self.keeps_keys = keeps_keys  # see `query_heads.py`
         self.layers, self.tensors, self.couplings = layers, tensors, Couplings()
         first_keys: dict[int, str] = {}
         self.canonical = {key: first_keys.setdefault(id(tensor), key) for key, tensor in tensors.items()}
@@ -77,7 +79,7 @@ class Flow:
         """The keys of the tensors that belong to layers with a rule."""
         return {key for key, first in self.canonical.items() if first in self._owners}
 
-    def follow(self, steps: list[Step]) -> None:
+    def follow(self, steps: Sequence[Step]) -> None:
         """Carry the labels through the steps. A storage's labels are dropped after its last use, to save memory."""
         last_use = {ref.storage: step for step in steps for ref in (*step.inputs, *step.outputs)}
         sealed = {key for key, axes in self._owners.items() if self._sealed.intersection(axes)}
@@ -101,7 +103,8 @@ class Flow:
             for ref in step.inputs
         ]
         weights = [self._weights[x.storage].viewed(x) if x.storage in self._weights else None for x in step.inputs]
-        operation = Operation(step, inputs, self.couplings, self.products, not self.attention.isdisjoint(step.modules))
+        in_attention = not self.attention.isdisjoint(step.modules)
+        operation = Operation(step, inputs, self.couplings, self.products, in_attention, self.keeps_keys)
         if isinstance(step.action, marks.SizeArgument):
             self._note_size(step, inputs, weights)
         elif step.is_view:

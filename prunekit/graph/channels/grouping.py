@@ -130,3 +130,13 @@ def with_blocks(graph: Graph, branches: Sequence[tuple[Block, str | None]]) -> G
         for start, (name, (block, lock)) in enumerate(zip(names, branches, strict=True), first)
     )
     return replace(graph, groups=(*graph.groups, *added))
+
+
+def with_crossing(graph: Graph, added: Sequence[tuple[ChannelGroup, Mapping[LayerAxis, np.ndarray]]]) -> Graph:
+    """Add groups that cut across others. Each comes with its axes, and the unit of each index, counted from 0."""
+    groups, crossing, start = list(graph.groups), dict(graph.crossing), len(graph.group_of) - 1
+    for name, (group, axes) in zip(unique_names([group.name for group, _ in added]), added, strict=True):
+        groups.append(replace(group, name=name, start=start, axes=tuple(axes)))
+        crossing |= {axis: np.where(own < 0, crossing.get(axis, -1), own + start) for axis, own in axes.items()}
+        start += group.width
+    return replace(graph, groups=tuple(groups), crossing=crossing)

@@ -88,8 +88,11 @@ class Partition:
 
     def _tie_widths(self, is_adapted: bool) -> bool:
         """Couple the widths that are given one size, or lock one if the other is locked. Return whether any were."""
-        changed = False
+        changed, flow = False, self._flow
+        keys = [self.root_map.roots[x.keys] for x in flow.couplings.shared_keys if flow.keeps_keys]
         for first, second, place in self.size_attributes.ties:
+            if any(np.isin(own, [*first, *second]).any() for own in keys):  # `heads // key_heads` is meant to change
+                continue
             short, long = sorted((first, second), key=len)
             is_open = [not any(self.groups[n].locked for n in self.root_map.groups(x)) for x in (first, second)]
             are_apart = set(self.root_map.group_of[first].tolist()).isdisjoint(self.root_map.group_of[second].tolist())

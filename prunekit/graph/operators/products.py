@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from ..labels import FREE, channel_dims, is_channel, spans_channels
+from ..labels import FREE, SharedKeys, channel_dims, is_channel, spans_channels
 from ..tracing.mac_formulas import attention_macs, product_macs
 from .elementwise import joined
 from .rule import Operand, Operation, operators
@@ -91,7 +91,24 @@ def _by_head(operation: Operation, operands: list[Operand], macs: int) -> list[n
         operation.couplings.lock(labels[is_shared], f"all the heads at {operation.step.place} share it")
         labels = np.where(is_shared, FREE, labels)
         heads.append(Operand(operation.couplings.merge(labels, [-2, -1]), (*shape[:-2], 1, 1)))
+    if sharing := _shared_keys(operation.step.module, heads):
+        operation.couplings.shared_keys.append(sharing)
+        if operation.keeps_keys:
+            operation.couplings.merge(sharing.queries, [0])
+            heads = [x for x in heads if len(np.unique(x.labels)) != len(sharing.keys)]
     return _counted(operation, macs, joined(operation, heads, dims))
+
+
+def _shared_keys(module: str, heads: list[Operand]) -> SharedKeys | None:
+    """Find out whether the heads of one operand fall into equal sets, each of which meets one head of the next."""
+    found = [x.labels for x in heads if is_channel(x.labels).all()][:2]
+    if len(found) < 2:
+        return None
+    pairs = np.unique(np.stack([labels.ravel() for labels in np.broadcast_arrays(*found[::-1])]), axis=1)
+    keys, counts = np.unique(pairs[0], return_counts=True)
+    if counts.min() < 2 or counts.min() < counts.max() or len(np.unique(pairs[1])) < len(pairs[1]):
+        return None
+    return SharedKeys(module, pairs[1].reshape(len(keys), -1), keys)
 
 
 def _carriers(operation: Operation) -> list[Operand]:

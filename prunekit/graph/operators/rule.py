@@ -47,6 +47,7 @@ class Operation(NamedTuple):
     couplings: Couplings
     products: list[Product]
     in_attention: bool = False  # whether a module around it multiplies batches of matrices in its own code
+    keeps_keys: bool = False  # whether attention loses some of the queries that share a key, and not all with their key
 
     @property
     def name(self) -> str:

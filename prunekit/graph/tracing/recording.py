@@ -306,6 +306,8 @@ class Recorder(TorchDispatchMode):
         if self._kind is not StepKind.OTHER_FORWARD:
             self._read.update(id(_storage_of(x)) for x in arg_tree_leaves(*args, **kwargs) if isinstance(x, Tensor))
         if self.is_hidden:
+            if operator_name(func) in CHOICES:  # a router may be a subclass of Linear
+                self.usage.routers.update(self._running)
             return func(*args, **kwargs)
         if (result := as_on_other_devices(self, func, args, kwargs)) is not None:
             return result

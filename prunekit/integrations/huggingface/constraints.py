@@ -27,7 +27,7 @@ from .config_shapes.selection import select_for_config
 from .config_shapes.space import ConfigSpace
 from .config_shapes.walk import Walk
 from .meta_models import Outline, on_meta
-from .model_updates import delete_layers, mark_resized, update_config
+from .model_updates import delete_experts, delete_layers, mark_resized, update_config
 
 
 def constraint_for(
@@ -81,7 +81,7 @@ class ConfigWidths(AnyWidths):
             )
 
     def least_widths(self, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits]) -> list[int]:
-        return Walk(self.space, graph, widths, limits, builds=False).to_narrowest()
+        return Walk(self.space, graph, widths, limits, graph.present_experts(widths), builds=False).to_narrowest()
 
     def select(self, request: Request) -> dict[int, np.ndarray]:
         return select_for_config(self.space, request)
@@ -108,10 +108,11 @@ class ConfigWidths(AnyWidths):
                 self._update_configs(journal, self.space, self.space.fields_at(graph, widths))
 
     def finish(self, transaction: Transaction, graph: Graph, widths: Sequence[int]) -> None:
-        """Delete the removed layers. Until now they kept their places, so that checkpoints and the teacher fit."""
+        """Delete the removed layers and experts. They kept their places so that checkpoints and the teacher fit."""
         space, parameters = self.space, set(self.models[0].parameters())
         counts, layers = space.layer_changes(widths)
-        if self.has_deleted_layers or space.fault or not layers:
+        has_lost_experts = any(widths[number] < graph.groups[number].width for number in graph.in_experts)
+        if self.has_deleted_layers or space.fault or not (layers or has_lost_experts):
             return
         fields = space.fields_at(graph, widths)
         with transaction() as journal:
@@ -120,6 +121,7 @@ class ConfigWidths(AnyWidths):
             before, after = Outline.of(shell), Outline.of(on_meta(space.shell, fields | counts))
             for inner in (model.get_submodule(space.path) for model in self.models):
                 delete_layers(journal, inner, layers)
+                delete_experts(journal, inner)
                 update_config(journal, inner, counts, before, after)
             release(journal, self.optimizers, parameters.difference(self.models[0].parameters()))
             journal.assign(self, "has_deleted_layers", True)

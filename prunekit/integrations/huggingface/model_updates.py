@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ...layers.experts import RemainingInDict, RemainingInList, remaining
 from ...layers.rules import SIZE_PREFIX
 from ...runtime import find_attribute, stored_tensors
 from ...surgery.journal import Journal
@@ -51,3 +52,10 @@ def delete_layers(journal: Journal, model: nn.Module, layers: Mapping[str, Colle
         holder = model.get_submodule(path)
         kept = (layer for index, layer in enumerate(holder._modules.values()) if index not in removed)
         journal.assign(holder, "_modules", OrderedDict((str(index), layer) for index, layer in enumerate(kept)))
+
+
+def delete_experts(journal: Journal, model: nn.Module) -> None:
+    """Delete the removed experts from their lists. The others then have the keys that a smaller model gives them."""
+    for holder in [module for module in model.modules() if isinstance(module, RemainingInList | RemainingInDict)]:
+        journal.assign(holder, "_modules", OrderedDict(zip(holder._modules, remaining(holder), strict=False)))
+        journal.assign(holder, "__class__", type(holder).__bases__[1])

@@ -16,7 +16,10 @@ from .criterion import ScoreInputs, criterion
 
 def _filter_norms(power: int, inputs: ScoreInputs, number: int) -> np.ndarray:
     filters = ((axis, span) for axis in inputs.graph.groups[number].axes for span in axis.spans_of("filter"))
-    norms = _power_sums(inputs, number, filters, power) ** (1 / power)
+    if number in inputs.graph.mixtures:
+        norms = _expert_sums(inputs, number, power) ** (1 / power)
+    else:
+        norms = _power_sums(inputs, number, filters, power) ** (1 / power)
     return norms / (norms.sum() or 1)  # raw norms grow with fan-in; a share also rises as its group narrows
 
 
@@ -49,11 +52,23 @@ def _power_sums(inputs: ScoreInputs, number: int, places: Iterable[tuple[LayerAx
         entries = widened(weight).abs().pow(power)
         others = [dim for dim in range(weight.dim()) if dim != span.dim]
         entries = entries.sum(others) if others else entries
-        units = graph.present(axis, inputs.mask) - group.start
+        units = graph.present(axis, inputs.mask, number) - group.start
         values = entries.reshape(span.repeat, len(units), -1).sum((0, 2)).cpu().numpy()
         own = (units >= 0) & (units < group.width)
         np.add.at(sums, units[own], values[own])
     return sums[inputs.mask[group.units]]
+
+
+@torch.no_grad()
+def _expert_sums(inputs: ScoreInputs, number: int, power: int) -> np.ndarray:
+    """Sum |weight| ** power over the matrices of each present expert."""
+    mixture, units = inputs.graph.mixtures[number], inputs.graph.expert_units(number)
+    present, sums = np.flatnonzero(inputs.mask[units]), []
+    for position, expert in enumerate(present):
+        weights = (get_attribute(inputs.model, key) for key in mixture.weights[expert])
+        own = (gathered(x) if mixture.members else gathered(x)[position] for x in weights)
+        sums.append(torch.stack([widened(x).abs().pow(power).sum() for x in own]).sum())
+    return np.bincount(np.searchsorted(inputs.units(number), units[present]), torch.stack(sums).cpu().numpy())
 
 
 @criterion("random")

@@ -35,7 +35,7 @@ def score_with_importance(importance: Any, inputs: ScoreInputs, number: int) -> 
     import torch_pruning as tp
 
     group, kind = tp.Group(), type(importance).__name__
-    if not (members := list(_members(inputs, number))):
+    if number in inputs.graph.mixtures or not (members := list(_members(inputs, number))):
         return _UNKNOWN.format(kind)
     root_units = members[0][3]
     for module, function, indices, units in members:
@@ -65,7 +65,7 @@ def _members(inputs: ScoreInputs, number: int) -> Iterator[tuple[nn.Module, str,
         if function := _function(module, axis):
             port = [*axis.spec.outputs, *axis.spec.inputs][0]
             inner = module.out_channels // module.groups if "depthwise" in function else 1
-            units = spread(graph.present(axis, inputs.mask), port.repeat, inner)
+            units = spread(graph.present(axis, inputs.mask, number), port.repeat, inner)
             indices = np.flatnonzero(np.isin(units, present))
             yield module, function, indices, np.searchsorted(present, units[indices])
 

@@ -82,7 +82,7 @@ def removal_fault(
         try:
             want = _without(model, example, graph, numbers, training)
             with trial(plan_between(graph, present, graph.closed(mask)), model):
-                got = _outputs(model, example, training)
+                got = outputs_of(model, example, training)
         except Exception as error:
             raise_if_out_of_memory(error)
             return f"the model fails with {brief(error)}"
@@ -98,10 +98,10 @@ def _without(model: nn.Module, example: Example, graph: Graph, numbers: Iterable
     with sandbox(model):
         for end in (end for number in numbers for end in graph.blocks[number].ends):
             intercept(model.get_submodule(end.module), partial(zeroed, end.position))
-        return _outputs(model, example, training)
+        return outputs_of(model, example, training)
 
 
-def _outputs(model: nn.Module, example: Example, training: bool) -> list[Tensor]:
+def outputs_of(model: nn.Module, example: Example, training: bool) -> list[Tensor]:
     with Deterministic(model), warnings.catch_warnings():
         # Reentrant checkpointing would warn, since the stand-in weights need no gradients.
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")

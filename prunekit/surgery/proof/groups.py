@@ -21,6 +21,7 @@ from ...runtime.ranks import Ranks
 from .blocks import prove_blocks
 from .hazards import raise_floors
 from .head_sizes import add_head_sizes
+from .mixtures import prove_mixtures
 from .probe import Probe, precise_probe
 from .recheck import Recheck
 
@@ -51,6 +52,7 @@ def analyse(
         graph, small, usage = trace_model(model, example, watched, blocks, misfits)
         proven = _prove_groups(model, small, graph, modes)
     graph = prove_blocks(model, small, proven, modes)
+    graph = prove_mixtures(model, small, graph, modes)
     graph = raise_floors(model, example, graph)
     if not ranks.agree([(group.name, group.width, bool(group.locked), group.least) for group in graph.groups]):
         raise PruneError("The ranks found different groups. Give each the same model, and an example that runs alike.")
@@ -65,7 +67,8 @@ def analyse(
 
 def _misfits(model: nn.Module, traced: Graph, proven: Graph) -> set[str]:
     """The attention modules that a built-in rule matched but that failed the proof. They are traced without it."""
-    failed = (new for old, new in zip(traced.groups, proven.groups, strict=True) if new.locked and not old.locked)
+    failed = [new for old, new in zip(traced.groups, proven.groups, strict=True) if new.locked and not old.locked]
+    failed = [group for group in failed if traced.numbers[group.name] not in traced.query_heads]
     names = {axis.layer for group in failed for axis in group.axes if axis.spec.sealed}
     return {name for name in names if is_built_in(rule_for(get_attribute(model, name).__class__))}
 
@@ -114,7 +117,9 @@ class _Search:
         self.runs_left = max(MAX_LAYER_RUNS // max(len(graph.layers), 1), 40)
 
     def unlocked(self) -> list[int]:
-        return [number for number, group in enumerate(self.graph.groups) if not group.locked and not group.block]
+        """Blocks and experts have proofs of their own."""
+        numbers = (number for number, group in enumerate(self.graph.groups) if not group.locked and not group.block)
+        return [number for number in numbers if number not in self.graph.mixtures]
 
     def lock(self, faults: dict[int, str]) -> None:
         self.graph = self.graph.with_groups({number: {"locked": reason} for number, reason in faults.items()})

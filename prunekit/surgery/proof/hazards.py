@@ -23,6 +23,8 @@ def raise_floors(model: nn.Module, example: Example, graph: Graph) -> Graph:
     for axis, units in graph.units.items():
         if axis.spec.columns and _is_strided_pointwise(get_attribute(model, axis.layer)):
             constant, slopes = graph.extent(units)
+            if not slopes:
+                continue
             number, slope = max(slopes, key=lambda pair: pair[1] * graph.groups[pair[0]].width)
             least = min(math.ceil((safe - constant) / slope), graph.groups[number].width)
             if least > graph.groups[number].least:

@@ -65,7 +65,9 @@ class Probe:
         self.tolerance = TOLERANCES[dtype]
         self._modules, self._layers, self._noise = dict(model.named_modules()), _checked_layers(graph), Noise(dtype)
         self._weights = StandIns(model, graph, self._layers, self._noise)
-        self._columns = [graph.units[axis] for axes in self._weights.functional_columns.values() for axis in axes]
+        self._columns = [
+            x for axes in self._weights.functional_columns.values() for axis in axes for x in graph.units_of(axis)
+        ]
         self._large: set[str] = set()
         self._passed: set[tuple] = set()  # a search for faults meets the same cut of a layer many times
         self._record(graph.whole())
@@ -196,8 +198,9 @@ class Probe:
 
     def _check_layer(self, layer: Layer, call: _Call, forward: Callable[..., Any], args: tuple, kwargs: Any) -> None:
         """On random inputs, the sliced layer must equal the whole layer with the removed columns zeroed."""
-        changed = [axis for axis in self._weights.axes[layer.name] if not self._mask[self.graph.units[axis]].all()]
-        case = layer.name, *(self._mask[self.graph.units[axis]].tobytes() for axis in self._weights.axes[layer.name])
+        stays = {axis: self.graph.stays(axis, self._mask) for axis in self._weights.axes[layer.name]}
+        changed = [axis for axis, own in stays.items() if not own.all()]
+        case = layer.name, *(own.tobytes() for own in stays.values())
         if not changed or case in self._passed:
             return
         shapes = enumerate(shape for shape, _ in call.inputs)
@@ -209,7 +212,7 @@ class Probe:
             x = self._noise(f"argument {number}", shape, x.device).clone()
             # A parametrization may turn zeroed columns into other values, so there the inputs are zeroed too.
             if axis in changed and any(is_parametrized(span.key) for span in axis.spans_of("column")):
-                dim, gone = self._dim(axis, port, x) or 0, ~self._mask[self.graph.units[axis]]
+                dim, gone = self._dim(axis, port, x) or 0, ~stays[axis]
                 gone = np.flatnonzero(spread(gone, port.repeat, x.shape[dim] // (port.repeat * len(gone))))
                 x.index_fill_(dim, torch.as_tensor(gone, device=x.device), 0)
             return x
@@ -248,7 +251,7 @@ class Probe:
         dim = self._dim(axis, port, tensor)
         if dim is None or port is None or axis is None or axis not in self.graph.units:
             return tensor
-        mask = self._mask[self.graph.units[axis]]
+        mask = self.graph.stays(axis, self._mask)
         if mask.all():
             return tensor
         kept = np.flatnonzero(spread(mask, port.repeat, tensor.shape[dim] // (port.repeat * len(mask))))

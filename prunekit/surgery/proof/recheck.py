@@ -8,7 +8,6 @@ have changed since.
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -89,11 +88,10 @@ class Recheck:
     def _channel_fault(self, graph: Graph, before: np.ndarray, after: np.ndarray) -> Fault | None:
         """Probe the groups that get narrower. Those that go whole, with a block, are left to `_block_fault`."""
         going = before & ~after & np.append(graph.widths(after), 0)[graph.group_of].astype(bool)
-        going &= ~np.isin(graph.group_of, list(graph.attentions))
+        going &= ~np.isin(graph.group_of, [*graph.attentions, *graph.mixtures])
         if not going.any():
             return None
-        graph = graph.at(before)
-        graph = replace(graph, units={axis: graph.present(axis, before) for axis in graph.units}, attentions={})
+        graph = graph.resized(before)
         probes = (precise_probe(self._model, self._moved_example(), graph, training, Probe) for training in self._modes)
         return next(filter(None, (_first_fault(probe, going) for probe in probes)), None)
 

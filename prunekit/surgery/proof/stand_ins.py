@@ -98,7 +98,7 @@ class StandIns:
     def _zero(self, key: str, axis: LayerAxis, span: Span, mask: np.ndarray | None) -> None:
         if mask is not None:
             table, name = self._slots[key]
-            gone = np.flatnonzero(~spread(mask[self.graph.units[axis]], span.repeat, span.inner))
+            gone = np.flatnonzero(~spread(self.graph.stays(axis, mask), span.repeat, span.inner))
             table[name].index_fill_(span.dim, torch.as_tensor(gone, device=table[name].device), 0)
 
     def _release(self, layer: str) -> None:

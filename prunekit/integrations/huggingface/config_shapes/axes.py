@@ -40,16 +40,16 @@ def find_axes(
         found = {n for units in dims if units is not None for n in np.unique(graph.group_of[units]).tolist()}
         return found - {-1, *beside}
 
-    def changed_head_sizes(other: Outline) -> set[int]:
-        """Their groups, if nothing else changes its shape. Fewer heads would give the same shapes."""
-        dims = [graph.directions.get((keys.get(key, ""), dim)) for key, dim in dense.changed_dims(other)]
+    def changed_across(other: Outline, layout: Callable[[str, int], np.ndarray | None]) -> set[int]:
+        """The groups of one kind that cut across others, if nothing else changes its shape."""
+        dims = [layout(keys.get(key, ""), dim) for key, dim in dense.changed_dims(other)]
         found = [units for units in dims if units is not None]
         return (
             {n for units in found for n in graph.group_of[units].tolist()} - {-1} if len(found) == len(dims) else set()
         )
 
     effects, dependent = dict[str, set[Any]](), []  # an effect is a group's number or an attribute's path
-    head_sizes = dict[str, set[int]]()
+    head_sizes, crossing = dict[str, set[int]](), dict[str, set[int]]()
     for path, value in sizes.items():
         other = Outline.with_fields(space.shell, {**space.implied, path: value // _least_factor(value)})
         other = other or Outline.with_fields(space.shell, {**space.implied, path: 2 * value})
@@ -57,12 +57,14 @@ def find_axes(
             dependent.append(path)  # it can change only with another field
         elif other.lengths == dense.lengths:
             effects[path] = {*changed_groups(other), *dense.changed_attributes(other)}
-            head_sizes[path] = changed_head_sizes(other)
+            head_sizes[path] = changed_across(other, lambda *place: graph.directions.get(place))
+        if other:
+            crossing[path] = changed_across(other, lambda key, dim: graph.crossed.get(key, {}).get(dim))
 
     axes, faults = list[ConfigAxis](), dict[int, str]()
     for path, groups in head_sizes.items():
-        if groups and groups <= is_open and (axis := _head_size_axis(space, graph, {path: sizes[path]}, groups, prove)):
-            axes.append(axis)
+        if groups and groups <= is_open:
+            axes += filter(None, [_single_field_axis(space, graph, {path: sizes[path]}, groups, prove)])
     for subset in itertools.chain.from_iterable(map(_subsets, _related_fields(effects, dependent, is_open))):
         if any(path in axis.fields for axis in axes for path in subset):
             continue
@@ -80,13 +82,16 @@ def find_axes(
             faults |= dict.fromkeys(groups, fault)
         else:
             axes.append(ConfigAxis(own, sorted(groups), _step_count(space, graph, own, groups)))
+    for path, groups in crossing.items():
+        if groups and groups <= is_open and not any(groups & set(axis.groups) for axis in axes):
+            axes += filter(None, [_single_field_axis(space, graph, {path: sizes[path]}, groups, prove)])
     return replace(space, axes=axes), faults
 
 
-def _head_size_axis(
+def _single_field_axis(
     space: ConfigSpace, graph: Graph, own: Mapping[str, int], groups: set[int], prove: Proof
 ) -> ConfigAxis | None:
-    """Return the axis of a field that gives the size of these heads, if the model that it builds passes the proof."""
+    """Return the axis of a field that alone gives these groups, if the model that it builds passes the proof."""
     level, steps, fields = _smaller_level(space, graph, own, groups)
     widths = [space.scaled(n, x, level, steps) if n in groups else x for n, x in enumerate(graph.traced_widths)]
     if not level or not (other := Outline.with_fields(space.shell, fields)):

@@ -21,7 +21,7 @@ from ....surgery.journal import Journal
 from ....surgery.plan import Plan, plan_between
 from ..config_fields import Fields
 from ..meta_models import on_meta, with_empty_weights
-from ..model_updates import delete_layers
+from ..model_updates import delete_experts, delete_layers
 from ..models import strip_adapters
 from .space import ConfigSpace
 
@@ -54,6 +54,7 @@ def rebuild_mismatch(
             expected, again = _outputs(model, example), _outputs(model, example)
             inner = model.get_submodule(space.path)
             delete_layers(Journal(), inner, layers)
+            delete_experts(Journal(), inner)
             rebuilt = _with_weights_of(inner, on_meta(space.shell, {**fields, **counts}))
             owner, _, name = space.path.rpartition(".")
             if space.path:

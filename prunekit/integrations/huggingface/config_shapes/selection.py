@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ....planning.selection import MIN_LEFT, MIN_SHARE_OF_TARGET, Request
+from ....planning.selection import MIN_LEFT, MIN_SHARE_OF_TARGET, Request, experts_in_order
 from ....planning.targets.cost import RunningCost
 from ....scoring.criteria.criterion import Move
 from .conventions import conventions_of
@@ -29,14 +29,16 @@ def select_for_config(space: ConfigSpace, request: Request) -> dict[int, np.ndar
     ladder = conventions_of(space, graph, request.dense_widths, request.has_default_multiples)
     for builds in (False, True):  # the slow test is for a family whose config validates too little
         for conventions in ladder:
-            found = search.best(Walk(space, graph, widths, limits, builds, conventions))
+            found = search.best(Walk(space, graph, widths, limits, search.in_experts, builds, conventions))
             # Relations decide whether the model runs elsewhere, so they are worth any overshoot.
             least = MIN_SHARE_FOR_MULTIPLES * request.target if conventions.multiples else 0
             if least <= request.cost.at(found) <= request.target:
                 break
         if request.goal > request.target:  # a step can be large, so an early round stays above the final widths
             floors = {number: own._replace(floor=found[number]) for number, own in limits.items()}
-            found = search.descend(Walk(space, graph, widths, floors, builds, conventions), request.goal)
+            found = search.descend(
+                Walk(space, graph, widths, floors, search.in_experts, builds, conventions), request.goal
+            )
         if space.builds(graph, found):
             break
     return {n: np.sort(search.order[n][: widths[n] - found[n]]) for n in search.narrowed(found)}
@@ -48,6 +50,8 @@ class _Search:
         scores = request.scores
         lowest = min([0.0, *(float(values.min()) for values in scores.values())])
         self.order = {number: np.argsort(values, kind="stable") for number, values in scores.items()}
+        self.in_experts = experts_in_order(request, self.order)
+        self.in_any_expert = {n for experts in request.in_experts.values() for inner in experts for n in inner}
         # For each group, entry k is the summed score of its k lowest units.
         self.sums = {n: np.concatenate([[0], np.cumsum(scores[n][self.order[n]] - lowest)]) for n in scores}
 
@@ -76,7 +80,7 @@ class _Search:
 
         def priority(step: Step) -> float:
             saving = running.total - max(cost_after(step), self.target)  # to save more is of no use
-            if saving < 1e-9 * running.total or not (present := self._present(step, walk.widths)):
+            if saving < 1e-9 * running.total or not (present := self._present(step, walk.widths, step)):
                 return np.inf
             total = sum(self._priority(number, walk.widths, step[number], saving) for number in present)
             return total if self.request.is_global else total / len(present)
@@ -96,17 +100,20 @@ class _Search:
         if goal == self.target:  # a large last step leaves room to undo earlier ones, the latest first
             settled = set[int]()
             for undo in reversed(undos):
-                if not settled.isdisjoint(undo) or round(cost_after(undo)) > goal:
+                # An expert cannot come back, since the others may have got narrower without it.
+                has_expert = not self.in_experts.keys().isdisjoint(undo)
+                if has_expert or not settled.isdisjoint(undo) or round(cost_after(undo)) > goal:
                     settled |= undo.keys()
                 elif walk.accepts(undo):
                     take(undo)
         return walk.widths
 
     def narrowed(self, widths: Sequence[int]) -> list[int]:
-        return [number for number in self._present(self.sums, widths) if widths[number] != self.request.widths[number]]
+        return [n for n in self._present(self.sums, widths, widths) if widths[n] != self.request.widths[n]]
 
-    def _present(self, numbers: Iterable[int], widths: Sequence[int]) -> list[int]:
-        """Leave out the groups that lie inside a removed block."""
+    def _present(self, numbers: Iterable[int], widths: Sequence[int], after: Step | Sequence[int]) -> list[int]:
+        """Leave out the groups that lie inside a removed block, or that go with an expert."""
+        numbers = (number for number in numbers if after[number] or number not in self.in_any_expert)
         return [number for number in numbers if all(widths[block] for block in self.graph.around.get(number, ()))]
 
     def _descents_nearby(self, walk: Walk, axis: ConfigAxis, found: list[int], tried: set[int]) -> Iterator[list[int]]:

@@ -15,6 +15,7 @@ class ConfigAxis(NamedTuple):
     """Fields and groups that shrink together. All keep the share `level / steps`, for a whole number `level`.
 
     Its groups may be among those of another axis, as the MLPs of an `mlp_ratio` are. The two shares then multiply.
+    So do those of two axes with the same field, as the number of heads is for key-value heads and for query heads.
     """
 
     fields: Mapping[str, int]  # with their dense values
@@ -56,7 +57,7 @@ class ConfigSpace:
         fields = dict(self.implied)
         for axis in self.axes:
             level = self.level(axis, graph, widths)
-            fields |= {path: value * level // axis.steps for path, value in axis.fields.items()}
+            fields |= {path: fields.get(path, value) * level // axis.steps for path, value in axis.fields.items()}
         return fields
 
     def level(self, axis: ConfigAxis, graph: Graph, widths: Sequence[int]) -> int:
@@ -108,8 +109,13 @@ class ConfigSpace:
         return built is not None and self.shape_mismatch(graph, widths, built.shapes) is None
 
     def shape_mismatch(self, graph: Graph, widths: Sequence[int], built: Shapes) -> str | None:
-        """Describe the first tensor whose shape at these widths is not that in `built`. Removed blocks are exempt."""
-        for key, traced in self.shapes.items():
+        """Describe the first tensor whose shape at these widths is not that in `built`. Removed blocks are exempt.
+
+        So is a list that has lost experts, since the others will get new keys.
+        """
+        shorter = [x for number, x in graph.mixtures.items() if widths[number] < graph.groups[number].width]
+        renumbered = {key for mixture in shorter for member in mixture.members for key in member.tensors}
+        for key, traced in ((key, shape) for key, shape in self.shapes.items() if key not in renumbered):
             first = graph.canonical.get(key, key)
             lengths = (Term.scaled_to(n, graph.extents(first, d), graph.traced_widths) for d, n in enumerate(traced))
             shape = tuple(round(length.at(widths)) for length in lengths)

@@ -20,7 +20,10 @@ Step = dict[int, int]  # the new width of each group that it changes
 
 
 class Walk:
-    """Holds the present widths. With `builds`, it tests each step by building the model, not just the config."""
+    """Holds the present widths. With `builds`, it tests each step by building the model, not just the config.
+
+    `in_experts` has the groups of each expert that is a module, in the order in which those go.
+    """
 
     def __init__(
         self,
@@ -28,10 +31,11 @@ class Walk:
         graph: Graph,
         widths: Sequence[int],
         limits: Mapping[int, Limits],
+        in_experts: Mapping[int, Sequence[Sequence[int]]],
         builds: bool,
         conventions: Conventions | None = None,
     ) -> None:
-        self.conventions = conventions or Conventions()
+        self.conventions, self.in_experts = conventions or Conventions(), in_experts
         self.space, self.graph, self.limits, self.builds, self.widths = space, graph, limits, builds, list(widths)
         self.axes = [axis for axis in space.axes if all(n in limits or not widths[n] for n in axis.groups)]
         self._accepted: dict[str, bool] = {}  # a cache, which copies share
@@ -71,7 +75,8 @@ class Walk:
             for level in range(now - 1, 0, -1):
                 step = {number: self.space.scaled(number, self.widths[number], level, now) for number in numbers}
                 if all(self._is_within_limits(number, width) for number, width in step.items()):
-                    yield step
+                    going = (own[: len(own) - step[n]] for n, own in self.in_experts.items() if n in step)
+                    yield step | {n: 0 for experts in going for inner in experts for n in inner if self.widths[n]}
 
     def next_steps(self, axis: ConfigAxis) -> list[Step]:
         """The smallest accepted step down an axis, and the ways to make the very smallest one acceptable."""
