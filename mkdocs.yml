@@ -28,7 +28,10 @@ nav:
   - Jobs:
       - while-training.md
       - no-training.md
+      - choosing.md
       - latency.md
+      - int8.md
+      - language-models.md
       - hugging-face.md
       - yolo.md
       - command-line.md
@@ -39,6 +42,7 @@ nav:
       - distillation.md
       - blocks.md
       - heads.md
+      - experts.md
       - training.md
       - memory.md
       - models.md

@@ -5,6 +5,8 @@ from functools import partial
 import timm
 import torch
 import torchvision
+from torch import nn
+from torch.nn.utils import parametrize
 
 CLASSIFICATION = {
     **dict.fromkeys(
@@ -81,6 +83,40 @@ def _video(name, frames, size):
     return torchvision.models.get_model(name, num_classes=10), (torch.randn(1 + (size < 224), 3, frames, size, size),)
 
 
+class Deformable(nn.Module):
+    """A conv that samples where a second conv tells it to, as in DCNv2."""
+
+    def __init__(self, conv):
+        super().__init__()
+        self.steer = nn.Conv2d(conv.in_channels, 2 * 27, 3, conv.stride, 1)
+        self.conv = torchvision.ops.DeformConv2d(conv.in_channels, conv.out_channels, 3, conv.stride, 1)
+
+    def forward(self, x):
+        offsets, mask = self.steer(x).split([36, 18], 1)
+        return self.conv(x, offsets, mask.sigmoid())
+
+
+class Rounded(nn.Module):
+    """A parametrization that rounds each filter to a step of its own, and passes gradients straight through."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("step", weight.detach().abs().amax((1, 2, 3), keepdim=True) / 127)
+
+    def forward(self, weight):
+        return weight + ((weight / self.step).round() * self.step - weight).detach()
+
+
+def _resnet_variant(kind):
+    model, inputs = _classifier("resnet18", 64)
+    for block in (*model.layer3, *model.layer4):
+        if kind == "deformable":
+            block.conv2 = Deformable(block.conv2)
+        else:
+            parametrize.register_parametrization(block.conv2, "weight", Rounded(block.conv2.weight))
+    return model, inputs
+
+
 def _timm(name):
     config = timm.get_pretrained_cfg(name)
     size = config.input_size[-1] if config.fixed_input_size else 96
@@ -92,5 +128,6 @@ FAMILIES = {
     **{f"torchvision/{name}": partial(_segmenter, name) for name in SEGMENTATION},
     **{f"torchvision/{name}": partial(_detector, name, options) for name, options in DETECTION.items()},
     **{f"torchvision/{name}": partial(_video, name, *shape) for name, shape in VIDEO.items()},
+    **{f"torchvision/resnet18_{kind}": partial(_resnet_variant, kind) for kind in ("deformable", "fake_quantised")},
     **{f"timm/{name}": partial(_timm, name) for name in TIMM},
 }

@@ -76,11 +76,15 @@ def ours(dense, x, **options):
     return model
 
 
-def compare(name, folder, rows):
+def load(name, folder):
     dense = timm.create_model(name, pretrained=True).eval().to(memory_format=torch.channels_last)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(dense))
     x = torch.stack([transform(Image.open(file).convert("RGB")) for file in sorted(folder.glob("*.JPEG"))])
-    y, start = torch.arange(len(x)), time.process_time()
+    return dense, x, torch.arange(len(x))
+
+
+def compare(name, folder, rows):
+    (dense, x, y), start = load(name, folder), time.process_time()
     print(f"{name}, dense: {accuracy(dense, x[1::2], y[1::2]):.1f}", flush=True)
     one_pass = time.process_time() - start
     ways = {

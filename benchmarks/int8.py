@@ -46,11 +46,16 @@ if __name__ == "__main__":
     dense, x, y = load(given.model, given.folder)
     model, start = copy.deepcopy(dense), time.perf_counter()
     pk.prune_once(model, x[:SERVED], x[::2].split(BATCH), keep=pk.Latency(0.75, runtime="onnxruntime-int8"))
-    print(f"{pk.count(model, x[:1]).macs / pk.count(dense, x[:1]).macs:.0%} of the MACs, in {time.perf_counter() - start:.0f} s")
+    taken, share = time.perf_counter() - start, pk.count(model, x[:1]).macs / pk.count(dense, x[:1]).macs
+    print(f"{share:.0%} of the MACs, in {taken:.0f} s")
     with tempfile.TemporaryDirectory() as folder:
-        found = [each for n, own in enumerate((dense, model)) for each in sessions(own, x[::2], Path(folder, f"{n}.onnx"))]
+        found = [
+            each for n, own in enumerate((dense, model)) for each in sessions(own, x[::2], Path(folder, f"{n}.onnx"))
+        ]
     times, doubt = take_turns([partial(seconds, session, x[:SERVED]) for session, _ in found], 100, 0, 5)
-    for name, (session, size), taken in zip(("dense", "dense, int8", "pruned", "pruned, int8"), found, times, strict=True):
+    for name, (session, size), taken in zip(
+        ("dense", "dense, int8", "pruned", "pruned, int8"), found, times, strict=True
+    ):
         logits = torch.cat([torch.tensor(session.run(None, {"x": part.numpy()})[0]) for part in x[1::2].split(SERVED)])
         accuracy = (logits.argmax(1) == y[1::2]).float().mean()
         print(f"{name}: {accuracy:.1%}, {1000 * taken:.1f} ms, {size / 1e6:.1f} MB", doubt or "")

@@ -39,6 +39,13 @@ OWN = {
     "modernbert": {"cls_token_id": 1, "sep_token_id": 2},
     "falcon": {"multi_query": False},
     "mpt": {"max_seq_len": 32},
+    **{name: {"state_size": 4, "time_step_rank": 6} for name in ("mamba", "falcon_mamba")},
+    "mamba2": {"state_size": 4, "num_heads": 8, "n_groups": 1, "chunk_size": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "mamba_dt_rank": 6},
+    "deepseek_v3": {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+    | {"kv_lora_rank": 24, "q_lora_rank": 24, "num_key_value_heads": 4, "head_dim": 64},
+    "llama4_text": {"intermediate_size_mlp": 96},
+    "switch_transformers": dict.fromkeys(["num_sparse_encoder_layers", "num_sparse_decoder_layers"], 1),
 }
 INPUTS = {
     "input_ids": lambda: torch.randint(3, 100, (2, 7)),
@@ -53,9 +60,9 @@ HUGGING_FACE = {
         "input_ids",
     ): """bloom cohere falcon gemma gemma2 gemma3_text gpt2 gpt_neo gpt_neox gpt_oss gptj granite
         granitemoe llama mistral mixtral mpt olmo olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3
-        stablelm starcoder2""",
+        stablelm starcoder2 deepseek_v3 falcon_mamba jamba llama4_text mamba mamba2""",
     ("SequenceClassification", "input_ids"): "albert bert deberta-v2 distilbert electra modernbert mpnet roberta",
-    ("Seq2SeqLM", "input_ids", "decoder_input_ids"): "bart marian mt5 t5",
+    ("Seq2SeqLM", "input_ids", "decoder_input_ids"): "bart marian mt5 switch_transformers t5",
     ("SpeechSeq2Seq", "input_features", "decoder_input_ids"): "whisper",
     ("AudioClassification", "input_values"): "hubert wav2vec2",
     ("ImageClassification", "pixel_values"): "beit convnext convnextv2 dinov2 resnet swin swinv2 vit",
@@ -116,6 +123,32 @@ def _hugging_face(name, task, *keys):
     return (net if len(keys) == 1 else ByKeyword(net, keys)), inputs
 
 
+def _sam():
+    transformers = importlib.import_module("transformers")
+    sizes = {"hidden_size": 64, "mlp_dim": 128, "output_channels": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.SamVisionConfig(image_size=32, patch_size=4, window_size=3, global_attn_indexes=[1], **sizes)
+    return transformers.SamVisionModel(config), (INPUTS["pixel_values"](),)
+
+
+def _rt_detr():
+    transformers = importlib.import_module("transformers")
+    stages = {"embedding_size": 16, "hidden_sizes": [16, 32, 48, 64], "depths": [1] * 4, "out_indices": [2, 3, 4]}
+    sizes = dict.fromkeys(["d_model", "encoder_hidden_dim"], 32) | {"decoder_in_channels": [32] * 3}
+    sizes |= dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 64) | {"decoder_layers": 2, "num_queries": 5}
+    config = transformers.RTDetrConfig(backbone_config=transformers.RTDetrResNetConfig(**stages), **sizes)
+    return DetectorOutputs(transformers.RTDetrForObjectDetection(config)), (torch.randn(2, 3, 64, 64),)
+
+
+class DetectorOutputs(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, images):
+        found = self.net(images)
+        return found.logits, found.pred_boxes
+
+
 def _yolo(kind, name):
     model = getattr(importlib.import_module("ultralytics.nn.tasks"), kind)(f"{name}.yaml", nc=3, verbose=False)
     return model, (torch.randn(2, 3, 64, 64),)
@@ -137,6 +170,8 @@ LIBRARY_FAMILIES = {
         for task, names in HUGGING_FACE.items()
         for name in names.split()
     },
+    "transformers/sam": _sam,
+    "transformers/rt_detr": _rt_detr,
     **{f"ultralytics/{name}": partial(_yolo, kind, name) for kind, names in YOLO.items() for name in names.split()},
     **{f"monai/{name}": partial(_built, "monai.networks.nets", name, 64, options) for name, options in MONAI.items()},
     **{f"diffusers/{name}": partial(_diffusers, name) for name in DIFFUSERS},

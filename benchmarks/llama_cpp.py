@@ -20,7 +20,9 @@ LENGTH, ROWS = 256, 16
 
 
 def output_of(*words):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    done = subprocess.run(
+        list(map(str, words)), capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+    )
     if done.returncode:
         raise SystemExit(done.stderr[-2000:])
     return done.stdout, done.stderr
@@ -28,7 +30,10 @@ def output_of(*words):
 
 @torch.no_grad()
 def in_transformers(folder, text):
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder, dtype="float32"), AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
+        AutoTokenizer.from_pretrained(folder),
+    )
     rows = tokenizer(text, return_tensors="pt").input_ids[0, : ROWS * LENGTH].view(ROWS, LENGTH)
     if rows[0, 0] == tokenizer.bos_token_id:
         rows[:, 0] = tokenizer.bos_token_id
@@ -46,7 +51,9 @@ def measure(folder, given, scratch):
     print(f"  {fallbacks[0] if fallbacks else 'no tensor required fallback'}")
     for file in (half, small):
         common = "-m", file, "-t", torch.get_num_threads()
-        log = "".join(output_of(given.programs / "llama-perplexity", *common, "-f", text, "-c", LENGTH, "--chunks", ROWS))
+        log = "".join(
+            output_of(given.programs / "llama-perplexity", *common, "-f", text, "-c", LENGTH, "--chunks", ROWS)
+        )
         options = "-p", "The river", "-n", 64, "--temp", 0, "--repeat-penalty", 1.2, "--ignore-eos", "-no-cnv"
         sample, timing = output_of(given.programs / "llama-completion", *common, *options)
         perplexity, speed = re.search(r"PPL = ([\d.]+)", log)[1], re.findall(r"([\d.]+) tokens per second", timing)[-1]

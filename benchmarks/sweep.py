@@ -1,17 +1,20 @@
-"""Prune every model family with prunekit and with torch-pruning, and print a Markdown table.
+"""Prune every model family with prunekit and with torch-pruning, and write the verdicts to sweep.csv.
 
     python benchmarks/sweep.py [--no-peer] [part of a name ...]
 
 Each tool first halves the exact groups, which must equal zeroing.
 It then prunes on, with all groups, to half the MACs, and the result must train.
 The comparison is meant for torchvision and timm: pass --no-peer for the families of library_families.py.
+The rows and the column that a run leaves out stay in the file as they were.
 """
 
 import argparse
 import copy
+import csv
 import multiprocessing
 import signal
 import warnings
+from pathlib import Path
 
 import torch
 import torch_pruning as tp
@@ -26,6 +29,7 @@ from prunekit.runtime import tensors_in
 FAMILIES = VISION_FAMILIES | LIBRARY_FAMILIES
 PEER_SECONDS = 30  # of processor time, for one analysis and cut
 GOOD = "ok"
+COLUMNS = "model", "open groups", "groups", "prunekit", "torch-pruning"
 
 
 def with_prunekit(build, dense, inputs):
@@ -45,6 +49,11 @@ def with_prunekit(build, dense, inputs):
             verdict = GOOD if pk.count(model, inputs).macs <= macs / 2 else "WRONG count"
         except pk.PruneError:
             verdict = f"refuses: least {int(pruner.summary().splitlines()[-1].split()[2].replace(',', '')) / macs:.1%}"
+    # Experts save no MACs, so they go by hand.
+    if experts := [group.name for group in groups if group.name.endswith("(experts)") and not group.locked]:
+        pruner = pk.Pruner(model, None, inputs, score="random")
+        for name in experts:
+            pruner.remove(name, [0])
     train_once(model, inputs)
     fresh = pk.load_state_dict(build()[0].double(), model.state_dict())
     return verdict if same_outputs(fresh, model, inputs) else "WRONG after reloading", groups
@@ -129,9 +138,21 @@ def judge(task):
         dense, inputs = prepare(*FAMILIES[name]())
         ours, groups = with_prunekit(FAMILIES[name], dense, inputs)
     except Exception as error:
-        return name, "", f"CRASHES: {error!r}"[:200], ""
-    share = f"{sum(not group.locked for group in groups)} of {len(groups)}"
-    return name, share, ours, with_peer(dense, inputs, groups) if peer else ""
+        return {"model": name, "prunekit": f"CRASHES: {error!r}"[:200]}
+    row = dict(zip(COLUMNS, (name, sum(not group.locked for group in groups), len(groups), ours), strict=False))
+    return row | ({"torch-pruning": with_peer(dense, inputs, groups)} if peer else {})
+
+
+def record(row, path):
+    """Replace one model's entries in the file, and return all its rows."""
+    with path.open(newline="") as file:
+        rows = {each["model"]: each for each in csv.DictReader(file)}
+    rows[row["model"]] = rows.get(row["model"], {}) | row
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows[name] for name in FAMILIES if name in rows)
+    return list(rows.values())
 
 
 if __name__ == "__main__":
@@ -139,13 +160,13 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=[""])
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--csv", type=Path, default=Path(__file__).with_suffix(".csv"))
     arguments = parser.parse_args()
     tasks = [(name, not arguments.no_peer) for name in FAMILIES if any(part in name for part in arguments.names)]
-    print("| model | groups open | prunekit | torch-pruning |\n| --- | --- | --- | --- |")
-    rows = []
     with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
         for row in pool.imap(judge, tasks):
-            rows.append(row)
-            print(f"| {' | '.join(row)} |", flush=True)
-    ours, peer = (sum(row[column] == GOOD for row in rows) for column in (2, 3))
-    print(f"| **right, at half the MACs** | | {ours} of {len(rows)} | {peer} of {len(rows)} |")
+            print(*row.values(), sep=", ", flush=True)
+            rows = record(row, arguments.csv)
+    for tool in COLUMNS[-2:]:
+        verdicts = [row[tool] for row in rows if row.get(tool)]
+        print(f"{tool} is right, at half the MACs, on {verdicts.count(GOOD)} of {len(verdicts)}")

@@ -1,3 +1,3 @@
 """Here and not in the package's metadata, which a clone that is not installed lacks."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -39,6 +39,10 @@ class Constraint:
                 least[n] = 0
         return least
 
+    def tied_to(self, number: int) -> Collection[int]:
+        """Give the groups that can shrink only if this one does."""
+        return ()
+
     def select(self, request: Request) -> dict[int, np.ndarray]:
         """Choose the units to remove from each group."""
         return select(request)

@@ -1,7 +1,6 @@
 """The default floor, which keeps a global ranking from squeezing a group to almost nothing.
 
-`rounds.py` applies it to the groups that `min_channels` does not cover. "Thin groups" in docs/benchmarks.md shows what
-it buys.
+`rounds.py` applies it to the groups that `min_channels` does not cover. benchmarks/collapse.py measures what it buys.
 """
 
 import math

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import PruneError, some
 from ..graph.graph import Graph
 from ..runtime.ranks import Ranks
-from ..scoring.criteria.criterion import ScoreInputs
+from ..scoring.criteria.criterion import CRITERIA, ScoreInputs
 from ..scoring.discount import discounted
 from ..scoring.input_statistics import InputStatistics
 from ..scoring.residual import residual_errors
@@ -135,3 +135,17 @@ def rescale_blocks(submodel: SubModel, ranking: Ranking, errors: Mapping[int, fl
     for block in sorted(ratios, key=lambda block: -len(inner[block])):  # the innermost block comes last, and counts
         factors |= dict.fromkeys([block, *inner[block]], ratios[block] / median)
     return ranking._replace(discounted={n: scores * factors.get(n, 1) for n, scores in ranking.discounted.items()})
+
+
+def with_borrowed_scores(submodel: SubModel, ranking: Ranking, inputs: ScoreInputs) -> Ranking:
+    """A group without scores must not hold back those tied to it. It gets their scores, in the order of its weights."""
+    scores, discounted, skipped = dict(ranking.scores), dict(ranking.discounted), dict(ranking.skipped)
+    for name in ranking.skipped:
+        number = submodel.graph.numbers[name]
+        if others := [n for n in submodel.constraint.tied_to(number) if n in ranking.scores]:
+            order = np.argsort(np.argsort(CRITERIA["l2"].score(inputs, number), kind="stable"))
+            places = (order + 0.5) / len(order)
+            for part in (scores, discounted):
+                part[number] = np.mean([np.quantile(part[n], places) for n in others], 0)
+            del skipped[name]
+    return ranking._replace(scores=scores, discounted=discounted, skipped=skipped)

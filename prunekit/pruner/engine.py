@@ -21,7 +21,7 @@ from ..planning.events import describe
 from ..planning.floors import warn_of_thin_groups
 from ..planning.ignoring import protected_keys
 from ..planning.proven import proven_round, require_proven
-from ..planning.ranking import Ranking, rank
+from ..planning.ranking import Ranking, rank, with_borrowed_scores
 from ..planning.reach import require_reachable
 from ..planning.rounds import plan_round
 from ..planning.settings import Settings
@@ -312,7 +312,8 @@ class Engine:
 
     def _ranking(self, ranks: Ranks, inputs: ScoreInputs | None = None, discount: Discount | None = None) -> Ranking:
         self.check_model()
-        ranking = self.ranker.for_planning(inputs or self.ranker.required_inputs(), discount)
+        inputs = inputs or self.ranker.required_inputs()
+        ranking = with_borrowed_scores(self.submodel, self.ranker.for_planning(inputs, discount), inputs)
         return self._warn_of_skipped(ranking.shared(ranks))
 
     def _warn_of_skipped(self, ranking: Ranking) -> Ranking:

@@ -29,7 +29,7 @@ from .features import Feature, kept_after
 from .teacher_weight import TeacherWeight
 
 VERSION = 1  # of the format of `Distiller.state`
-OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 32.0  # these suit a task loss of the size of cross-entropy
+OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 64.0  # these suit a task loss of the size of cross-entropy
 
 
 class Distiller:

@@ -83,6 +83,9 @@ class ConfigWidths(AnyWidths):
     def least_widths(self, graph: Graph, widths: Sequence[int], limits: Mapping[int, Limits]) -> list[int]:
         return Walk(self.space, graph, widths, limits, graph.present_experts(widths), builds=False).to_narrowest()
 
+    def tied_to(self, number: int) -> Collection[int]:
+        return min((axis.groups for axis in self.space.axes if number in axis.groups), key=len, default=())
+
     def select(self, request: Request) -> dict[int, np.ndarray]:
         return select_for_config(self.space, request)
 

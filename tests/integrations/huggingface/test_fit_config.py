@@ -236,3 +236,17 @@ def test_a_cut_that_fails_its_proof_changes_nothing(monkeypatch):
 def test_what_cannot_be_done_is_refused(call, message):
     with pytest.raises(pk.PruneError, match=message):
         call()
+
+
+def test_a_frozen_layer_does_not_hold_back_the_others():
+    model = build()
+    for module in (model.model.embed_tokens, model.model.layers[0]):
+        module.requires_grad_(False)
+    mlp, ignore = model.model.layers[0].mlp, ["model.embed_tokens", "*.self_attn"]
+    for weight in (mlp.gate_proj.weight, mlp.up_proj.weight):
+        weight[:8] *= 0.01
+    with pk.Pruner(model, None, TOKENS, keep=pk.Params(0.8), rounds=1, fit_config=True, ignore=ignore) as pruner:
+        model.train()(TOKENS, labels=TOKENS).loss.backward()
+        event = pruner.prune()
+    assert model.config.intermediate_size == mlp.up_proj.out_features < 64 and not event.skipped
+    assert set(range(8)) <= set(event.removed["model.layers.0.mlp.gate_proj"])
