@@ -192,8 +192,8 @@ def _with_macs(graph: Graph, counted: Profile, batch_size: int, products: list[P
             terms.append(graph.tensor_term(amount, source))
             by_weight[graph.canonical[source]].append(terms[-1])
         else:
-            heads = (graph.extent(graph.units[source]),) if source and source in graph.units else ()
-            heads += _crossing_extents(graph, source.layer) if source else ()
+            heads = _crossing_extents(graph, source.layer) if source else ()
+            heads += (graph.extent(graph.units[source]),) if source and source in graph.units else ()
             keys = [span.key for span in source.spans_of("filter")] if source else []
             terms.append(Term.scaled_to(amount, heads + factors(graph.blocks_of(keys[0]) if keys else ()), widths))
     # The rest was counted as constant above, so each term that shrinks comes with one that takes the constant back.

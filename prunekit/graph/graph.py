@@ -254,7 +254,7 @@ class Graph:
     @cached_property
     def in_experts(self) -> dict[int, list[list[int]]]:
         """For each group of experts that are modules: the groups that go with each of its units."""
-        found, owners = dict[int, list[list[int]]](), {}
+        found, owners = dict[int, list[list[int]]](), dict[str, list[int]]()
         for number, mixture in self.mixtures.items():
             if mixture.members:
                 width = self.groups[number].width

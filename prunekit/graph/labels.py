@@ -115,6 +115,10 @@ class Couplings:
     def lock(self, labels: np.ndarray, reason: str) -> None:
         self.locks.append((np.abs(labels[can_shrink(labels)]), reason))
 
+    def count_unlocked(self, labels: np.ndarray) -> int:
+        """Count the distinct labels that have not themselves been locked so far."""
+        return len(np.setdiff1d(labels, np.concatenate([[FREE], *(own for own, _ in self.locks)])))
+
     def lock_output(self, labels: np.ndarray, reason: str) -> None:
         """Lock an output. Its reason goes first: that logits are returned says more than that a softmax mixes them."""
         sources = [source for label in np.unique(labels[is_fixed(labels)]) for source in self._fixed[label][1]]

@@ -61,7 +61,7 @@ class RemainingInDict:
 
 
 @cache
-def renumbering_class(kind: type) -> Any:
+def renumbering_class(kind: Any) -> Any:
     """Return a subclass of the same name that leaves out the removed experts."""
     if issubclass(kind, RemainingInList | RemainingInDict):
         return kind

@@ -26,7 +26,7 @@ def skip_modules(journal: Journal, model: nn.Module, skips: Mapping[str, str]) -
         journal.remember(module._buffers, name)
         module.register_buffer(name, torch.empty(0, device=device))
         if name == EXPERT_MARKER:
-            holder = model.get_submodule(path.rpartition(".")[0])
+            holder = get_attribute(model, path.rpartition(".")[0])
             journal.assign(holder, "__class__", renumbering_class(holder.__class__))
     # The fused paths of torch's encoder would read the emptied weights without calling their modules.
     for module in map(model.get_submodule, {outer for path in skips for outer in enclosing_paths(path)[:-1]}):

@@ -104,10 +104,10 @@ def attention(core, shared=1, split=heads):
 )
 def test_heads_go_whole(core, shared):
     groups, model = prune_and_check(attention(core, shared), torch.randn(2, 5, 6))
-    assert [(g.name, g.width, g.channels_per_unit) for g in groups.values() if not g.locked] == [
-        ("q", 4, SIZE * shared)
-    ]
-    assert model.k.out_features == 2 * SIZE and model.out.in_features == 2 * SIZE * shared
+    queries = [("(query heads)", shared, 4 * SIZE)] if shared > 1 else []
+    found = [(g.name, g.width, g.channels_per_unit) for g in groups.values() if not g.locked]
+    assert found == [("q", 4, SIZE * shared), *queries]
+    assert model.out.in_features == model.q.out_features and model.k.out_features < 4 * SIZE
 
 
 def test_attention_made_of_convs_with_a_fused_projection():

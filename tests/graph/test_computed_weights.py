@@ -55,10 +55,13 @@ def test_heads_that_share_a_table_of_relative_positions():
     assert model.vision_encoder.layers[0].attn.num_attention_heads == 2
 
 
-def test_the_inner_width_of_mamba_also_generates():
-    config = transformers.MambaConfig(vocab_size=50, hidden_size=16, state_size=4, num_hidden_layers=1)
-    _, model = prune_and_check(lambda: transformers.MambaForCausalLM(config), TOKENS[:2, :5])
-    assert model.backbone.layers[0].mixer.A_log.shape == (16, 4)
+@pytest.mark.parametrize("family", ["mamba", "mamba2"])
+def test_the_inner_width_of_a_state_space_block(family):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "state_size": 10, "num_hidden_layers": 1}
+    sizes |= {"head_dim": 4, "num_heads": 8, "n_groups": 1, "chunk_size": 4} if family == "mamba2" else {}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    _, model = prune_and_check(lambda: transformers.AutoModelForCausalLM.from_config(config), TOKENS[:2, :5])
+    assert model.backbone.layers[0].mixer.out_proj.in_features == 16
     cached, plain = (model.generate(TOKENS[:1], max_new_tokens=4, use_cache=x) for x in (True, False))
     assert torch.equal(cached, plain)
 

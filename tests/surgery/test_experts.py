@@ -94,7 +94,7 @@ def test_the_model_equals_the_dense_one_with_a_masked_router(model):
 
 def test_top_k_stays_valid(model):
     pruner = pk.Pruner(model, None, rows(), score="l2")
-    with pytest.raises(pk.PruneError, match="must keep 2.*router"):
+    with pytest.raises(pk.PruneError, match=r"must keep 2.*router"):
         pruner.remove(NAME, list(range(7)))
     pruner.remove(NAME, list(range(6)))
     assert model(rows()).isfinite().all()

@@ -13,7 +13,7 @@ import numpy as np
 from torch import nn
 
 from ...layers.rules import LayerAxis, is_built_in, rule_for
-from ...runtime import enclosing_paths, join, plain_name
+from ...runtime import enclosing_paths, get_attribute, join, plain_name
 from ..graph import Graph
 from ..tracing.recording import Usage
 from ..tracing.trace import Step
@@ -26,7 +26,7 @@ _SHARERS = re.compile(r"group|rep|per_(kv|key)|shar|ratio")  # in the name of th
 def with_query_heads(model: nn.Module, graph: Graph, first: Flow, steps: Sequence[Step], usage: Usage) -> Graph:
     # A rule for a whole attention hides its products from the first pass. Its queries are then longer than its keys.
     ruled = {x.layer: x for x in graph.units if x.spec.sealed and len({span.inner for span in x.spans}) > 1}
-    ruled = {name: axis for name, axis in ruled.items() if is_built_in(rule_for(model.get_submodule(name).__class__))}
+    ruled = {name: axis for name, axis in ruled.items() if is_built_in(rule_for(get_attribute(model, name).__class__))}
     if not first.couplings.shared_keys and not ruled:
         return graph
     layers = {name: layer for name, layer in first.layers.items() if name not in ruled or layer.opaque}

@@ -28,7 +28,7 @@ def joined(operation: Operation, operands: list[Operand], dims: int) -> np.ndarr
         lead, lead_dims = min(carriers, key=lambda carrier: carrier[0].labels.size)
         if crossing := [operand for operand, found in carriers if not lead_dims & found]:
             # An element of an outer product has room for one label, so only the wider side can shrink.
-            narrower = min(lead, crossing[0], key=lambda operand: len(np.unique(operand.labels)))
+            narrower = min(lead, crossing[0], key=lambda operand: operation.couplings.count_unlocked(operand.labels))
             operation.lock("crosses its channels with those of a wider axis", [narrower])
             return joined(operation, [operand for operand in operands if operand is not narrower], dims)
     else:

@@ -83,7 +83,9 @@ def _by_head(operation: Operation, operands: list[Operand], macs: int) -> list[n
     dims, carriers = len(operation.step.shapes[0]), _carriers(operation)
     found = [channel_dims(carrier.aligned(dims).labels) for carrier in carriers]
     if not (head_dims := tuple({dim for own in found for dim in own if dim < dims - 2})):
-        return operation.lock("mixes its channels in a matrix product", carriers)
+        locked = operation.lock("mixes its channels in a matrix product", carriers)
+        # If both sides' channels are summed away, the batch may hold copies for any number of heads.
+        return [] if dims > 2 and found == [{dims - 1}, {dims - 2}] else locked
     heads = []
     for labels, shape in (operand.aligned(dims) for operand in operands):
         # What all heads share, such as the one key of multi-query attention, stays whichever of them go.

@@ -64,7 +64,7 @@ def _expert_sums(inputs: ScoreInputs, number: int, power: int) -> np.ndarray:
     """Sum |weight| ** power over the matrices of each present expert."""
     mixture, units = inputs.graph.mixtures[number], inputs.graph.expert_units(number)
     present, sums = np.flatnonzero(inputs.mask[units]), []
-    for position, expert in enumerate(present):
+    for position, expert in enumerate(present.tolist()):
         weights = (get_attribute(inputs.model, key) for key in mixture.weights[expert])
         own = (gathered(x) if mixture.members else gathered(x)[position] for x in weights)
         sums.append(torch.stack([widened(x).abs().pow(power).sum() for x in own]).sum())
