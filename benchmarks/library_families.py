@@ -135,6 +135,7 @@ def _rt_detr():
     stages = {"embedding_size": 16, "hidden_sizes": [16, 32, 48, 64], "depths": [1] * 4, "out_indices": [2, 3, 4]}
     sizes = dict.fromkeys(["d_model", "encoder_hidden_dim"], 32) | {"decoder_in_channels": [32] * 3}
     sizes |= dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 64) | {"decoder_layers": 2, "num_queries": 5}
+    sizes |= {"num_denoising": 0}
     config = transformers.RTDetrConfig(backbone_config=transformers.RTDetrResNetConfig(**stages), **sizes)
     return DetectorOutputs(transformers.RTDetrForObjectDetection(config)), (torch.randn(2, 3, 64, 64),)
 

@@ -24,12 +24,12 @@ from .channels.query_heads import with_query_heads
 from .channels.standardised import mark_standardised
 from .example import Example
 from .graph import Consumer, ConsumerInput, Extent, Graph, Term, factors
-from .labels import FREE, is_channel
+from .labels import FREE, can_shrink
 from .operators import Product
 from .sizes.size_uses import SizeWatcher
 from .tracing.plain_tensors import plain_constants
 from .tracing.profiling import Profile, profile, profile_example
-from .tracing.quantisers import bypass_quantisers, require_sized_quantisers
+from .tracing.quantisers import require_sized_quantisers
 from .tracing.recording import Recorder, Usage
 from .tracing.sandbox import sandbox
 from .tracing.trace import Step
@@ -45,7 +45,7 @@ def trace_model(
     """Return the unproven graph, a small batch to prove it with, and what the traced passes used.
 
     `Graph.watched` will list the groups in the results of the `watched` modules. The `unruled` layers are traced as if
-    they had no rule.
+    they had no rule, and are not taken for mixtures of experts.
     """
     require_sized_quantisers(model)
     layers = {name: layer for name, layer in layers_of(model).items() if name not in unruled}
@@ -64,7 +64,7 @@ def trace_model(
     by_weight = defaultdict[str, float](float, {x: n / example.size for x, n in counted.macs.items() if type(x) is str})
     for product in flow.products:
         by_weight[product.path] += product.macs / small.size
-    graph, renumbered = with_mixtures(model, graph, flow, usage, by_weight)
+    graph, renumbered = with_mixtures(model, graph, flow, usage, by_weight, unruled)
     graph, unit_of = with_query_heads(model, graph, flow, steps, usage), renumbered[unit_of]
     del steps
     if blocks:
@@ -72,7 +72,7 @@ def trace_model(
         inside = {path for block in graph.blocks.values() for path in (*block.skips, *block.hosts)}
         counted = profile(model, layers, example, inside=inside)
     products = [
-        Product(amount / size, tuple(unit_of[np.where(is_channel(x), x, FREE)] for x in labels), path)
+        Product(amount / size, tuple(unit_of[np.where(can_shrink(x), np.abs(x), FREE)] for x in labels), path)
         for found, size in ((flow.products, small.size), (flow.weight_uses.products, example.size))
         for amount, labels, path in found
     ]
@@ -102,7 +102,6 @@ def record_steps(
     try:
         with sandbox(model):
             free_blocks(model)
-            bypass_quantisers(model)
             recorder = Recorder(model, layers, watched, owned, constants)
             with SizeWatcher(recorder, layers.values(), example.size) as sizes:
                 steps = recorder.record(example)
@@ -115,7 +114,6 @@ def record_steps(
         fault = error
     # Some code insists on a plain int, or on its config's own class.
     with sandbox(model), unless_it_fails():
-        bypass_quantisers(model)
         recorder = Recorder(model, layers, watched, owned, constants)
         return recorder.record(example), replace(recorder.usage, reads_sizes=True, used_sizes=None)
     raise PruneError(

@@ -114,6 +114,9 @@ def matching_groups(graph: Graph, pattern: str) -> list[int]:
 
 def _meant_by(graph: Graph, name: str | None, path: str | None) -> set[int]:
     """Find the group of this name, or else the groups that the module returns or that start inside it."""
+    module, _, kind = (name or "").rpartition("(")
+    if name not in graph.numbers and kind == "query heads)" and any(x.startswith(module.strip()) for x in graph.layers):
+        return {-1}  # an earlier prune has left one query head for each key
     if path is None or name in graph.numbers:
         return {graph.number(name or "", "ignore")}
     found = {*graph.watched.get(path, ()), *graph.blocks_of(path)}

@@ -63,6 +63,15 @@ class WidthRules:
         self.colours = [n for n in self.hard_limits if (group := graph.groups[n]).is_colour and group.name not in named]
         self.limits = self.hard_limits | {n: self.hard_limits[n]._replace(floor=dense_widths[n]) for n in self.colours}
 
+        # With one key-value head left, a resumed run may trace other groups. So that it agrees, the queries then stay.
+        self.held_queries = []
+        for number in graph.query_heads.keys() & self.limits.keys():
+            heads = [n for n in graph.crossed_by(number) if dense_widths[n] > 1]
+            if any(self.widths[n] == 1 for n in heads):
+                self.limits[number] = self.limits[number]._replace(floor=self.widths[number])
+            if any(n in self.limits and self.limits[n].least(self.widths[n]) == 1 for n in heads):
+                self.held_queries.append(number)  # or will be, so no target may count on them
+
     def _channel_limits(self, number: int, round_to: int | None, default_multiple: int) -> Limits:
         group = self.graph.groups[number]
         floor = math.ceil(self.user_floors.get(number, 1) / group.channels_per_unit)
@@ -82,6 +91,8 @@ class WidthRules:
             return "one block must carry the input to the output, which would otherwise be constant"
         if number in self.colours:
             return "a fixed transform takes its channels for colours. Name it in min_channels to prune it anyway"
+        if number in self.held_queries:
+            return "its query heads stay once one key-value head is left; a new pruner can remove them"
         if limits and limits.floor == group.least > 1:
             return group.least_because
         if limits and limits.least(group.width) == 1:

@@ -114,7 +114,8 @@ class SubModel:
 
     def least_widths(self) -> list[int]:
         """Give the narrowest widths that planning can reach. The groups inside a block that can go count as 0."""
-        least = self.constraint.least_widths(self.graph, self.widths(), self.limits)
+        limits = {number: own for number, own in self.limits.items() if number not in self.rules.held_queries}
+        least = self.constraint.least_widths(self.graph, self.widths(), limits)
         return [width * all(least[block] for block in self.graph.around.get(n, ())) for n, width in enumerate(least)]
 
     def in_experts(self) -> dict[int, list[list[int]]]:

@@ -94,7 +94,7 @@ class Distiller:
     def end_step(self, ranks: Ranks) -> None:
         self._stepped = True
         self._last.clear()
-        self.weight.share(ranks, next(self.model.parameters()).device)
+        self.weight.end_step(ranks, next(self.model.parameters()).device)
 
     def warn_if_unused(self) -> None:
         if self._stepped and not self._taught:

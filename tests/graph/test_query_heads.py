@@ -77,6 +77,12 @@ def test_a_language_model_loses_query_heads_and_still_takes_a_mask_and_a_cache(f
     assert_same(model.generate(TOKENS, **options).logits, dense.generate(TOKENS, **options).logits, 1e-5)
 
 
+def test_a_language_model_with_a_single_key_loses_query_heads():
+    groups, model = prune_and_check(lambda: build(num_key_value_heads=1), TOKENS)
+    assert groups["model.layers.0.self_attn (query heads)"].width == 4
+    assert model.model.layers[0].self_attn.o_proj.in_features == 16
+
+
 def test_ignoring_the_heads_keeps_their_queries():
     model, x = tagged(Grouped("kernel")), torch.randn(2, 7, 5).double()
     dense = copy.deepcopy(model)
@@ -104,7 +110,7 @@ def test_fit_config_changes_the_ratio_of_heads(tmp_path):
     model = build("qwen2", **GROUPED | {"hidden_size": 24, "head_dim": 16})
     others = ["model.embed_tokens", "*.mlp.*"]
     options = {"score": "l2", "rounds": 1, "fit_config": True, "allocation": "uniform", "ignore": others}
-    with pk.Pruner(model, None, TOKENS, keep=pk.Params(0.6), **options) as pruner:
+    with pk.Pruner(model, None, TOKENS, keep=pk.Params(0.9), min_channels=0.6, **options) as pruner:
         pruner.prune()
     model.save_pretrained(tmp_path)
     config = transformers.AutoConfig.from_pretrained(tmp_path)

@@ -254,9 +254,17 @@ def plain_state():
     return model
 
 
+class Halves(nn.Module):
+    def forward(self, first, second):
+        return first + second
+
+    def right_inverse(self, weight):
+        return weight / 2, weight / 2
+
+
 def computed_weight():
     model = between(lambda m, x: x)()
-    parametrize.register_parametrization(model.a, "weight", nn.Tanh())
+    parametrize.register_parametrization(model.a, "weight", Halves())
     return model
 
 

@@ -36,9 +36,9 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import prunekit as pk
+from prunekit.planning import settings
 from prunekit.recovery.ablation import ablation_errors
 from prunekit.runtime import tensors_in
-from prunekit.scoring import recent_inputs as recent
 from prunekit.scoring.samples import Sample
 from prunekit.surgery import apply
 
@@ -448,7 +448,7 @@ def test_frozen_layers_are_refitted_only_on_request(repair):
 def test_the_kept_inputs_are_bounded_and_freed(monkeypatch, request):
     gc.freeze()  # so that a census need not walk what earlier tests left
     request.addfinalizer(gc.unfreeze)
-    monkeypatch.setattr(recent, "MAX_EXAMPLES", 40)
+    monkeypatch.setattr(settings, "FOR_BLOCKS", settings.FOR_BLOCKS._replace(examples=40))
     model = network()
     pruner = pk.Pruner(model, None, images(), blocks=True, score="l2", repair=None)
 

@@ -159,7 +159,7 @@ def test_a_number_of_experts_in_the_code_locks_them():
         count = property(lambda self: 8, lambda self, value: None)
 
     model = Net("list")
-    model.mix, model.mix.bias = Fixed("dense list"), 0
+    model.mix, model.mix.bias = Fixed("list"), 0
     assert "with fewer experts, the model fails" in group(pk.Pruner(model, None, rows())).locked
 
 

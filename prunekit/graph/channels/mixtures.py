@@ -5,7 +5,7 @@ or as modules in a list, and a router with as many outputs. This is a guess, whi
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -26,12 +26,15 @@ _SETS = re.compile(r"(n|num)_(expert_)?groups?")  # the number of sets that a ro
 
 
 def with_mixtures(
-    model: nn.Module, graph: Graph, flow: Flow, usage: Usage, macs: Mapping[str, float]
+    model: nn.Module, graph: Graph, flow: Flow, usage: Usage, macs: Mapping[str, float], refuted: Container[str]
 ) -> tuple[Graph, np.ndarray]:
-    """Return the graph, and the new number of each of its units. `macs` has those of each weight, by key."""
+    """Return the graph, and the new number of each of its units. `macs` has those of each weight, by key.
+
+    The `refuted` modules are known to be no mixtures.
+    """
     added, taken = [], set[str]()
     for path in sorted(usage.routers, key=len, reverse=True):  # the innermost first
-        if path in taken or not (found := _mixture(model, graph, flow, path, macs)):
+        if path in taken or path in refuted or not (found := _mixture(model, graph, flow, path, macs)):
             continue
         mixture, axes = found
         count, taken = len(mixture.weights), taken.union(enclosing_paths(path))
@@ -47,7 +50,8 @@ def with_mixtures(
     added.sort(key=lambda each: order[each[2].module])
     graph, renumbered = _without_groups_of(graph, {axis for _, axes, _ in added for axis in axes})
     mixtures = {number: mixture for number, (*_, mixture) in enumerate(added, len(graph.groups))}
-    routed = {member.module for mixture in mixtures.values() if mixture.is_sparse for member in mixture.members}
+    lists = ({member.module for member in mixture.members} for mixture in mixtures.values())
+    routed = set().union(*(members for members in lists if members & graph.routed))  # also those that got no token
     graph = with_crossing(graph, [(group, axes) for group, axes, _ in added])
     return replace(graph, mixtures=mixtures, routed=graph.routed | routed), renumbered
 

@@ -35,7 +35,9 @@ def with_query_heads(model: nn.Module, graph: Graph, first: Flow, steps: Sequenc
     second, unit_of = find_groups(
         model, flow, replace(usage, calls={x: usage.calls[x] for x in usage.calls if x in layers})
     )
-    modules = {int(second.group_of[unit_of[x.queries[0, 0]]]): x.module for x in flow.couplings.shared_keys}
+    # With a single key, the first pass has found the query heads already, unless a rule hid them.
+    sharing = (x for x in flow.couplings.shared_keys if len(x.keys) > 1 or x.module in ruled)
+    modules = {int(second.group_of[unit_of[x.queries[0, 0]]]): x.module for x in sharing}
     modules = {number: module for number, module in modules.items() if number >= 0 and not second.groups[number].locked}
     found = []
     for number, module in modules.items():

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from ..labels import FREE, SharedKeys, channel_dims, is_channel, spans_channels
+from ..labels import FREE, SharedKeys, along, channel_dims, is_channel, spans_channels
 from ..tracing.mac_formulas import attention_macs, product_macs
 from .elementwise import joined
 from .rule import Operand, Operation, operators
@@ -40,8 +40,9 @@ def multiply(operation: Operation) -> list[np.ndarray]:
 def attend(operation: Operation) -> list[np.ndarray]:
     """Attention loses whole heads. A key-value head is coupled to all the query heads that share it."""
     query, key, value = (ref.shape for ref in operation.step.inputs[:3])
-    values = operation.inputs[2]
-    if values and channel_dims(values.labels) == {len(value) - 1}:  # a single head, whose values pass through
+    queries, _, values = operation.inputs[:3]
+    has_heads = queries and channel_dims(queries.labels) - {len(query) - 1}
+    if values and not has_heads and channel_dims(values.labels) == {len(value) - 1}:  # the values pass through
         operation.lock("mixes its channels in a matrix product", [x for x in operation.inputs[:2] if x])
         return _counted(operation, math.prod(query[:-1]) * key[-2] * value[-1], values.labels)
     operands = []
@@ -84,13 +85,18 @@ def _by_head(operation: Operation, operands: list[Operand], macs: int) -> list[n
     found = [channel_dims(carrier.aligned(dims).labels) for carrier in carriers]
     if not (head_dims := tuple({dim for own in found for dim in own if dim < dims - 2})):
         locked = operation.lock("mixes its channels in a matrix product", carriers)
-        # If both sides' channels are summed away, the batch may hold copies for any number of heads.
-        return [] if dims > 2 and found == [{dims - 1}, {dims - 2}] else locked
+        if dims != 3 or found != [{2}, {1}]:
+            return locked
+        # Both sides' channels are summed away. The batch may hold a copy for each head, and shrinks if it meets them.
+        return _counted(operation, macs, -along(operation.couplings.new(operation.step.shapes[0][0]), 0, dims))
     heads = []
     for labels, shape in (operand.aligned(dims) for operand in operands):
         # What all heads share, such as the one key of multi-query attention, stays whichever of them go.
         is_shared = is_channel(labels) & (labels.min(head_dims, keepdims=True) == labels.max(head_dims, keepdims=True))
         operation.couplings.lock(labels[is_shared], f"all the heads at {operation.step.place} share it")
+        if operation.keeps_keys and is_shared.all() and len(heads) == 1 and is_channel(heads[0].labels).all():
+            only = SharedKeys(operation.step.module, np.unique(heads[0].labels)[None], labels.ravel()[:1])
+            operation.couplings.shared_keys.append(only)
         labels = np.where(is_shared, FREE, labels)
         heads.append(Operand(operation.couplings.merge(labels, [-2, -1]), (*shape[:-2], 1, 1)))
     if sharing := _shared_keys(operation.step.module, heads):

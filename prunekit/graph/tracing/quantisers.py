@@ -18,7 +18,6 @@ _PER_CHANNEL = ("scale", "zero_point", "min_val", "max_val")
 
 
 def bypass_quantisers(model: nn.Module) -> None:
-    """Use it inside a sandbox, which undoes it."""
     for _, quantiser in _quantisers(model):
         vars(quantiser)["forward"] = partial(_unchanged, quantiser)
 
@@ -40,7 +39,7 @@ def _per_channel_tensors(quantiser: nn.Module) -> list[Tensor]:
 
 
 def _unchanged(quantiser: Any, x: Tensor) -> Tensor:
-    for vector in _per_channel_tensors(quantiser):
+    for vector in filter(Tensor.numel, _per_channel_tensors(quantiser)):
         ones = (1,) * (x.dim() - 1 - quantiser.ch_axis % x.dim())
         x = x * (vector.to(x.dtype) * 0 + 1).view(-1, *ones)
     return x

@@ -20,6 +20,7 @@ from ...runtime import floats_in, join, map_floats, slots
 from ...runtime.distributed import is_sharded
 from ...runtime.torch_private import TorchDispatchMode
 from .bounds import require_valid_indices
+from .quantisers import bypass_quantisers
 from .snapshots import snapshot
 
 MAX_OPERATIONS = 500_000  # stops a forward pass that never ends; docs/models.md lists this limit
@@ -94,10 +95,14 @@ def intercept(module: nn.Module, around: Callable[..., Any]) -> None:
 
 
 class Deterministic(TorchDispatchMode):
-    """Replaces random draws, checks indices, skips writes to the weights, and forces a float `dtype` if given one."""
+    """Replaces random draws, checks indices, skips writes to the weights, and forces a float `dtype` if given one.
+
+    Make it inside a sandbox, since it also replaces the model's quantisers.
+    """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         super().__init__()
+        bypass_quantisers(model)
         self.dtype = dtype
         self.left = MAX_OPERATIONS
         self.shared = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()} - {0}

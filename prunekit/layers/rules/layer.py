@@ -18,7 +18,7 @@ from ...runtime import find_attribute, get_attribute, is_stock, join, map_floats
 from ..own_sizes import AT, find_size
 from ..removed import marker_of, running_modules
 from .rule import At, Axis, is_built_in, rule_for
-from .storage import Storage, storage_of
+from .storage import Storage, renormalised_weights, storage_of
 
 Role = Literal["filter", "column", "other"]  # whether a tensor is among an `Axis`'s filters, columns or tensors
 SIZE_PREFIX = "_size_v1_"  # starts the name of the empty buffer that records a size attribute in a state dict
@@ -151,7 +151,8 @@ def is_custom_mixer(module: nn.Module) -> bool:
 
 def has_further_tensors(module: nn.Module, layer: Layer) -> bool:
     """Whether a custom or parametrized layer has tensors that its rule does not know, such as a quantiser's scales."""
-    if not (is_custom_mixer(module) or "parametrizations" in module._modules) or not layer.opaque:
+    is_computed = "parametrizations" in module._modules and not any(renormalised_weights(module))
+    if not (is_custom_mixer(module) or is_computed) or not layer.opaque:
         return False
     known = {span.key for axis in layer.axes for span in axis.spans}
     return any(x.numel() > 1 and join(layer.name, key) not in known for key, x in stored_tensors(module).items())

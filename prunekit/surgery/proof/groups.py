@@ -47,12 +47,11 @@ def analyse(
     """
     graph, small, usage = trace_model(model, example, watched, blocks)
     modes = [False, True] if any(usage.trains) else [False]
-    proven = _prove_groups(model, small, graph, modes)
+    proven = prove_mixtures(model, small, _prove_groups(model, small, graph, modes), modes)
     if misfits := _misfits(model, graph, proven):
         graph, small, usage = trace_model(model, example, watched, blocks, misfits)
-        proven = _prove_groups(model, small, graph, modes)
+        proven = prove_mixtures(model, small, _prove_groups(model, small, graph, modes), modes)
     graph = prove_blocks(model, small, proven, modes)
-    graph = prove_mixtures(model, small, graph, modes)
     graph = raise_floors(model, example, graph)
     if not ranks.agree([(group.name, group.width, bool(group.locked), group.least) for group in graph.groups]):
         raise PruneError("The ranks found different groups. Give each the same model, and an example that runs alike.")
@@ -66,11 +65,13 @@ def analyse(
 
 
 def _misfits(model: nn.Module, traced: Graph, proven: Graph) -> set[str]:
-    """The attention modules that a built-in rule matched but that failed the proof. They are traced without it."""
+    """The modules that were taken for a known attention, or for a mixture on little evidence, and failed the proof."""
     failed = [new for old, new in zip(traced.groups, proven.groups, strict=True) if new.locked and not old.locked]
     failed = [group for group in failed if traced.numbers[group.name] not in traced.query_heads]
     names = {axis.layer for group in failed for axis in group.axes if axis.spec.sealed}
-    return {name for name in names if is_built_in(rule_for(get_attribute(model, name).__class__))}
+    names = {name for name in names if is_built_in(rule_for(get_attribute(model, name).__class__))}
+    lists = (x for number, x in proven.mixtures.items() if x.members and proven.groups[number].locked)
+    return names | {mixture.module for mixture in lists if mixture.members[0].module not in proven.routed}
 
 
 def _one_end(first: bool) -> Removal:

@@ -25,7 +25,6 @@ from torch import Tensor, nn
 from ...errors import brief
 from ...graph.example import Example
 from ...graph.graph import Graph
-from ...graph.tracing.quantisers import bypass_quantisers
 from ...graph.tracing.sandbox import Deterministic, intercept, replace_plain_tensors, sandbox
 from ...graph.tracing.trace import is_users, package_of, quoted
 from ...layers.rules import At, Layer, LayerAxis, is_parametrized, spread
@@ -108,7 +107,6 @@ class Probe:
             deterministic = Deterministic(self.model, self.dtype)
             replace_plain_tensors(self.model, lambda _, tensor: tensor.to(self.dtype))
             self._weights.begin(mask, zeroed)
-            bypass_quantisers(self.model)
             for name, layer in self._layers.items():
                 intercept(self._modules[name], partial(self._around, layer))
             with deterministic, constant_statistics(self.graph):

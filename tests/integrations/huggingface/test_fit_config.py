@@ -83,7 +83,7 @@ def test_the_plan_is_near_the_best_of_all_that_the_config_allows(share):
     def size(hidden, heads, inner):
         return hidden * (101 + 2 * (2 + 36 * heads + 3 * inner))
 
-    cut(model, share, score=score, fit_config=True, round_to=1)
+    cut(model, share, score=score, fit_config=True, round_to=1, ignore=["* (query heads)"])
     shapes = itertools.product(range(1, 33), range(1, 5), range(1, 65))
     best = min(lost(*shape) for shape in shapes if size(*shape) <= share * dense and shape[0] % (2 * shape[1]) == 0)
     found = config.hidden_size, config.num_key_value_heads, config.intermediate_size

@@ -117,15 +117,14 @@ class _Search:
         return [number for number in numbers if all(widths[block] for block in self.graph.around.get(number, ()))]
 
     def _descents_nearby(self, walk: Walk, axis: ConfigAxis, found: list[int], tried: set[int]) -> Iterator[list[int]]:
-        """If the axis is coarse, yield the greedy widths with it held at each untried level near that of `found`."""
+        """If the axis is coarse, yield the greedy widths with it held whole, and at each level near that of `found`."""
         steps, start = [{}, *walk.narrowings(axis)], self.cost.at(walk.widths)
         if len(steps) < 2 or self.cost.at(walk.widths_after(steps[1])) > (1 - COARSE_SHARE) * start:
             return
         levels = [walk.space.level(axis, self.graph, walk.widths_after(step)) for step in steps]
         nearest = int(np.abs(np.array(levels) - walk.space.level(axis, self.graph, found)).argmin())
-        nearby = slice(max(nearest - NEIGHBOURS, 0), nearest + NEIGHBOURS + 1)
-        for level, step in zip(levels[nearby], steps[nearby], strict=True):
-            if level not in tried:
+        for position, (level, step) in enumerate(zip(levels, steps, strict=True)):
+            if level not in tried and (not position or abs(position - nearest) <= NEIGHBOURS):
                 tried.add(level)
                 for first in walk.made_acceptable(axis, step):
                     held = walk.copy()
