@@ -83,7 +83,7 @@ def written_by_a_run(folder: Path) -> list[str]:
     names = [name for name, record in records.items() if record]
     marks = dict.fromkeys((WEIGHTS, DENSE, PAGE, ONNX, SETTINGS), MARK)
     if any("digest" not in record.get("data", {}) for record in records.values() if record):
-        marks = _RELEASE_1_MARKS
+        marks |= _RELEASE_1_MARKS
     names += [name for name, mark in marks.items() if _contains(folder / name, mark)]
     has_weights_beside = ONNX in names and (folder / ONNX_DATA).exists() and _contains(folder / ONNX, ONNX_DATA)
     return [*names, ONNX_DATA] if has_weights_beside else names

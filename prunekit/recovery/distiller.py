@@ -29,7 +29,8 @@ from .features import Feature, kept_after
 from .teacher_weight import TeacherWeight
 
 VERSION = 1  # of the format of `Distiller.state`
-OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 64.0  # these suit a task loss of the size of cross-entropy
+OUTPUT_WEIGHT, FEATURE_WEIGHT = 3.0, 8.0  # these suit a task loss of the size of cross-entropy
+FEATURE_SCALE = 8.0  # near its teacher, a model follows the features this much more closely
 
 
 class Distiller:
@@ -145,8 +146,11 @@ class Distiller:
         at_outputs, at_features = distances(own, target, self.features, self.kept, masks)
         if not isinstance(at_outputs + at_features, Tensor):
             raise PruneError("The teacher's results have other shapes than the model's. Pass the x that the model got.")
-        # The logarithm bounds the gradient where the model is far from its teacher.
-        term = OUTPUT_WEIGHT * as_scalar(at_outputs).log1p() + FEATURE_WEIGHT * as_scalar(at_features).log1p()
+        # The logarithm bounds the gradient where the model is far from its teacher, so that SGD stays stable.
+        term = (
+            OUTPUT_WEIGHT * as_scalar(at_outputs).log1p()
+            + FEATURE_WEIGHT * (FEATURE_SCALE * as_scalar(at_features)).log1p()
+        )
         return term * self.weight.value
 
     def state(self) -> dict[str, Any]:

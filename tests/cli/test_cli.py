@@ -68,6 +68,7 @@ def test_the_report_describes_the_weights(finished):
         "model.safetensors",
         "report.html",
         "report.json",
+        "settings.toml",
     ]
     held_out = datasets.load("digits", None).held_out
     pixels, labels = held_out.batch(torch.arange(len(held_out)))

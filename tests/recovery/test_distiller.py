@@ -12,7 +12,7 @@ from support import Residual, assert_same, batch, hook_count, images, sgd
 
 import prunekit as pk
 from prunekit.recovery.distances import EARLIER_FEATURE_WEIGHT
-from prunekit.recovery.distiller import FEATURE_WEIGHT, OUTPUT_WEIGHT
+from prunekit.recovery.distiller import FEATURE_SCALE, FEATURE_WEIGHT, OUTPUT_WEIGHT
 
 OPTIONS = {"keep": pk.Macs(0.3), "rounds": 2, "window": 2, "distill": True}
 
@@ -49,7 +49,9 @@ def test_the_loss_compares_outputs_and_the_kept_channels_of_each_stage(blocks):
     (early, late), (dense_early, dense_late) = stages(model), stages(dense)
     inner = EARLIER_FEATURE_WEIGHT * relative(early, dense_early[:, kept["stem.0"]])
     inner += relative(late, dense_late[:, kept["wide.0"]])
-    assert_same(got, OUTPUT_WEIGHT * relative(result, dense(x)).log1p() + FEATURE_WEIGHT * inner.log1p(), 1e-5)
+    assert_same(
+        got, OUTPUT_WEIGHT * relative(result, dense(x)).log1p() + FEATURE_WEIGHT * (FEATURE_SCALE * inner).log1p(), 1e-5
+    )
 
 
 @pytest.mark.parametrize(
