@@ -25,6 +25,8 @@ _WHERE_TO_WRITE = ("out", "overwrite", "resume")  # left out, so that the file c
 
 def read_settings(path: Path, parser: argparse.ArgumentParser) -> argparse.Namespace:
     """Give the values in the file, with the parser's defaults for the others."""
+    if not path.is_file():
+        raise PruneError(f"{path} is not a file. Pass a TOML file as --config, such as a run's {SETTINGS}.")
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except UnicodeError as error:

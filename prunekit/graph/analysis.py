@@ -217,9 +217,16 @@ def _crossing_extents(graph: Graph, path: str) -> tuple[Extent, ...]:
 
 
 def _rerouted(graph: Graph, weight_macs: Mapping[str, float]) -> Iterator[Term]:
-    """The tokens of a removed expert go to others, so the mean MACs of an expert stay in its place."""
-    for number, mixture in graph.mixtures.items():
-        if mixture.is_sparse and mixture.members:
-            width = graph.groups[number].width
-            total = sum(weight_macs.get(key, 0) for keys in mixture.weights for key in keys)
-            yield Term(total / width, (Extent(width, ((number, -1),)), *graph.present_with(mixture.routers[0][0])))
+    """Estimate the MACs of the tokens that go to other experts once a share u of a list has been removed.
+
+    Those that stay then do 1 / (1 - u) times their work. A cost must be a polynomial, so this adds u times that work,
+    and u squared times the work of all the experts at their dense inner widths. That is exact until those shrink.
+    """
+    for number, inner in graph.in_experts.items():
+        mixture, own = graph.mixtures[number], {number}.union(*inner)
+        gone = Extent(1, ((number, -1 / graph.groups[number].width),))
+        for key in (key for keys in mixture.weights for key in keys if mixture.is_sparse and key in weight_macs):
+            work = graph.tensor_term(weight_macs[key], key)
+            outer = tuple(extent for extent in work.extents if own.isdisjoint(dict(extent.slopes)))
+            whole = Term.scaled_to(weight_macs[key], outer, graph.traced_widths)
+            yield from (Term(work.scale, (*work.extents, gone)), Term(whole.scale, (*outer, gone, gone)))

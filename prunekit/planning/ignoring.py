@@ -81,9 +81,10 @@ def open_groups(graph: Graph, ignored: Collection[Ignored], floors: float | Mapp
     for number in (*graph.query_heads, *graph.attentions):  # whoever keeps heads means all their channels
         if not graph.crossed_by(number).isdisjoint([*whole, *named]):
             whole.add(number)
+    modules = {entry.module for entry in ignored if entry.name not in graph.numbers}
     for number, mixture in graph.mixtures.items():  # and whoever ignores an expert means it to stay
-        paths = {entry.module for entry in ignored}
-        if any(paths.intersection(enclosing_paths(own[0])) for own in mixture.weights):
+        experts = [member.module for member in mixture.members] or mixture.weights[0]
+        if any(modules.intersection(enclosing_paths(path)) for path in experts):
             whole.add(number)
     return [number for number, group in enumerate(graph.groups) if not group.locked and number not in whole]
 

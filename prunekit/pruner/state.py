@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import PruneError, brief
+from ..errors import PruneError, brief, warn
 from ..planning.submodel import SubModel
 from ..records import PruneEvent
 from ..recovery.dense_weights import DenseWeights
@@ -55,6 +55,7 @@ def save_state(engine: Engine, schedule: Schedule, with_scores: bool = True) -> 
         "progress": progress,
         "gathered": _saved_scores(submodel, calibrator) if with_scores else None,
         "open": schedule.phase.is_open,
+        **({"followers": len(engine.followers)} if engine.followers else {}),
         **submodel.constraint.state(submodel.graph, submodel.widths()),
         **({"recent": recent.plain()} if recent else {}),
         **({"distillation": engine.distiller.state()} if engine.distiller else {}),
@@ -85,6 +86,8 @@ def load_state(engine: Engine, state: Any) -> Schedule:
             f"The pruner's state has format version {state.get('version')!r}, and this prunekit reads up to {VERSION}. "
             "Upgrade prunekit."
         )
+    if state.get("followers") and not engine.followers:
+        warn("The saved pruner had `followers`, and this one has none. Pass them again, or they will not shrink.")
     try:
         saved = present.settings.adopt(state["settings"])
         if any(keep.measure not in present.costs for keep in saved.targets):

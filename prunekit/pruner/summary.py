@@ -40,7 +40,7 @@ def summarise(submodel: SubModel, last: PruneEvent | None) -> Summary:
         elif number in submodel.colours:
             state = "kept"
             reasons[f"kept: {submodel.held_by(number)}."].append(group.name)
-        share = macs.saving(number, widths[number]) / (macs.total or 1)
+        share = max(macs.saving(number, widths[number]), 0) / (macs.total or 1)
         layers = [*group.block.skips] if group.block else [axis.layer for axis in group.axes]
         if attention := submodel.graph.attentions.get(number):
             layers = [projection.layer for projection in attention.projections]

@@ -132,7 +132,16 @@ class _Stored:
 class Sweep:
     """The sizes that `pk.sweep` made. It prints as a table, and `pk.plots.sweep` draws it.
 
-    Its files are deleted when it is dropped, so save the model that you choose.
+    Its files are deleted when it is dropped, so save the model that you choose. Only `pk.sweep` makes one.
+
+    Args:
+        rows: The figures of the dense model, and then of each size.
+        stored: Those models, in temporary files.
+        example: The batch that they are timed on.
+
+    Examples:
+        >>> len(pk.sweep(model, x, [x], keep=["macs=0.7", "macs=0.5"], repair=False))
+        2
     """
 
     def __init__(self, rows: list[dict[str, Any]], stored: list[_Stored], example: Example) -> None:

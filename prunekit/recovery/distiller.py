@@ -109,7 +109,6 @@ class Distiller:
     def loss(self, example: Example | None) -> Tensor:
         """Compare the latest pass with the teacher's on `example`, or else on the arguments that the model got."""
         calls, features, differentiable = self._last.calls, self._last.features, self._last.differentiable
-        self._last.clear()
         teacher, self._taught = self.copy_teacher().model, True
         if not calls and not features:
             raise PruneError(
@@ -129,6 +128,7 @@ class Distiller:
         name, args, kwargs, result = calls[-1] if calls else ("", (), {}, None)
         if example and not example.forward and not name and _differs(example.value, (args, kwargs)):
             raise PruneError("x is not what the model got in its last forward pass. Pass that batch, right after it.")
+        self._last.clear()
 
         @torch.no_grad()
         def repeat_call(model: nn.Module) -> Any:

@@ -62,6 +62,7 @@ class ClassCounts:
 
     def __init__(self) -> None:
         self._examples, self._right = Counter[int](), (Counter[int](), Counter[int]())
+        self._classes = 0
 
     def add(self, labels: Any, outputs: Sequence[Mapping[str, Excerpt]], masks: list[Tensor]) -> None:
         scores = [next((x for x in own.values() if x.predictions is not None), None) for own in outputs]
@@ -69,7 +70,8 @@ class ClassCounts:
             return
         if (labels := _class_labels(labels, scores[0].predictions, masks)) is None:
             return
-        is_class = (labels >= 0) & (labels < scores[0].rows.shape[1])  # -100 and 255 mean that there is no label
+        self._classes = scores[0].rows.shape[1]
+        is_class = (labels >= 0) & (labels < self._classes)  # -100 and 255 mean that there is no label
         self._examples.update(_counts(labels[is_class]))
         for right, own in zip(self._right, filter(None, scores), strict=True):
             right.update(_counts(labels[is_class & (labels == own.predictions)]))
@@ -80,6 +82,8 @@ class ClassCounts:
     def losses(self, names: Names | None) -> list[ClassLoss]:
         (dense, pruned), examples = self._right, self._examples
         known = dict(names) if isinstance(names, Mapping) else dict(enumerate(() if names is None else names))
+        if len(known) < self._classes:  # such a list may not be in the order of the logits either
+            known = {}
         lost = sorted((dense - pruned).items(), key=lambda item: (-item[1], examples[item[0]], item[0]))
         return [
             ClassLoss(str(known.get(n, n)), examples[n], dense[n] / examples[n], pruned[n] / examples[n])

@@ -149,6 +149,12 @@ def test_prune_once_removes_the_experts_that_add_nothing(model):
     assert len({0, 2, 5} - set(group(pruner).original_indices)) == min(8 - group(pruner).width, 3) > 0
 
 
+def test_experts_can_go_while_their_inner_widths_are_ignored(model):
+    others = [each.name for each in pk.Pruner(model, None, rows()).groups if each.name != NAME]
+    pruner = pk.Pruner(model, None, rows(), keep=pk.Params(0.6), rounds=1, score="l2", ignore=others)
+    assert pruner.prune().removed.keys() == {NAME} and pruner.done
+
+
 def test_experts_stay_where_their_removal_would_save_no_macs(model):
     reason = group(pk.Pruner(model, None, rows(), keep=pk.Macs(0.8))).locked
     assert reason is None if model.mix.layout == "dense list" else "pk.Params" in reason

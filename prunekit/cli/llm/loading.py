@@ -18,8 +18,11 @@ MAX_LEAK = 0.02  # later tokens may move the first one's logits by this share, w
 
 def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
     transformers = require("transformers", "huggingface")
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise PruneError(f"There is no folder {name}. Pass one that transformers saved, or a name on the Hub.")
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with _loading(name, "If its folder has no tokenizer, save one there with tokenizer.save_pretrained."):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise PruneError(f"{name} is a {config.model_type}, not a causal language model. Prune it with pk.prune_once.")
@@ -51,13 +54,14 @@ def require_causal(model: Any, rows: Tensor) -> None:
 
 
 @contextmanager
-def _loading(name: str | Path) -> Iterator[None]:
+def _loading(
+    name: str | Path, remedy: str = "Pass a folder that transformers saved, or a name on the Hub."
+) -> Iterator[None]:
     try:
         with quiet_transformers():
             yield
     except Exception as error:  # the Hub, the files and the family's own code each fail in their own ways
         raise_if_out_of_memory(error, "Loading the model", "Pass --dtype bfloat16, or another --device")
         raise PruneError(
-            f"Cannot load {name} as a causal language model with its tokenizer ({brief(error)}). "
-            "Pass a folder that transformers saved, or a name on the Hub."
+            f"Cannot load {name} as a causal language model with its tokenizer ({brief(error)}). {remedy}"
         ) from error

@@ -70,6 +70,8 @@ def _record(path: Path, number: int, line: str) -> Passage:
             return Passage(text if text.strip() else "", number)
         case {"prompt": str(prompt), "completion": str(completion)}:
             return Passage(prompt + completion, number)
+        case {"text": _} | {"prompt": _, "completion": _}:
+            raise PruneError(f"In line {number} of {path}, a text is not a string. Mend or delete that line.")
     found = f"has the keys {some(map(repr, record))}" if isinstance(record, dict) else "is no object"
     raise PruneError(f"Line {number} of {path} {found}. {_FORMS}")
 
