@@ -23,10 +23,11 @@ from .channels.mixtures import with_mixtures
 from .channels.query_heads import with_query_heads
 from .channels.standardised import mark_standardised
 from .example import Example
-from .graph import Consumer, ConsumerInput, Extent, Graph, Term, factors
+from .graph import Consumer, ConsumerInput, Graph
 from .labels import FREE, can_shrink
 from .operators import Product
 from .sizes.size_uses import SizeWatcher
+from .terms import Extent, Term, factors
 from .tracing.plain_tensors import plain_constants
 from .tracing.profiling import Profile, profile, profile_example
 from .tracing.quantisers import require_sized_quantisers

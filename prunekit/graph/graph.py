@@ -2,14 +2,13 @@
 
 Units are numbered across the whole model, group after group. A *mask* has one entry for each unit, true while that
 unit is present, and a last entry that is always true, so that unit -1 can stand for what belongs to no group.
-A residual block is a group of one unit. Costs such as MACs are sums of `Term`s, which are functions of the widths.
+A residual block is a group of one unit. Costs such as MACs are functions of the widths, as in `terms.py`.
 
 Some groups cut across the dimensions of others: head sizes, query heads and experts. An entry there has a second unit,
 in `directions` or `crossing`, and stays only while both do. `stays`, `entries` and `extents` combine them.
 """
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,37 +19,7 @@ from ..errors import PruneError, closest
 from ..layers.rules import At, Layer, LayerAxis, Span, spread
 from ..runtime import enclosing_paths
 from .attention import Attention, Projection
-
-
-class Extent(NamedTuple):
-    """The length of a tensor's dimension: `constant`, plus `slope * width` for each `(group, slope)` in `slopes`."""
-
-    constant: int
-    slopes: tuple[tuple[int, float], ...]
-
-    def at(self, widths: Sequence[int]) -> float:
-        return self.constant + sum(slope * widths[group] for group, slope in self.slopes)
-
-
-class Term(NamedTuple):
-    """One part of a cost: `scale` times the product of some lengths."""
-
-    scale: float
-    extents: tuple[Extent, ...]
-
-    def at(self, widths: Sequence[int]) -> float:
-        return self.scale * math.prod(extent.at(widths) for extent in self.extents)
-
-    @classmethod
-    def scaled_to(cls, amount: float, extents: tuple[Extent, ...], widths: Sequence[int]) -> "Term":
-        """Return the term that equals `amount` at these widths."""
-        return cls(amount / math.prod(extent.at(widths) for extent in extents), extents)
-
-
-def terms_from_lists(terms: Iterable[Any]) -> list[Term]:
-    """Rebuild terms from the nested lists that JSON made of them."""
-    return [Term(scale, tuple(Extent(size, tuple(map(tuple, by))) for size, by in extents)) for scale, extents in terms]
-
+from .terms import Extent, Term, factors
 
 # The two reasons for which a group is locked as an output. Other parts compare `ChannelGroup.locked` with them.
 RETURNED = "it is an output of the model"
@@ -459,8 +428,3 @@ class Graph:
                         locked = [n for n in groups if self.groups[n].locked]
                         found[key] = (locked or groups)[:1] if any(is_own) else [number]
         return found
-
-
-def factors(groups: Iterable[int]) -> tuple[Extent, ...]:
-    """Return each group's width as an `Extent`. A block's width is 1, and 0 once it is removed."""
-    return tuple(Extent(0, ((number, 1),)) for number in groups)

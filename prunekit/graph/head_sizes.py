@@ -23,10 +23,11 @@ from .attention import Attention, Projection
 from .channels.flow import Flow
 from .channels.grouping import unique_names
 from .example import Example
-from .graph import ChannelGroup, Graph, Term, factors
+from .graph import ChannelGroup, Graph
 from .labels import FREE, is_channel
 from .operators import Operand, Operation, apply_rule, is_elementwise
 from .sizes.size_attributes import RootMap, SizeAttributes
+from .terms import Term, factors
 from .tracing.mac_formulas import attention_macs, product_macs
 from .tracing.recording import Usage
 from .tracing.trace import StepKind

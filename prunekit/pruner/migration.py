@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..graph.graph import Graph, Term
+from ..graph.graph import Graph
+from ..graph.terms import Term
 from ..planning.submodel import SubModel
 from ..planning.targets.cost import Cost
 from ..planning.targets.counts import ChannelCost

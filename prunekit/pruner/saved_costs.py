@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..graph.example import Example
-from ..graph.graph import Extent, Term
+from ..graph.terms import Extent, Term
 from ..planning.submodel import SubModel
 from ..planning.targets.cost import TARGETS, Cost, MeasuredCost
 from ..runtime import tensors_in

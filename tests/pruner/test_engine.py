@@ -22,7 +22,7 @@ from support import (
 from torch import nn
 
 import prunekit as pk
-from prunekit.graph.graph import Extent, Term
+from prunekit.graph.terms import Extent, Term
 from prunekit.planning.targets import cost
 from prunekit.runtime import map_tensors, tensors_in
 from prunekit.scoring.criteria import criterion

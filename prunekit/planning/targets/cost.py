@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 
 from ...errors import PruneError
 from ...graph.example import Example
-from ...graph.graph import Extent, Graph, Term
+from ...graph.graph import Graph
+from ...graph.terms import Extent, Term
 from ...runtime.ranks import Ranks
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
-from ...graph.graph import Graph, Term, factors
+from ...graph.graph import Graph
+from ...graph.terms import Term, factors
 from ...runtime import get_attribute, stored_tensors
 from .cost import Cost, CostContext, Target
 

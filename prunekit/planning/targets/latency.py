@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import PruneError, closest
-from ...graph.graph import Extent, Graph, Term, factors, terms_from_lists
+from ...graph.graph import Graph
+from ...graph.terms import Extent, Term, factors, terms_from_lists
 from .cost import Cost, CostContext, MeasuredCost, Target, natural_multiple
 from .onnx_stopwatch import Int8Stopwatch, OnnxStopwatch
 from .stopwatch import Stopwatch

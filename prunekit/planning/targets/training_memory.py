@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from ...errors import PruneError, brief
 from ...graph.example import Example
-from ...graph.graph import Graph, Term, factors, terms_from_lists
+from ...graph.graph import Graph
+from ...graph.terms import Term, factors, terms_from_lists
 from ...graph.tracing.sandbox import Deterministic
 from ...runtime import slots, stored_tensors
 from ...surgery.apply import trial

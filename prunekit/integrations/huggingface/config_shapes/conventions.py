@@ -8,7 +8,8 @@ properties the dense one had. `selection.py` gives them up in turn if they put t
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ....graph.graph import Graph, Term
+from ....graph.graph import Graph
+from ....graph.terms import Term
 from ....runtime import is_a, join
 from ..config_fields import field_value
 from .space import ConfigSpace, Stack

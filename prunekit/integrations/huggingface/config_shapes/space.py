@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ....graph.graph import Graph, Term
+from ....graph.graph import Graph
+from ....graph.terms import Term
 from ..config_fields import Fields, changed_config, config_errors, field_value
 from ..meta_models import Outline, Shapes
 from ..models import base_name
