@@ -1,12 +1,11 @@
 """Accuracy against measured time for the published ResNet-56, in eager PyTorch and in ONNX Runtime. Run it alone.
 
-Both tools get the same 150 distilled steps. It draws docs/images/accuracy-latency.png.
+Both tools get the same 150 distilled steps. It draws accuracy-latency.png.
 """
 
 import argparse
 import statistics
 import time
-from pathlib import Path
 
 import cifar
 import onnxruntime
@@ -80,7 +79,7 @@ def draw(dense, points):
         ax.grid(alpha=0.3)
     panes[0].set_ylabel("CIFAR-10 test accuracy, %")
     panes[0].legend(frameon=False, loc="lower right")
-    figure.savefig(Path(__file__).parents[1] / "docs" / "images" / "accuracy-latency.png", dpi=100)
+    figure.savefig("accuracy-latency.png", dpi=100)
 
 
 if __name__ == "__main__":

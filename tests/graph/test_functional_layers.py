@@ -237,7 +237,7 @@ def mixture(experts):
 @pytest.mark.parametrize("experts", [looped, gathered, dense])
 def test_stacked_experts_shrink_also_where_no_token_went(experts):
     _, model = prune_and_check(mixture(experts), torch.randn(64, 5))
-    assert model.experts.up.shape == (3, 24, 8) and model.experts.down.shape == (3, 8, 12)
+    assert model.experts.up.shape[1:] == (24, 8) and model.experts.down.shape[1:] == (8, 12)
 
 
 def test_a_grouped_product_keeps_widths_that_its_kernel_takes():

@@ -162,10 +162,10 @@ def test_experts_stay_where_their_removal_would_save_no_macs(model):
 
 def test_a_number_of_experts_in_the_code_locks_them():
     class Fixed(Mixture):
-        count = property(lambda self: 8, lambda self, value: None)
+        bias = property(lambda self: torch.zeros(8), lambda self, value: None)
 
     model = Net("list")
-    model.mix, model.mix.bias = Fixed("list"), 0
+    model.mix = Fixed("list")
     assert "with fewer experts, the model fails" in group(pk.Pruner(model, None, rows())).locked
 
 
