@@ -89,7 +89,7 @@ def _by_head(operation: Operation, operands: list[Operand], macs: int) -> list[n
             return locked
         # Both sides' channels are summed away. The batch may hold a copy for each head, and shrinks if it meets them.
         return _counted(operation, macs, -along(operation.couplings.new(operation.step.shapes[0][0]), 0, dims))
-    heads = []
+    heads = list[Operand]()
     for labels, shape in (operand.aligned(dims) for operand in operands):
         # What all heads share, such as the one key of multi-query attention, stays whichever of them go.
         is_shared = is_channel(labels) & (labels.min(head_dims, keepdims=True) == labels.max(head_dims, keepdims=True))
