@@ -376,7 +376,8 @@ class Graph:
 
         def present(projection: Projection) -> Projection:
             stays, channels = self.entries(*projection.places[0], mask), projection.channels[..., kept]
-            return projection._replace(channels=(stays.cumsum() - 1)[channels[stays[channels[:, 0, 0]]]])
+            heads = stays[channels[..., 0]]
+            return projection._replace(channels=(stays.cumsum() - 1)[channels[heads.any(1)][:, heads.any(0)]])
 
         query, key, value, output = map(present, attention.projections)
         free = np.flatnonzero(np.isin(np.flatnonzero(kept), attention.free))

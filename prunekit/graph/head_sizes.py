@@ -194,7 +194,8 @@ def _is_separable(model: nn.Module, graph: Graph, usage: Usage, attention: Atten
         units = graph.layouts.get(projection.weight, {}).get(projection.dim)
         if units is not None and any(not graph.groups[n].locked for n in set(graph.group_of[units]) - {-1}):
             by_head = units[projection.channels]
-            if (by_head != by_head[:, :1, :1]).any():
+            # The queries of a single key go one by one, and otherwise with their key.
+            if (by_head != (by_head[..., :1] if len(by_head) == 1 else by_head[:, :1, :1])).any():
                 return False
     return True
 
