@@ -26,6 +26,7 @@ from ..planning.targets.cost import Target
 from ..recovery.block_refinement import Sketches
 from ..recovery.calibration import Calibration
 from ..recovery.closeness import Closeness, Excerpt, describe_closeness, excerpts, has_collapsed
+from ..recovery.dense_results import DenseResults
 from ..recovery.followers import moving_along
 from ..recovery.head_rotation import rotate_heads
 from ..recovery.imitation import DenseCopy
@@ -192,9 +193,12 @@ class Run:
         engine = self.engine
         if engine.wrappers.sharded:
             raise PruneError("Several sizes cannot be tried on a sharded model. Prune before fully_shard.")
-        if self._first and self.reconstructs:
-            self.progress.again("fitting")
+        is_first = not self._first
         self._dense_scores()
+        if self.reconstruction and is_first:
+            self.reconstruction.dense_results = DenseResults()
+        elif self.reconstruction:
+            self.progress.again("fitting")
         models = [engine.model, *engine.followers.values()]
         dense = stored_tensors(self.reconstruction.dense.model) if self.reconstruction else None
         values = [dense if dense and each is engine.model else Offloaded(stored_tensors(each)) for each in models]

@@ -11,6 +11,7 @@ Before the cut, `calibration.py` reads and scores the batches, `sensitivity.py` 
 their loss. After the cut, `reconstruction.py` runs:
 1. `layerwise_fit.py`: least squares for each layer in forward order. `streams.py` moves the samples through both
    models, `linear_ops.py` finds the layers, and `rows.py` adds their rows to the sums of `scoring/least_squares.py`.
+   `dense_results.py` lets the fits for several sizes share one pass of the dense model.
 2. `block_refinement.py`: a little training for each residual block, as soon as its layers are fitted.
 3. `model_refinement.py`: a little training for the whole model, with more inputs from `augmentation.py`.
 4. `batch_norms.py`: new running statistics, so that the result also holds in train mode.

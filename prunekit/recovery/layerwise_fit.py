@@ -8,6 +8,7 @@ is then refined. The ridge is chosen on held-out rows, and a fit that does not h
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from ..scoring.samples import Sample
 from ..surgery.derived import set_weight
 from ..surgery.plan import Plan
 from .block_refinement import BlockRefiner
+from .dense_results import DenseResults
 from .linear_ops import LinearOp, inverse
 from .rows import Accumulator, Choice, Rows, by_group, choose
 from .streams import Recorder, Stream, Streams
@@ -45,6 +47,7 @@ class LayerwiseFit:
     plan: Plan
     ranks: Ranks = field(default_factory=Ranks)
     frozen: Collection[Tensor] = ()
+    dense_results: DenseResults | None = None  # not with a refiner, which needs the dense stream to advance
     shortfalls: dict[str, float] = field(default_factory=dict)  # by layer: how many times more rows it needs
 
     def __post_init__(self) -> None:
@@ -154,10 +157,11 @@ class LayerwiseFit:
             return
         x = ours.inputs(pruned.replay)
         dims, parts = x.dim() + 1 - ours.parameter.dim(), min(len(ours.results), len(theirs.results))
-        if of_inputs:
-            got, want = x, theirs.inputs(dense.replay)
-        else:
-            got, want = ours.result(pruned.replay.fork(), parts), theirs.result(dense.replay, parts)
+        read = partial(theirs.inputs, dense.replay) if of_inputs else partial(theirs.result, dense.replay, parts)
+        cache = self.dense_results
+        want = cache.get((id(stream.sample), key, of_inputs, parts), read) if cache else read()
+        if not of_inputs:
+            got = ours.result(pruned.replay.fork(), parts)
             unscale = inverse(ours.scale(self.pruned.fetch))  # the error is in the result after the norm
         for choice, held_out in self._held_out(choose(ours, x, stream.sample, count, self._generator), stream):
             inputs = choice.of(x, dims)

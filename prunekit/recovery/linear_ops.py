@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from ..graph.tracing.tape import SUMS, Fetch, Operation, Replay, Slot, Tape
 from ..layers.rules import owner_path
 from ..runtime import stored_tensors, widened
-from ..scoring.input_layout import windows
 from ..surgery.plan import Cuts
 
 _CONV = ("input", "weight", "bias", "stride", "padding")
@@ -129,7 +128,7 @@ class LinearOp:
             after = before + self._each_dim("output_padding", 0)
         if before.any() or after.any():
             x = F.pad(x, np.stack([before, after], 1)[::-1].ravel().tolist())
-        return windows(x, kernel, stride.tolist(), [0] * len(kernel), dilation.tolist())
+        return _windows(x, kernel, stride.tolist(), dilation.tolist())
 
     def _each_dim(self, name: str, default: int) -> np.ndarray:
         return np.broadcast_to(self.kwargs.get(name, default), self.parameter.dim() - 2)
@@ -141,6 +140,14 @@ class LinearOp:
         if not self.is_conv:
             return x.reshape(1, -1, self.outputs)
         return x.reshape(-1, self.outputs, x.shape[2 - self.parameter.dim() :].numel()).mT
+
+
+def _windows(x: Tensor, kernel: Sequence[int], stride: Sequence[int], gaps: Sequence[int]) -> Tensor:
+    """View what a conv reads from a padded input as [examples, *output positions, channels, *kernel]."""
+    x = x.reshape(-1, *x.shape[-len(kernel) - 1 :])
+    for axis, (size, step, gap) in enumerate(zip(kernel, stride, gaps, strict=True)):
+        x = x.unfold(2 + axis, (size - 1) * gap + 1, step)[..., ::gap]
+    return x.movedim(1, 1 + len(kernel))
 
 
 def inverse(scale: Tensor) -> Tensor:

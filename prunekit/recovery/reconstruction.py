@@ -26,6 +26,7 @@ from ..surgery.apply import set_values
 from ..surgery.plan import Plan
 from .batch_norms import adjustable_norms, adopt_moments, input_moments
 from .block_refinement import BlockRefiner, Sketches
+from .dense_results import DenseResults
 from .imitation import DenseCopy, Imitation
 from .layerwise_fit import LayerwiseFit
 from .model_refinement import ModelRefiner
@@ -63,6 +64,7 @@ class Reconstruction:
         # The two models may send other rows to an expert, so its results cannot be compared.
         self.frozen, self.unfitted = frozen, {*frozen, *(key for key in stored_tensors(model) if graph.is_routed(key))}
         self.dense_recorder = Recorder(self.dense.model, self.dense.fetch)
+        self.dense_results: DenseResults | None = None  # set it if several sizes will be tried
         self.steps = 0  # how many the refinement of the whole model took
 
     @torch.no_grad()
@@ -105,8 +107,9 @@ class Reconstruction:
         fixed = {m.weight for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
         fixed |= {tensors[key] for key in self.frozen if key in tensors}
         unfitted = {tensors[key] for key in self.unfitted if key in tensors}
-        fit = LayerwiseFit(recorder, self.dense_recorder, plan, self.ranks, unfitted)
         blocks = None if steps == 0 else BlockRefiner(recorder, sketches, self.ranks, fixed | unfitted, steps)
+        dense_results = None if blocks else self.dense_results
+        fit = LayerwiseFit(recorder, self.dense_recorder, plan, self.ranks, unfitted, dense_results)
         whole = ModelRefiner(self.imitation, self.train, self.ranks, fixed, bool(plan.skips))
         # With no sample held out, nothing would show that the whole model is overfitted.
         is_judged = self.ranks.total(bool(self.validation))[0] == self.ranks.count

@@ -12,7 +12,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import some, warn
@@ -132,16 +131,6 @@ def is_linear(module: nn.Module) -> bool:
 
 def is_mixer(module: Any) -> bool:
     return is_linear(module) or isinstance(module, nn.modules.conv._ConvNd)
-
-
-def windows(
-    x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], gaps: Sequence[int]
-) -> Tensor:
-    """View what a conv reads as [examples, *output positions, channels, *kernel]."""
-    x = F.pad(x.reshape(-1, *x.shape[-len(kernel) - 1 :]), [pad for pad in reversed(padding) for _ in range(2)])
-    for axis, (size, step, gap) in enumerate(zip(kernel, stride, gaps, strict=True)):
-        x = x.unfold(2 + axis, (size - 1) * gap + 1, step)[..., ::gap]
-    return x.movedim(1, 1 + len(kernel))
 
 
 def refittable(model: nn.Module, graph: Graph) -> list[Consumer]:

@@ -5,6 +5,7 @@ up, `correlation` standardises them and adds a ridge, and `solve` regresses on t
 it. Every tensor has a leading dimension for a conv's groups. Nothing here waits for the device.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from ..runtime.devices import solve_with_factor
 
 MIN_RIDGE = 1e-4  # relative to a feature's variance, however many rows there are
 SHARED_RIDGE = 0.5  # how much of the typical variance joins each feature's own in its ridge
-BAND = 512  # x x^T is symmetric, so only its lower part is summed, in bands of this many features
+BAND, MAX_BANDS = 64, 16  # x x^T is symmetric, so only its lower part is summed, in bands of a multiple of 64 features
 BATCH_FLOATS = 1 << 18  # of small matrices that are worked on together, which is few enough to stay in the cache
 
 
@@ -26,6 +27,7 @@ class Sums:
         dtype = torch.promote_types(like.dtype, torch.float32)
         self._lower = like.new_zeros(groups, features + 1, features + 1, dtype=dtype)
         self.cross = like.new_zeros(groups, features + 1, targets, dtype=dtype)
+        self._band = BAND * math.ceil((features + 1) / (BAND * MAX_BANDS))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -37,15 +39,16 @@ class Sums:
         x, y = (
             part.to(self.cross).mul(weights[:, None]).nan_to_num_(0, 0, 0) for part in (F.pad(x, (0, 1), value=1), y)
         )
-        for start in range(0, x.shape[2], BAND):
-            end = start + BAND
+        for start in range(0, x.shape[2], self._band):
+            end = start + self._band
             self._lower[:, start:end, :end] += x[..., start:end].mT @ x[..., :end]
         self.cross.baddbmm_(x.mT, y)
 
     def gram(self) -> Tensor:
         """Return the whole of x x^T."""
-        for start in range(BAND, self._lower.shape[1], BAND):
-            self._lower[:, :start, start : start + BAND] = self._lower[:, start : start + BAND, :start].mT
+        for start in range(self._band, self._lower.shape[1], self._band):
+            end = start + self._band
+            self._lower[:, :start, start:end] = self._lower[:, start:end, :start].mT
         return self._lower
 
     def error_change(self, solution: Tensor) -> Tensor:

@@ -105,6 +105,14 @@ def test_a_sweep_gives_what_separate_runs_do_and_leaves_the_model(options):
         ]
 
 
+def test_a_sweep_fits_alike_if_the_dense_results_are_too_large_to_keep(monkeypatch):
+    dense, states = network(), []
+    for limit in (1 << 30, 100_000, 0):
+        monkeypatch.setattr("prunekit.recovery.dense_results.MAX_BYTES", limit)
+        states.append(pk.sweep(dense, X[:2], BATCHES, keep=["70%", "40%"], refine=0).model(1).state_dict())
+        assert_same(states[-1], states[0], 0)
+
+
 def test_the_table_and_the_plot_of_a_sweep(monkeypatch):
     monkeypatch.setattr("prunekit.pruner.sweep.TIMING_SECONDS", 0)
     dense, calls = network(), []
