@@ -71,9 +71,9 @@ class Keep:
             self, targets=tuple(replace(x, runtime=runtime) if isinstance(x, Latency) else x for x in targets)
         )
 
-    def for_pruning(self, metric: Callable[[Any], Any], scale: Callable[[float], float] = float) -> Any:
-        """Give the `keep` of `prune_once`. `scale` converts the drop to the metric's unit."""
-        return self.targets if self.max_drop is None else Quality(metric, scale(self.max_drop), self.targets[0])
+    def for_pruning(self, metric: Callable[[Any], Any]) -> Any:
+        """Give the `keep` of `prune_once`."""
+        return self.targets if self.max_drop is None else Quality(metric, self.max_drop, self.targets[0])
 
     def __repr__(self) -> str:
         if self.max_drop is None:
@@ -85,3 +85,16 @@ def add_keep(add: Callable[..., Any], default: str, quality: str) -> None:
     about = f"{', '.join(TARGETS)}, as in params=2M or macs=50%%,params=0.4; or quality=1%%, {quality} ({default})"
     add("--keep", type=Keep.parse, default=default, help=about)
     add("--minimise", choices=list(TARGETS), help=f"what --keep quality makes small ({default.partition('=')[0]})")
+
+
+def with_flags(message: str, parser: argparse.ArgumentParser) -> str:
+    """Rewrite the library's advice, such as "lower min_channels" or "pass blocks=True", for a command's flags."""
+    for action in (action for action in parser._actions if action.option_strings):
+        option = f"{action.dest}=True" if action.nargs == 0 else action.dest
+        if option != action.option_strings[0][2:]:  # a plain word, such as "keep", may mean something else
+            message = re.sub(rf"(?:^|(?<= )){option}(?:=|(?=[,.;]?(?: |$)))", _as_flag(action), message)
+    return message.replace("summary() lists", "prunekit inspect lists")
+
+
+def _as_flag(action: argparse.Action) -> Callable[[re.Match[str]], str]:
+    return lambda match: action.option_strings[0] + " " * match[0].endswith("=")

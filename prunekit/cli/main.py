@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..errors import PruneError
 from ..version import __version__
 from . import config, inspecting
-from .flags import path
+from .flags import path, with_flags
 from .llm import command as llm
 from .run import run
 from .settings_file import read_settings
@@ -30,13 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             own.add_argument("--config", type=path, metavar="FILE", help="these flags in TOML; the command line wins")
     words = list(sys.argv[1:] if arguments is None else arguments)
     given = vars(parser.parse_args(words))
-    command = given.pop("command")
+    own = commands.choices[command := given.pop("command")]
 
     usual = warnings.formatwarning
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {with_flags(str(message), own)}\n"
     try:
         if given.get("config"):
-            own = commands.choices[command]
             given = vars(own.parse_args(words[words.index(command) + 1 :], read_settings(given["config"], own)))
         if command == "run":
             run(config.Config.from_arguments(given))
@@ -45,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             inspecting.inspect(**given)
     except (PruneError, OSError) as error:
-        print(f"prunekit: error: {error}", file=sys.stderr)
+        print(f"prunekit: error: {with_flags(str(error), own)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         advice = " A run goes on if you repeat it with --resume and its --out." if command == "run" else ""

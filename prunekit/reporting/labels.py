@@ -41,11 +41,15 @@ def split_batch(model: nn.Module, batch: Any, forward: Forward | None) -> tuple[
     )
 
 
-def _class_labels(labels: Any, predictions: Tensor | None, masks: list[Tensor]) -> Tensor | None:
+def _class_labels(labels: Any, scores: Excerpt, masks: list[Tensor]) -> Tensor | None:
     """Give one class for each prediction, or None if the labels are something else, such as boxes."""
-    if not isinstance(labels, Tensor) or labels.is_floating_point() or predictions is None:
+    if not isinstance(labels, Tensor) or (predictions := scores.predictions) is None:
         return None
-    labels = labels.cpu()
+    labels, dim = labels.cpu(), 1 if labels.dim() > 3 else -1
+    if labels.shape == scores.shape and (labels.ne(0).sum(dim) == 1).all() and (labels.sum(dim) == 1).all():  # one-hot
+        labels = labels.float().argmax(dim)
+    if labels.is_floating_point():
+        return None
     labels = next((labels[mask] for mask in masks if mask.shape == labels.shape), labels).flatten().long()
     return labels if labels.shape == predictions.shape else None
 
@@ -68,7 +72,7 @@ class ClassCounts:
         scores = [next((x for x in own.values() if x.predictions is not None), None) for own in outputs]
         if scores[0] is None or scores[1] is None or scores[0].shape != scores[1].shape:
             return
-        if (labels := _class_labels(labels, scores[0].predictions, masks)) is None:
+        if (labels := _class_labels(labels, scores[0], masks)) is None:
             return
         self._classes = scores[0].rows.shape[1]
         is_class = (labels >= 0) & (labels < self._classes)  # -100 and 255 mean that there is no label

@@ -9,6 +9,7 @@ import torch
 import transformers
 from small_transformers import build, files_of, numeral_tokenizer
 
+import prunekit as pk
 from prunekit.cli.llm import command, evaluation, text
 from prunekit.cli.main import main
 
@@ -55,7 +56,17 @@ def test_the_folder_loads_and_the_report_is_true_and_the_settings_repeat_it():
 def test_a_quality_holds_for_the_saved_weights():
     assert llm("--keep quality=3%") == 0
     dense, pruned = json.loads(Path("out/report.json").read_text())["history"][-1]["closeness"]["metric"]
-    assert math.exp(dense - pruned) <= 1.03
+    assert dense == 0 and pruned >= -0.03
+
+
+def test_a_model_that_its_multiples_take_far_below_the_target_says_so():
+    with pytest.warns(pk.PruneWarning, match="ends at 8.% of the size that you asked for"):
+        assert llm("--keep params=0.99") == 0
+
+
+def test_advice_names_flags(capsys):
+    assert llm("--keep params=0.01") == 1
+    assert "lower --min-channels or --round-to," in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.JSONL"])

@@ -54,10 +54,10 @@ def test_a_batch_that_could_hold_labels_or_inputs_is_refused():
     model, x, y = Masked(4, 3), torch.randn(8, 4), torch.randint(3, (8,))
     with pytest.raises(pk.PruneError, match=r"not clear which are inputs.*\(\(x,\), y\)"):
         pk.compare(model, model, [(x, y)])
-    forms = [((x,), y), ({"x": x}, y), ((x, torch.ones(4)), y)]
+    forms = [((x,), y), ({"x": x}, y), ((x, torch.ones(4)), y), ((x,), torch.eye(3)[y])]
     found = [pk.compare(model, model, [batch]).dense.accuracy for batch in forms]
     found.append(pk.compare(model, model, [(x, y)], forward=lambda model, batch: model(batch[0])).dense.accuracy)
-    assert found == [(model(x).argmax(1) == y).float().mean()] * 4
+    assert found == [(model(x).argmax(1) == y).float().mean()] * 5
 
 
 def test_each_output_has_its_error_and_one_of_another_shape_has_none():

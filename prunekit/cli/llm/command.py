@@ -17,6 +17,8 @@ from torch import Tensor
 from ...errors import PruneError, some, warn
 from ...integrations.huggingface.models import quiet_transformers
 from ...integrations.huggingface.saving import save_pretrained
+from ...planning.selection import MIN_SHARE_OF_TARGET
+from ...planning.submodel import SubModel
 from ...pruner.inspection import REPORT_VERSION, Inspection
 from ...pruner.oneshot import prune_once
 from ...reporting.findings import summary
@@ -94,9 +96,9 @@ def prune_language_model(given: argparse.Namespace) -> None:
             found = inspection.run() | {"inspection": {"ranking": inspection.ranking("last")}}
             found["inspection"] |= inspection.estimated_sensitivity()
             del model, inspection
-            pruned = evaluate(
-                load_model(folder, dtype, device), tokenizer, rows.test, prompt
-            )  # as the user will load it
+            saved = load_model(folder, dtype, device)  # as the user will load it
+            pruned = evaluate(saved, tokenizer, rows.test, prompt)
+            del saved  # Windows cannot move a file that is mapped
         report = _report(given, found, rows, dense, pruned)
         report["seconds"] = round(time.perf_counter() - began, 1)
         (folder / SETTINGS).write_text(settings_text(vars(given), "written by prunekit llm"), "utf-8", "replace")
@@ -133,13 +135,17 @@ def _rows(
 
 
 def _prune(model: Any, given: argparse.Namespace, rows: _Rows, saved_dtype: torch.dtype) -> Inspection:
+    losses = list[float]()
+
     def metric(model: Any) -> float:
+        """The share by which the perplexity has risen, negated. The first call is for the dense model."""
         for parameter in model.parameters():  # so that the search judges what will be saved
             parameter.copy_(parameter.to(saved_dtype))
-        return -mean_loss(model, rows.validation)
+        losses.append(mean_loss(model, rows.validation))
+        return 1 - math.exp(losses[-1] - losses[0])
 
     torch.manual_seed(given.seed)
-    keep, batches = given.keep.for_pruning(metric, math.log1p), in_batches(rows.calibration.to(model.device))
+    keep, batches = given.keep.for_pruning(metric), in_batches(rows.calibration.to(model.device))
     example = {
         "input_ids": batches[0] if given.keep.targets[0].per_batch else rows.calibration[:2, :16].to(model.device)
     }
@@ -147,7 +153,20 @@ def _prune(model: Any, given: argparse.Namespace, rows: _Rows, saved_dtype: torc
     pruner = prune_once(model, example, batches, loss, keep=keep, fit_config=True, **options)
     if not pruner.history:
         raise PruneError(f"The model already meets --keep {given.keep.text}, so nothing was written. Keep less.")
+    if given.keep.max_drop is None:
+        _warn_of_overshoot(pruner.engine.submodel)
     return Inspection(pruner)
+
+
+def _warn_of_overshoot(submodel: SubModel) -> None:
+    settings = submodel.settings
+    budgets = (settings.keep, *settings.further)
+    share = max(submodel.size_in(keep.measure) / keep.budget(submodel.dense[keep.measure]) for keep in budgets)
+    if share < MIN_SHARE_OF_TARGET and not settings.round_to:
+        warn(
+            f"The model ends at {share:.0%} of the size that you asked for, which costs quality. Its widths keep the "
+            "multiples that llama.cpp's quantisers want. For finer steps, pass --round-to 32 or --round-to 8."
+        )
 
 
 def _report(given: argparse.Namespace, run: dict[str, Any], rows: _Rows, dense: Any, pruned: Any) -> dict[str, Any]:
