@@ -12,8 +12,8 @@ Take `conv1 -> bn -> relu -> conv2`. Removing filter 3 of `conv1` also removes e
    experts get further groups, which cut across those.
 5. `branches.py` finds the residual blocks if asked to, and `analysis.py` adds the MACs and the layers to score.
 
-The resulting `Graph` (`graph.py`) is a guess. `prunekit.surgery.proof` tries each group, and locks those that fail.
-For `prune_once`, `head_sizes.py` then adds a group for the size of each attention's heads (`attention.py`).
+The resulting `Graph` (`graph.py`, `parts.py`) is a guess. `prunekit.surgery.proof` tries each group, and locks those
+that fail. For `prune_once`, `head_sizes.py` then adds a group for the size of each attention's heads (`attention.py`).
 
 These words have one meaning throughout prunekit:
 

@@ -23,9 +23,10 @@ from .channels.mixtures import with_mixtures
 from .channels.query_heads import with_query_heads
 from .channels.standardised import mark_standardised
 from .example import Example
-from .graph import Consumer, ConsumerInput, Graph
+from .graph import Graph
 from .labels import FREE, can_shrink
 from .operators import Product
+from .parts import Consumer, ConsumerInput
 from .sizes.size_uses import SizeWatcher
 from .terms import Extent, Term, factors
 from .tracing.plain_tensors import plain_constants

@@ -19,7 +19,7 @@ from ..layers.removed import BRANCH, NONE, cache_index, marker, marker_of
 from ..layers.rules import SIZE_PREFIX
 from ..runtime import is_a, stored_tensors
 from .example import Example
-from .graph import Block, BlockEnd
+from .parts import Block, BlockEnd
 from .tracing.sandbox import Deterministic, intercept, sandbox
 from .tracing.tape import SUMS, Slot, Tape
 

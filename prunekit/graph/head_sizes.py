@@ -23,9 +23,10 @@ from .attention import Attention, Projection
 from .channels.flow import Flow
 from .channels.grouping import unique_names
 from .example import Example
-from .graph import ChannelGroup, Graph
+from .graph import Graph
 from .labels import FREE, is_channel
 from .operators import Operand, Operation, apply_rule, is_elementwise
+from .parts import ChannelGroup
 from .sizes.size_attributes import RootMap, SizeAttributes
 from .terms import Term, factors
 from .tracing.mac_formulas import attention_macs, product_macs

@@ -126,16 +126,3 @@ def _meant_by(graph: Graph, name: str | None, path: str | None) -> set[int]:
         if any(not path or layer == path or layer.startswith(f"{path}.") for layer in layers):
             found.add(number)
     return found
-
-
-def lock_unsuited(graph: Graph, measures: Collection[str], fits_config_in_loop: bool) -> Graph:
-    """Lock the query heads and experts whose removal does not suit these targets and options."""
-    reasons, measured = {}, set(measures) - {"macs", "params", "channels"}
-    for number, mixture in graph.mixtures.items():
-        if mixture.is_sparse and set(measures) == {"macs"}:
-            reasons[number] = "a token passes as many experts however many there are, so use pk.Params to remove some"
-        elif mixture.members and fits_config_in_loop:
-            reasons[number] = "a checkpoint of the loop would not fit its config, so use prune_once to remove some"
-    for number in graph.crossing_groups if measured else ():
-        reasons[number] = f"a target of {min(measured)} cannot price it, so prune it first with pk.Params"
-    return graph.with_groups({n: {"locked": graph.groups[n].locked or reason} for n, reason in reasons.items()})

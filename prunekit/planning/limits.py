@@ -5,7 +5,7 @@ The limits follow from `min_channels`, `round_to` and what the proof found. `Sub
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -131,3 +131,16 @@ def kernel_multiples(graph: Graph, macs: Cost, device: torch.device, dtype: torc
         # Tensor cores pad any other width, or refuse it.
         multiples.append(max(multiple, MULTIPLE) if is_cuda and channels >= 4 * MULTIPLE else multiple)
     return multiples
+
+
+def lock_unsuited(graph: Graph, measures: Collection[str], fits_config_in_loop: bool) -> Graph:
+    """Lock the query heads and experts whose removal does not suit these targets and options."""
+    reasons, measured = {}, set(measures) - {"macs", "params", "channels"}
+    for number, mixture in graph.mixtures.items():
+        if mixture.is_sparse and set(measures) == {"macs"}:
+            reasons[number] = "a token passes as many experts however many there are, so use pk.Params to remove some"
+        elif mixture.members and fits_config_in_loop:
+            reasons[number] = "a checkpoint of the loop would not fit its config, so use prune_once to remove some"
+    for number in graph.crossing_groups if measured else ():
+        reasons[number] = f"a target of {min(measured)} cannot price it, so prune it first with pk.Params"
+    return graph.with_groups({n: {"locked": graph.groups[n].locked or reason} for n, reason in reasons.items()})

@@ -1,7 +1,8 @@
 """Refuses a target that cannot be reached, and names the groups in the way. The engine asks before training starts."""
 
 from ..errors import PruneError, some, warn
-from ..graph.graph import RETURNED, UNREAD, Graph
+from ..graph.graph import Graph
+from ..graph.parts import RETURNED, UNREAD
 from ..graph.tracing.mac_formulas import unknown_work
 from .submodel import SubModel
 from .targets.cost import MeasuredCost, RunningCost

@@ -49,7 +49,7 @@ _MOVED = {
     "layers.rule": ("_public", "At Axis"),
     "memory.counting": ("reporting.memory", "Census Holding"),
     "memory.gauges": ("reporting.memory", "Peak"),
-    "planning.costs": ("graph.graph", "Extent Term"),
+    "planning.costs": ("graph.terms", "Extent Term"),
     "pretrained.saving": ("integrations.huggingface.saving", "save_with_base"),
     "ranker": ("pruner.ranker", "LastRanking"),
     "rules.layer": ("layers.rules.layer", "Layer LayerAxis Span"),
@@ -62,9 +62,9 @@ _MOVED = {
 }
 # Classes of format 1 that live on with other names for some fields.
 _RENAMED = {
-    "graph.structure:Consumer": "graph.graph:Consumer",
-    "graph.structure:Coupled": "graph.graph:ChannelGroup",
-    "graph.structure:Reading": "graph.graph:ConsumerInput",
+    "graph.structure:Consumer": "graph.parts:Consumer",
+    "graph.structure:Coupled": "graph.parts:ChannelGroup",
+    "graph.structure:Reading": "graph.parts:ConsumerInput",
     "integrations.stack:Stack": "runtime.wrappers:Wrappers",
     "layers.layer:Layer": "layers.rules.layer:Layer",
     "layers.layer:Track": "layers.rules.layer:LayerAxis",

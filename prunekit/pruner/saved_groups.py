@@ -14,7 +14,8 @@ from torch import nn
 
 from ..errors import PruneError, some
 from ..graph.channels.grouping import block_name, group_name, unique_names
-from ..graph.graph import ChannelGroup, Graph
+from ..graph.graph import Graph
+from ..graph.parts import ChannelGroup
 from ..graph.terms import Term
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel

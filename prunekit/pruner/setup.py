@@ -13,7 +13,8 @@ from ..graph.example import Example
 from ..graph.graph import Graph
 from ..graph.tracing.snapshots import guarded
 from ..planning.colours import mark_colours
-from ..planning.ignoring import lock_unsuited, open_groups, protected_keys, read_ignored
+from ..planning.ignoring import open_groups, protected_keys, read_ignored
+from ..planning.limits import lock_unsuited
 from ..planning.reach import warn_if_no_blocks
 from ..planning.settings import Settings
 from ..planning.submodel import SubModel

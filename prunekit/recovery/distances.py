@@ -120,7 +120,8 @@ def _output_error(got: Tensor, want: Tensor, columns: Columns | None) -> Tensor:
 def _relative_error(got: Tensor, want: Tensor) -> Tensor:
     """Return the mean squared error, divided by the variance of `want`."""
     weights = _example_weights(want)
-    return F.mse_loss(got * weights, want * weights) / error_scale(want * weights)
+    want = want * weights
+    return F.mse_loss(got * weights, want) / error_scale(want)
 
 
 def _example_weights(x: Tensor) -> Tensor:

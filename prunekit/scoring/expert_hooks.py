@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..graph.graph import Consumer, Graph
+from ..graph.graph import Graph
+from ..graph.parts import Consumer
 from ..layers.rules import Axis, Layer, LayerAxis
 from ..runtime import get_attribute
 from .attachment import Attachment

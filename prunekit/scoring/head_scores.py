@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..graph.graph import ConsumerInput, Graph
+from ..graph.graph import Graph
+from ..graph.parts import ConsumerInput
 from ..runtime.autograd import backward_pass_id
 from ..runtime.ranks import Ranks
 from .head_taps import tap

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..graph.graph import BlockEnd, Consumer, ConsumerInput, Graph
+from ..graph.graph import Graph
+from ..graph.parts import BlockEnd, Consumer, ConsumerInput
 from ..layers.rules import At, Axis, Layer, LayerAxis, Span
 from ..runtime import floats_in, get_attribute, widened
 from ..runtime.autograd import backward_pass_id, is_transforming

@@ -15,7 +15,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..errors import some, warn
-from ..graph.graph import Consumer, ConsumerInput, Graph
+from ..graph.graph import Graph
+from ..graph.parts import Consumer, ConsumerInput
 from ..runtime import find_attribute, get_attribute, is_stock, join
 from ..runtime.devices import from_host
 

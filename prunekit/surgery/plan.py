@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..graph.graph import Block, Graph
+from ..graph.graph import Graph
+from ..graph.parts import Block
 from ..layers.rules import spread
 
 

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ...layers.rules import At, Layer, LayerAxis, spread
 from ...runtime.distributed import is_sharded
-from ..graph import RETURNED
 from ..labels import FREE, Couplings, along, can_shrink, channel_dims, compact, constant
 from ..operators import Operand, Operation, Product, apply_rule, constrain_view, is_repeated, joined
+from ..parts import RETURNED
 from ..sizes.size_attributes import SizeUse
 from ..tracing import marks
 from ..tracing.trace import Ref, Step, StepKind, operator_name

@@ -11,8 +11,9 @@ from torch import nn
 from ...errors import some
 from ...layers.rules import LayerAxis
 from ...runtime import plain_name
-from ..graph import UNREAD, Block, ChannelGroup, Graph
+from ..graph import Graph
 from ..labels import is_channel
+from ..parts import UNREAD, Block, ChannelGroup
 from ..sizes.size_attributes import NO_ROOTS
 from ..tracing.recording import Usage
 from .flow import Flow

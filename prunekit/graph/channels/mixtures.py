@@ -15,7 +15,8 @@ from ...layers.experts import EXPERT_MARKER
 from ...layers.removed import marker_of
 from ...layers.rules import LayerAxis
 from ...runtime import enclosing_paths, is_torchs, join, plain_name, stored_tensors
-from ..graph import Block, ChannelGroup, Graph, Mixture
+from ..graph import Graph
+from ..parts import Block, ChannelGroup, Mixture
 from ..tracing.recording import Usage
 from .flow import Flow
 from .grouping import with_crossing

@@ -10,8 +10,8 @@ from torch import nn
 from ...layers.head_sizes import PERMIT
 from ...layers.rules import Layer, LayerAxis
 from ...layers.rules.layer import Role
-from ..graph import ChannelGroup
 from ..labels import FREE, compact
+from ..parts import ChannelGroup
 from ..sizes.size_attributes import AxisRoots, RootMap, SizeAttributes
 from ..tracing.plain_tensors import plain_tensor_lock
 from ..tracing.recording import Usage

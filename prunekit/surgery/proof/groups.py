@@ -12,7 +12,8 @@ from torch import nn
 from ...errors import PruneError, brief, some
 from ...graph.analysis import trace_model
 from ...graph.example import Example
-from ...graph.graph import ChannelGroup, Graph
+from ...graph.graph import Graph
+from ...graph.parts import ChannelGroup
 from ...graph.terms import terms_from_lists
 from ...layers.rules import is_built_in, rule_for
 from ...runtime import get_attribute

@@ -210,8 +210,8 @@ class Probe:
             x = self._noise(f"argument {number}", shape, x.device).clone()
             # A parametrization may turn zeroed columns into other values, so there the inputs are zeroed too.
             if axis in changed and any(is_parametrized(span.key) for span in axis.spans_of("column")):
-                dim, gone = self._dim(axis, port, x) or 0, ~stays[axis]
-                gone = np.flatnonzero(spread(gone, port.repeat, x.shape[dim] // (port.repeat * len(gone))))
+                dim = self._dim(axis, port, x) or 0
+                gone = _entries(~stays[axis], port, x.shape[dim])
                 x.index_fill_(dim, torch.as_tensor(gone, device=x.device), 0)
             return x
 
@@ -250,10 +250,12 @@ class Probe:
         if dim is None or port is None or axis is None or axis not in self.graph.units:
             return tensor
         mask = self.graph.stays(axis, self._mask)
-        if mask.all():
-            return tensor
-        kept = np.flatnonzero(spread(mask, port.repeat, tensor.shape[dim] // (port.repeat * len(mask))))
-        return take(tensor, dim, kept)
+        return tensor if mask.all() else take(tensor, dim, _entries(mask, port, tensor.shape[dim]))
+
+
+def _entries(channels: np.ndarray, port: At, length: int) -> np.ndarray:
+    """Where the channels of a mask lie, in a port's dimension of this length."""
+    return np.flatnonzero(spread(channels, port.repeat, length // (port.repeat * len(channels))))
 
 
 def _last_line(error: Exception) -> str | None:

@@ -16,7 +16,8 @@ from torch import nn
 
 from ...errors import brief
 from ...graph.example import Example
-from ...graph.graph import Block, Graph
+from ...graph.graph import Graph
+from ...graph.parts import Block
 from ...graph.tracing.snapshots import guarded
 from ...runtime import find_attribute
 from ...runtime.autograd import unscored
