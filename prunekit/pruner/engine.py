@@ -46,6 +46,7 @@ from ..surgery.listeners import announce
 from ..surgery.optimizers import state_cuts, weight_copies_following
 from ..surgery.plan import Located, Plan
 from ..surgery.proof.changes import Members, changed_paths, members_of, require_same_groups
+from ..surgery.proof.mixtures import require_fit_for_flags
 from ..surgery.proof.recheck import Recheck
 from ..surgery.size_buffers import record_unchanged
 from ..surgery.stepping import SteppingOptimizers
@@ -308,6 +309,10 @@ class Engine:
                 return self.submodel.plan({}), Ranking({}, {}, {})
             raise PruneError("The pruner is done. Check `pruner.done` first, or make a new one with a smaller `keep`.")
         ranking = self._ranking(ranks, inputs, discount)
+        if self.calibrator.flags and self.example and not self.history:  # the proof needs the traced shapes
+            graph, example = self.submodel.graph, self.example.beside(self.model)
+            mixtures = [number for number in graph.mixtures if number in ranking.scores]
+            require_fit_for_flags(self.model, example, graph, mixtures, self.calibrator.flags)
         return proven_round(self.submodel, ranking, self.rounds + 1, ranks, self.recheck), ranking
 
     def _ranking(self, ranks: Ranks, inputs: ScoreInputs | None = None, discount: Discount | None = None) -> Ranking:

@@ -51,6 +51,8 @@ class Calibrator:
     gradients: GradientStatistics | None = field(default=None, init=False)  # for the scores
     inputs: InputStatistics | None = field(default=None, init=False)  # for repair
     recent: RecentInputs | None = field(default=None, init=False)  # for reconstruction
+    flags: set[str] = field(default_factory=set, init=False)  # the keywords that a model with experts got as True
+    _flag_hook: Attachment | None = field(default=None, init=False)
     _hooks: dict[ConsumerHooks, Attachment] = field(default_factory=dict, init=False)
     _collector: Collector | None = field(default=None, init=False)  # it exists while the hooks are on
     _mask: np.ndarray | None = field(default=None, init=False)  # the units that the hooks expect
@@ -66,6 +68,9 @@ class Calibrator:
         if self.input_limit:
             self.recent = self.recent or RecentInputs(self.model, self.input_limit)
             self.recent.attach()
+        if not self._flag_hook and not groups.isdisjoint(self.graph.mixtures):
+            self._flag_hook = Attachment(self.model, partial(_note_flags, self.flags), None, hooked=True)
+            self._flag_hook.attach()
         if self.statistic is None:
             return
         gradients = self.begin_gradients()
@@ -120,7 +125,9 @@ class Calibrator:
             self.recent.detach()
         if self._step_hook:
             self._step_hook.remove()
-        self._collector = self._step_hook = None
+        if self._flag_hook:
+            self._flag_hook.detach()
+        self._collector = self._step_hook = self._flag_hook = None
         listeners.discard(self)
 
     def resized(self, tensors: Container[Tensor]) -> None:
@@ -190,3 +197,7 @@ class Calibrator:
         if self.means() is not None:
             return True
         return bool(self.inputs and self.inputs.source is Source.FORWARD and self.inputs.correlations())
+
+
+def _note_flags(flags: set[str], module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    flags.update([name for name, value in kwargs.items() if value is True])

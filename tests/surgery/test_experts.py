@@ -235,3 +235,17 @@ def test_layers_with_different_numbers_of_experts_are_saved_and_loaded(tmp_path)
 def test_experts_stay_if_the_model_returns_their_logits():
     model = build("mixtral", num_local_experts=6, output_router_logits=True)
     assert "output_router_logits" in group(pk.Pruner(model, None, TOKENS), "model.layers.0.mlp (experts)").locked
+
+
+@pytest.mark.parametrize("flag", ["output_router_logits", "return_dict"])
+def test_a_flag_that_only_the_loop_passes_is_refused_before_the_cut_if_it_counts_the_experts(flag):
+    model = build("mixtral", num_local_experts=6)
+    pruner, dense = pk.Pruner(model, None, TOKENS, keep=pk.Params(0.5), rounds=1), model.num_parameters()
+    with pruner.scoring():
+        model(TOKENS, labels=TOKENS, **{flag: True}).loss.backward()
+    if flag == "return_dict":
+        assert pruner.prune().params <= dense / 2
+    else:
+        with pytest.raises(pk.PruneError, match="called with output_router_logits=True"):
+            pruner.prune()
+        assert model.num_parameters() == dense

@@ -72,7 +72,7 @@ def _record(path: Path, number: int, line: str) -> Passage:
             return Passage(prompt + completion, number)
         case {"text": _} | {"prompt": _, "completion": _}:
             raise PruneError(f"In line {number} of {path}, a text is not a string. Mend or delete that line.")
-    found = f"has the keys {some(map(repr, record))}" if isinstance(record, dict) else "is no object"
+    found = f"has the keys {some(map(repr, record))}" if isinstance(record, dict) and record else "has no keys"
     raise PruneError(f"Line {number} of {path} {found}. {_FORMS}")
 
 

@@ -6,8 +6,9 @@ then gives is replaced with a very low logit. The same comparison finds how many
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...errors import brief
+from ...errors import PruneError, brief, some
 from ...graph.example import Example
 from ...graph.graph import Graph
 from ...graph.tracing.sandbox import Deterministic, intercept, sandbox
@@ -56,6 +57,24 @@ def prove_mixtures(model: nn.Module, example: Example, graph: Graph, modes: Sequ
         remedy = "To prune them, switch off whatever else reads the routers' logits, such as output_router_logits"
         return graph.with_groups({number: {"locked": f"with fewer experts, {why}. {remedy}"} for number in numbers})
     return graph
+
+
+def require_fit_for_flags(
+    model: nn.Module, example: Example, graph: Graph, numbers: list[int], flags: Collection[str]
+) -> None:
+    """The user's own calls may switch on what the example does not, such as a loss that counts the experts."""
+
+    def forward(model: nn.Module, value: Any) -> Any:
+        with model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | switches), with_kwargs=True):
+            return example.call(model, value)
+
+    switches = dict.fromkeys(sorted(flags), True)
+    fault = partial(_model_fault, model, replace(example, forward=forward, further=()), graph, modes=[False])
+    if (why := fault(numbers)) and not fault([]):  # a flag may also need inputs that the example lacks
+        raise PruneError(
+            f"The model was called with {some(f'{name}=True' for name in switches)}, and with fewer experts, {why}. "
+            "Put that into the example too, so that the experts stay, or leave it out of your calls."
+        )
 
 
 def _keeping(graph: Graph, counts: dict[int, int]) -> np.ndarray:
