@@ -57,8 +57,8 @@ class PruneEvent:
             is there under `pk.TrainingMemory`.
         latency_ms: The measured time under `pk.Latency`, otherwise None.
         closeness: Under `pk.prune_once`, how near the model then was to the dense one, and otherwise None. It has the
-            `agreement` and the `errors` that `pk.compare` defines, the number of `rows` behind them, and whether
-            those were `held_out` from the fit. Under `pk.Quality` it also has the dense and the pruned `metric`.
+            `agreement`, `majority` and `errors` that `pk.compare` defines, the number of `rows` behind them, and
+            whether those were `held_out` from the fit. Under `pk.Quality` it has the dense and the pruned `metric` too.
 
     Examples:
         >>> pruner.remove("0", [1, 5]).widths["0"]

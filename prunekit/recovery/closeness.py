@@ -6,7 +6,7 @@ and a model that always gives the mean gets 1.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ from ..scoring.samples import real_rows
 from .outputs import fill_masked, is_unmasked
 
 MAX_ENTRIES = 1 << 22  # of one output in one batch; beyond that, the error is taken over evenly spaced rows
-COLLAPSED = 0.7  # at this error, a model explains only half of what varies in the dense model's output
+COLLAPSE_ERROR = 0.7  # at this error, a model explains only half of what varies in the dense model's output
+COMMON_CLASS = 2 / 3  # of the predictions
+COLLAPSE_ADVICE = "The pruned model has lost most of what the dense one computed, so keep more, or fine-tune it."
 MAX_ERROR = 1e6  # stands for an output that is not finite
 
 
@@ -54,7 +56,7 @@ class Closeness:
     """Sums over batches. `plain` gives the result."""
 
     def __init__(self) -> None:
-        self._same = self._predictions = 0
+        self._same, self._classes = 0, Counter[int]()  # how often the dense model predicts each class
         self._rows: dict[str, int] = defaultdict(int)
         self._errors: dict[str, float] = defaultdict(float)
         self._moments: dict[tuple[str, int], Tensor] = {}  # by output and width: count, sums and sums of squares
@@ -67,7 +69,8 @@ class Closeness:
                 self._add_rows(name, got.rows, want.rows)
                 if want.predictions is not None and got.predictions is not None:
                     self._same += int((got.predictions == want.predictions).sum())
-                    self._predictions += len(want.predictions)
+                    classes, counts = want.predictions.unique(return_counts=True)
+                    self._classes.update(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
 
     def _add_rows(self, name: str, got: Tensor, want: Tensor) -> None:
         unmasked = is_unmasked(want)
@@ -80,9 +83,10 @@ class Closeness:
     def plain(self) -> dict[str, Any]:
         """An output whose shapes differ between the models has None for its error."""
         errors = {name: None if math.isnan(x) else self._relative(name, x) for name, x in self._errors.items()}
-        agreement = self._same / self._predictions if self._predictions else None
-        rows = self._predictions or next(iter(self._rows.values()), 0)
-        return {"agreement": agreement, "errors": errors, "rows": rows}
+        total = self._classes.total()
+        agreement, majority = (self._same / total, max(self._classes.values()) / total) if total else (None, None)
+        rows = total or next(iter(self._rows.values()), 0)
+        return {"agreement": agreement, "majority": majority, "errors": errors, "rows": rows}
 
     def _relative(self, name: str, error: float) -> float:
         moments = [x for (own, _), x in self._moments.items() if own == name]
@@ -93,7 +97,13 @@ class Closeness:
 
 
 def has_collapsed(closeness: Mapping[str, Any]) -> bool:
-    return min((x for x in closeness["errors"].values() if x is not None), default=0) > COLLAPSED
+    """The first output decides, since later ones are often auxiliary."""
+    return next((x for x in closeness["errors"].values() if x is not None), 0) > COLLAPSE_ERROR
+
+
+def has_majority(closeness: Mapping[str, Any]) -> bool:
+    """Whether one class, such as a detector's "no object", is so common that it flatters the agreement."""
+    return (closeness.get("majority") or 0) > COMMON_CLASS
 
 
 def describe_closeness(closeness: Mapping[str, Any]) -> str:
@@ -105,8 +115,10 @@ def describe_closeness(closeness: Mapping[str, Any]) -> str:
         agreement = closeness["agreement"]
         agrees = "" if agreement is None else f"agrees with the dense one on {agreement:.1%}, and "
         text = f"Of {rows}, the model {agrees}has a relative error of {some(errors, 3)}."
+    if has_majority(closeness):
+        text += f" A model that always gives the commonest class would agree on {closeness['majority']:.1%}."
     if has_collapsed(closeness):
-        text += " It has lost most of what the dense model computed, so keep more, or fine-tune it."
+        text += f" {COLLAPSE_ADVICE}"
     if "metric" in closeness:
         text += " The metric went from {:.4g} to {:.4g}.".format(*closeness["metric"])
     return text

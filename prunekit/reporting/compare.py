@@ -17,7 +17,7 @@ from ..graph.tracing.sandbox import kept_random_state
 from ..planning.targets.counts import stored_bytes
 from ..planning.targets.stopwatch import time_models
 from ..recovery.calibration import reported_as
-from ..recovery.closeness import Closeness, Excerpt, excerpts
+from ..recovery.closeness import COLLAPSE_ADVICE, Closeness, Excerpt, excerpts, has_collapsed
 from ..recovery.reconstruction import evaluating
 from ..recovery.stateless import state_paths, stateless
 from ..runtime import html_table, stored_tensors, table
@@ -46,6 +46,8 @@ class Comparison:
     Args:
         agreement: The share of predictions on which both models pick the same class. It is None if no output looks like
             class scores, which are one that is named like `logits`, or else the first of a plain tensor or tuple.
+        majority: The share of the dense model's predictions that its commonest class has. A model that always gives
+            that class has this agreement.
         errors: For each output by name, the norm of the difference, divided by that of the dense output less its
             mean. So 0 is exact, and 1 is no better than a constant. It is None where the two shapes differ.
         rows: How many predictions, or rows of the first output, were compared.
@@ -62,6 +64,7 @@ class Comparison:
     """
 
     agreement: float | None
+    majority: float | None
     errors: dict[str, float | None]
     rows: int
     dense: Measurements
@@ -80,7 +83,10 @@ class Comparison:
         return [rows, *closeness_tables(vars(self))]
 
     def _notes(self) -> list[str]:
-        return [f"The machine was too noisy to trust the times: {self.timing_doubt}."] if self.timing_doubt else []
+        # A fine-tuned model may be far from the dense one and as good, so a measure of its quality comes first.
+        is_judged = self.pruned.metric is not None or self.pruned.accuracy is not None
+        notes = [COLLAPSE_ADVICE] if has_collapsed(vars(self)) and not is_judged else []
+        return notes + [f"The machine was too noisy to trust the times: {self.timing_doubt}."] * bool(self.timing_doubt)
 
     def __repr__(self) -> str:
         return "\n\n".join([*map(table, self._tables()), *self._notes()])

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..planning.targets.latency import speed_warning
+from ..recovery.closeness import has_majority
 from ..runtime import table
 
 Report = Mapping[str, Any]
@@ -51,6 +52,8 @@ def closeness_tables(found: Mapping[str, Any]) -> list[list[list[str]]]:
     rows = [[f"against the dense model, on {found['rows']:,} rows", ""]]
     if found["agreement"] is not None:
         rows.append(["agreement", f"{found['agreement']:.2%}"])
+    if has_majority(found):
+        rows.append(["agreement of one constant class", f"{found['majority']:.2%}"])
     errors = list(found["errors"].items())
     rows += [[f"error of {name}", "shapes differ" if x is None else f"{x:.3f}"] for name, x in errors[:MAX_OUTPUTS]]
     lost = [accuracy_row(f"{name} ({n:,})", *rest) for name, n, *rest in found.get("classes", ())[:MAX_CLASSES]]

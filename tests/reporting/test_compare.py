@@ -69,6 +69,16 @@ def test_each_output_has_its_error_and_one_of_another_shape_has_none():
     assert found.agreement is None and found.errors == {"depth": 1e6, "boxes.0": None}
 
 
+def test_a_dominant_class_does_not_hide_a_collapse():
+    def detector(factor):
+        return Wired(lambda m, x: {"logits": x * factor + torch.tensor([3.0, 0, 0]), "boxes": m.a(x)}, a=layer)
+
+    layer, x = nn.Linear(3, 4), torch.randn(200, 3)
+    found, share = pk.compare(detector(1), detector(0), [x]), (detector(1)(x)["logits"].argmax(1) == 0).float().mean()
+    assert found.agreement == found.majority == pytest.approx(share.item()) and share > 0.9
+    assert "one constant class" in str(found) and "lost most of" in str(found)
+
+
 def test_a_segmentation_counts_pixels_that_have_a_label():
     model, x = nn.Conv2d(3, 4, 1), images()
     labels = model(x).argmax(1)
