@@ -37,14 +37,15 @@ def explain(submodel: SubModel, ranking: Ranking, removal: Removal, round_number
     count = sum(int(gone[n].sum()) for n in gone if not with_block[n])
     cutoff = float(free[count - 1]) if count else -math.inf
 
-    noun = settings.keep.noun if settings.keep else "units"
+    noun = "time" if settings.measure == "latency" else settings.keep.noun if settings.keep else "units"
+    ties = {"the config": settings.fit_config, "another budget": settings.further, "a block's size": graph.blocks}
     what = "score after repair" if ranking.exact or ranking.estimated else "score"
     shared = {
         "cutoff": cutoff if count else None,
         "by": f"{what}, divided by the {noun} that the unit saves"
         if request.is_global and not settings.criterion.priority
         else "the planner's priority",
-        "tied_by": "the config" if settings.fit_config else "another budget" if settings.further else None,
+        "tied_by": next((name for name, applies in ties.items() if applies), None),
     }
     found, losses = {}, {n: np.abs(x) for n, x in ranking.discounted.items()}
     total = sum(x.sum() for n, x in losses.items() if n not in graph.blocks) or 1

@@ -168,6 +168,7 @@ def _right_axis(ax: Axes, label: str, offset: float) -> Axes:
     right: Any = ax.twinx()
     right.spines["top"].set_visible(False)
     right.spines["right"].set_position(("outward", offset))
+    right.ticklabel_format(axis="y", scilimits=(-2, 5))  # longer numbers would reach the next axis
     right.set_ylabel(label, parse_math=False)
     return right
 
