@@ -136,6 +136,13 @@ def test_the_dense_multiples_and_the_head_size_survive(share, inner, multiple):
     )
 
 
+def test_an_early_round_goes_to_the_final_widths_if_the_conventions_allow_none_between():
+    sizes = {"hidden_size": 64, "head_dim": 16, "num_key_value_heads": 4, "intermediate_size": 128}
+    model = build(num_hidden_layers=1, **sizes)
+    dense = model.num_parameters()
+    assert cut(model, 0.5, fit_config=True, rounds=2, ignore=["*.gate_proj"]).num_parameters() <= dense / 2
+
+
 def test_conventions_give_way_to_the_target():
     model = build(hidden_size=256, intermediate_size=256, num_attention_heads=8, head_dim=32, num_hidden_layers=1)
     cut(model, 0.8, fit_config=True)

@@ -36,9 +36,9 @@ def select_for_config(space: ConfigSpace, request: Request) -> dict[int, np.ndar
                 break
         if request.goal > request.target:  # a step can be large, so an early round stays above the final widths
             floors = {number: own._replace(floor=found[number]) for number, own in limits.items()}
-            found = search.descend(
-                Walk(space, graph, widths, floors, search.in_experts, builds, conventions), request.goal
-            )
+            walk = Walk(space, graph, widths, floors, search.in_experts, builds, conventions)
+            between = search.descend(walk, request.goal)
+            found = between if round(request.cost.at(between)) <= request.goal else found  # no step may lie between
         if space.builds(graph, found):
             break
     return {n: np.sort(search.order[n][: widths[n] - found[n]]) for n in search.narrowed(found)}
