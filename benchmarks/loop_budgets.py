@@ -18,7 +18,7 @@ RUNS = {
     "torch-pruning": {"tool": "torch-pruning"},
     "torch-pruning, distilled": {"tool": "torch-pruning", "distill": True},
     "prunekit": {"tool": "prunekit"},
-    "prunekit, refine=300, distill=True": {"tool": "prunekit", "refine": 300, "distill": True},
+    "prunekit, refine=100, distill=True": {"tool": "prunekit", "refine": 100, "distill": True},
 }
 LOOKS = [("#E69F00", ":"), ("#E69F00", "-"), ("#0072B2", ":"), ("#0072B2", "-")]
 

@@ -32,6 +32,7 @@ from ..recovery.head_rotation import rotate_heads
 from ..recovery.imitation import DenseCopy
 from ..recovery.memory_check import require_room
 from ..recovery.ordering import after_refit, sketched_layers
+from ..recovery.output_loss import OutputLoss
 from ..recovery.reconstruction import MAX_JUDGED, ONLY_CUT, Reconstruction, evaluating, fetcher_for, trainable
 from ..recovery.sensitivity import Sensitivity
 from ..recovery.stateless import state_paths, stateless
@@ -205,6 +206,8 @@ class Run:
         assert engine.journal
         mark, trains = engine.journal.mark(), {x: x.requires_grad for x in engine.model.parameters()}
         engine.journal.assign(engine, "submodel", engine.submodel.aiming_at(targets))
+        if isinstance(loss := self.calibration.loss, OutputLoss):  # each trial's later rounds draw the same signs
+            engine.journal.on_undo(partial(loss.generator.set_state, loss.generator.get_state()))
         yield
         with transaction(engine.wrappers), trainable(engine.model, self.trained.__contains__):
             engine.journal.undo(mark)
@@ -264,7 +267,7 @@ class Run:
         model = self.engine.model
         # A loss may have given the model something that works only once, such as a cache.
         with unless_it_fails(), torch.no_grad(), kept_random_state(model), fetcher_for(model, self.device):
-            return [excerpts(sample.run(model), sample.masks) for sample in samples]
+            return [excerpts(model, sample.run, sample.masks) for sample in samples]
         return []
 
     def _closeness(self) -> dict[str, Any]:

@@ -222,7 +222,8 @@ class Engine:
             self.distiller.forget_pass()  # one of the prune's own
         event = replace(event, seconds=time.perf_counter() - prune.started)
         self.history = (*self.history[:-1], event)
-        event.memory.update(self._leaks.read(self.model))  # now that the removed slices are freed
+        # The removed slices are freed by now, unless a journal holds them.
+        event.memory.update(self._leaks.read(self.model, warns=not self.journal))
         units = sum(map(len, event.removed.values()))
         message = "step %d: removed %d units, leaving %d MACs and %d parameters"
         _log.info(message, event.step, units, event.macs, event.params, extra={"metrics": event.metrics()})

@@ -104,8 +104,8 @@ def build_engine(
 
 
 def new_calibrator(model: nn.Module, graph: Graph, settings: Settings, scaler: Any, ranks: Ranks) -> Calibrator:
-    in_rounds = bool(settings.rounds)
-    return Calibrator(model, graph, settings.statistic, settings.repair, in_rounds, scaler, ranks, settings.input_limit)
+    parts = model, graph, settings.statistic, settings.repair, bool(settings.rounds), scaler, ranks
+    return Calibrator(*parts, settings.input_limit, refines=settings.refine is not None)
 
 
 def _suits_head_sizes(settings: Settings) -> bool:

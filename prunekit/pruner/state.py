@@ -103,9 +103,9 @@ def load_state(engine: Engine, state: Any) -> Schedule:
         schedule = Schedule(saved.window, phase, *position, has_pruned=bool(history))
         schedule = schedule.opened(submodel.done) if state["open"] else schedule
         calibrator = calibrator.emptied(statistic=saved.statistic, repair=saved.repair, in_rounds=bool(saved.rounds))
+        calibrator.input_limit, calibrator.refines = saved.input_limit, saved.refine is not None
         if state["gathered"]:
             _load_scores(calibrator, submodel, state["gathered"])
-        calibrator.input_limit = saved.input_limit
         if "recent" in state and saved.input_limit:
             calibrator.recent = RecentInputs(calibrator.model, saved.input_limit)
             calibrator.recent.adopt(state["recent"], calibrator.ranks)

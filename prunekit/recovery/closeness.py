@@ -7,14 +7,16 @@ and a model that always gives the mean gets 1.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import some
 from ..runtime import named_tensors, tensors_in, widened
+from ..scoring.input_layout import is_linear, is_mixer
 from ..scoring.samples import real_rows
 from .outputs import fill_masked, is_unmasked
 
@@ -25,21 +27,37 @@ COLLAPSE_ADVICE = "The pruned model has lost most of what the dense one computed
 MAX_ERROR = 1e6  # stands for an output that is not finite
 
 
+_Channels = dict[tuple[int, ...], tuple[int, int]]  # by a result's sorted shape: the number and stride of its channels
+
+
 class Excerpt(NamedTuple):
     """As much of one output as a comparison needs, on the host."""
 
     shape: torch.Size
+    dim: int  # that holds the classes or features
     rows: Tensor  # [some examples or positions, classes or features]
     predictions: Tensor | None  # of every row that is not padding, if this output is taken for class scores
 
 
-def excerpts(result: Any, masks: Sequence[Tensor] = ()) -> dict[str, Excerpt]:
+def excerpts(model: nn.Module, run: Callable[[nn.Module], Any], masks: Sequence[Tensor] = ()) -> dict[str, Excerpt]:
     """Read the floating-point outputs by name, except scalars such as a loss. `masks` mark what is not padding."""
+    made: _Channels = {}
+
+    def note(layer: nn.Module, args: Any, result: Any) -> None:
+        if isinstance(result, Tensor) and result.dim() > 2 and not result.is_nested:
+            dim = -1 if is_linear(layer) else 1
+            made[tuple(sorted(result.shape))] = result.shape[dim], result.stride(dim)
+
+    with ExitStack() as stack:
+        for layer in filter(is_mixer, model.modules()):
+            stack.enter_context(layer.register_forward_hook(note))
+        result = run(model)
     found, has_classes, results = {}, False, set(tensors_in(result))  # which leaves out hidden states
     for name, x in named_tensors(result):
         if x not in results or not x.is_floating_point() or not x.dim():
             continue
-        channels_last = x.detach()[:, None] if x.dim() == 1 else x.detach().movedim(1 if x.dim() > 3 else -1, -1)
+        dim = _class_dim(x, made)
+        channels_last = x.detach()[:, None] if x.dim() == 1 else x.detach().movedim(dim, -1)
         rows, real = channels_last.flatten(0, -2), real_rows(channels_last.shape, masks)
         real = torch.arange(len(rows), device=x.device) if real is None else real.to(x.device).nonzero()[:, 0]
         is_logits = "logits" in name or name == "out"  # torchvision's name for those of a segmentation
@@ -48,8 +66,15 @@ def excerpts(result: Any, masks: Sequence[Tensor] = ()) -> dict[str, Excerpt]:
         chosen = widened(rows[real[:: math.ceil(len(real) * rows.shape[1] / MAX_ENTRIES) or 1]]).cpu()
         if is_logits and rows.shape[1] > 1:  # a softmax ignores what all classes share, which can be most of a logit
             chosen = chosen - chosen.where(is_unmasked(chosen), math.nan).nanmean(1, keepdim=True).nan_to_num()
-        found[name or "output"] = Excerpt(x.shape, chosen, rows.argmax(1)[real].cpu() if predicts else None)
+        found[name or "output"] = Excerpt(x.shape, dim, chosen, rows.argmax(1)[real].cpu() if predicts else None)
     return found
+
+
+def _class_dim(x: Tensor, made: _Channels) -> int:
+    """Tell [examples, classes, time] from [examples, time, classes] by the last layer that gave those lengths."""
+    length, stride = made.get(tuple(sorted(x.shape)), (0, 0))
+    usual_first = [1, -1] if x.dim() > 3 else [-1, 1] if x.dim() == 3 else [-1]
+    return max(usual_first, key=lambda dim: (x.shape[dim] == length) * (1 + (x.stride(dim) == stride)))
 
 
 class Closeness:

@@ -39,14 +39,14 @@ class OutputLoss:
         self._fetch, first = fetch, next(model.parameters())
         self._device = next((x.device for x in tensors_in(example.value)), None)
         self._device = self._device if fetch.device_of(first) == first.device else fetch.device_of(first)
-        self._generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator().manual_seed(0)
         methods = dict.fromkeys(call.method for call in self.calls)
         self._columns = guarded(model, lambda: {method: self._find_columns(model, method) for method in methods})
 
     def __call__(self, model: nn.Module, call: Example) -> Tensor:
         mask = call.value.get("attention_mask") if isinstance(call.value, Mapping) else None
         mask = mask.to(self._device) if isinstance(mask, Tensor) else None
-        return _random_projection(self.outputs(model, call), mask, self._columns[call.method], self._generator)
+        return _random_projection(self.outputs(model, call), mask, self._columns[call.method], self.generator)
 
     def _find_columns(self, model: nn.Module, method: str) -> dict[int, Columns]:
         calls = [call for call in self.calls if call.method == method]

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from html import escape
 from typing import Any
 
@@ -177,7 +178,7 @@ def compare_answers(
 
 def _outputs(name: str, model: nn.Module, call: Example, masks: list[Tensor]) -> dict[str, Excerpt]:
     with reported_as(_FAILS % name):
-        return excerpts(call.call(model, call.beside(model).copied()), masks)
+        return excerpts(model, partial(call.call, value=call.beside(model).copied()), masks)
 
 
 def _writes_text(model: nn.Module) -> bool:

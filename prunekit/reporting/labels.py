@@ -45,7 +45,7 @@ def _class_labels(labels: Any, scores: Excerpt, masks: list[Tensor]) -> Tensor |
     """Give one class for each prediction, or None if the labels are something else, such as boxes."""
     if not isinstance(labels, Tensor) or (predictions := scores.predictions) is None:
         return None
-    labels, dim = labels.cpu(), 1 if labels.dim() > 3 else -1
+    labels, dim = labels.cpu(), scores.dim
     if labels.shape == scores.shape and (labels.ne(0).sum(dim) == 1).all() and (labels.sum(dim) == 1).all():  # one-hot
         labels = labels.float().argmax(dim)
     if labels.is_floating_point():

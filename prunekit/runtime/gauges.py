@@ -40,7 +40,7 @@ class LeakDetector:
         self._rises: dict[str, int] = {}
         self._warned = False
 
-    def read(self, model: nn.Module) -> dict[str, int]:
+    def read(self, model: nn.Module, warns: bool = True) -> dict[str, int]:
         if _resident() > self._lowest.get("resident", math.inf) + _TRIM_ABOVE:
             trim_heap()
         figures = _figures(model)
@@ -48,7 +48,7 @@ class LeakDetector:
             self._lowest[name] = min(value, self._lowest.get(name, value))
             self._rises[name] = self._rises.get(name, 0) + 1 if value > self._last.get(name, value) else 0
             gain = value - self._lowest[name]
-            if self._rises[name] >= _MIN_RISES and gain > _MIN_GAIN[name] and not self._warned:
+            if warns and self._rises[name] >= _MIN_RISES and gain > _MIN_GAIN[name] and not self._warned:
                 self._warned = True
                 causes = _CAUSES + _CACHES if name == "resident" else _CAUSES
                 warn(f"The model shrinks, but {name} memory keeps rising: by {gain / MIB:.0f} MiB so far. {causes}")

@@ -44,6 +44,7 @@ class Calibrator:
     scaler: Any
     ranks: Ranks
     input_limit: InputLimit | None = None  # without one, `recent` is not kept
+    refines: bool = False  # whether the last prune reconstructs, which makes a careful plan worth more positions
     protected: Collection[str] = ()  # the keys of the tensors that even a full repair leaves alone
     reads_frozen: bool = False  # whether a frozen model is scored too, which spares its weights' gradients
     saw_backward: bool = False
@@ -107,7 +108,7 @@ class Calibrator:
         full = bool(self.repair)
         if self.inputs is None and self.repair is not False:
             frozen = self.protected if full else frozen_parameters(self.model)
-            layouts = partial(layouts_of, self.model, self.graph.at(mask), mask, groups, frozen, full)
+            layouts = partial(layouts_of, self.model, self.graph.at(mask), mask, groups, frozen, full or self.refines)
             if detailed is None:
                 sizes = (math.prod(layout.shape) for layout in layouts(detailed=True))
                 detailed = full or (self.in_rounds and sum(sizes) <= MAX_DETAILED)

@@ -88,11 +88,11 @@ def test_a_bad_quality_is_named(make, words):
         pk.prune_once(chain(8), X[:2], BATCHES, keep=make())
 
 
-@pytest.mark.parametrize("options", WAYS[::2] + WAYS[3:])
+@pytest.mark.parametrize("options", WAYS)
 def test_a_sweep_gives_what_separate_runs_do_and_leaves_the_model(options):
     dense, calls, targets = network(), [], [pk.Macs(0.7), "params=0.4", [pk.Macs(0.5), pk.Channels(0.5)], pk.Macs(1)]
     dense[0].requires_grad_(False)
-    before, options = copy.deepcopy(dense.state_dict()), options | {"rounds": 1}
+    before = copy.deepcopy(dense.state_dict())
     sweep = pk.sweep(dense, X[:2], BATCHES, keep=targets, metric=nearness_to(dense, calls), **options)
     assert_same(dense.state_dict(), before)
     assert dense.training and not hook_count(dense) and len(calls) == 5

@@ -79,6 +79,21 @@ def test_a_dominant_class_does_not_hide_a_collapse():
     assert "one constant class" in str(found) and "lost most of" in str(found)
 
 
+@pytest.mark.parametrize("length", [3, 7])
+@pytest.mark.parametrize(("is_conv", "dim"), [(True, 1), (True, 2), (False, 1), (False, 2)])
+def test_the_classes_of_a_sequence_are_found_in_either_layout(is_conv, dim, length):
+    def tagger():
+        def wiring(m, x):
+            return m.a(x.mT).movedim(1, dim) if is_conv else m.a(x).movedim(2, dim)
+
+        return Wired(wiring, a=nn.Conv1d(4, 3, 1) if is_conv else nn.Linear(4, 3))
+
+    dense, other, x = tagger(), tagger(), torch.randn(16, length, 4)
+    labels = dense(x).argmax(dim)
+    found, want = pk.compare(dense, other, [((x,), labels)]), (other(x).argmax(dim) == labels).float().mean().item()
+    assert found.agreement == found.pruned.accuracy == pytest.approx(want)
+
+
 def test_a_segmentation_counts_pixels_that_have_a_label():
     model, x = nn.Conv2d(3, 4, 1), images()
     labels = model(x).argmax(1)

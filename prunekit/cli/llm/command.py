@@ -172,6 +172,7 @@ def _warn_of_overshoot(submodel: SubModel) -> None:
 def _report(given: argparse.Namespace, run: dict[str, Any], rows: _Rows, dense: Any, pruned: Any) -> dict[str, Any]:
     settings = {name: str(x) if isinstance(x, Path | Keep) else x for name, x in vars(given).items()}
     last, source = run["history"][-1], given.test or f"the last tenth of {given.text}"
+    rises = [-x for x in (last["closeness"] or {}).get("metric", ())[1:]]
     return run | {
         "version": REPORT_VERSION,
         "title": f"{given.model}, pruned to {given.keep.text}",
@@ -183,6 +184,7 @@ def _report(given: argparse.Namespace, run: dict[str, Any], rows: _Rows, dense: 
         | {"digest": hashlib.sha256(rows.calibration.numpy().tobytes()).hexdigest()},
         "notes": [
             f"The perplexity is on {rows.test.numel():,} tokens of {source}, in rows of {rows.test.shape[1]}.",
+            *(f"On the other tokens that chose the size, the perplexity rose by {x:.1%}." for x in rises),
             f"The model was fitted to {rows.calibration.numel():,} tokens, so it does best on text like them.",
             f"The speed is that of greedy generation of {NEW_TOKENS} tokens in transformers.",
         ],

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
-from ...errors import PruneError, warn
+from ...errors import PruneError, some, warn
 from ...graph.example import Example
 from ...graph.graph import Graph
 from ...planning.constraint import Constraint, Transaction
@@ -69,6 +69,10 @@ class ConfigWidths(AnyWidths):
 
     def analyse(self, graph: Graph, open_groups: Collection[int]) -> Graph:
         graph, self.space = analyse_config(self.models[0], self._example_on_device(), graph, open_groups)
+        # Many configs have no head size, and so cannot describe narrower heads or fewer queries.
+        groups = (graph.groups[n] for n in open_groups if n not in graph.attentions and n not in graph.query_heads)
+        if names := [f"`{group.name}`" for group in groups if group.locked]:
+            warn(f"fit_config=True leaves these groups whole, since the config cannot describe them: {some(names, 4)}.")
         return graph
 
     def require_usable(self, by_hand: bool = False) -> None:

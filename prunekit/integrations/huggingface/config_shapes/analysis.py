@@ -9,7 +9,7 @@ from functools import partial
 
 from torch import nn
 
-from ....errors import PruneError, brief, some, warn
+from ....errors import PruneError, brief
 from ....graph.example import Example
 from ....graph.graph import Graph
 from ....graph.tracing.sandbox import sandbox
@@ -73,10 +73,6 @@ def analyse_config(
     described = {n for axis in space.axes for n in axis.groups}
     described |= {n for stack in space.stacks for blocks in stack.layers.values() for n in blocks}
     locks = {n: {"locked": _lock_reason(faults.get(n))} for n in open_groups if n not in described}
-    # Many configs have no head size, and so cannot describe narrower heads or fewer queries.
-    if expected := [number for number in locks if number not in graph.attentions and number not in graph.query_heads]:
-        names = some((f"`{graph.groups[number].name}`" for number in expected), 4)
-        warn(f"fit_config=True leaves these groups whole, since the config cannot describe them: {names}.")
     return graph.with_groups(locks), space
 
 
