@@ -148,7 +148,7 @@ def select(request: Request) -> dict[int, np.ndarray]:
             move = descent.next_move(group)
         if move:
             heapq.heappush(queue, (priority(move), group))
-    if made and goal == target and descent.is_coarse(*made[-1]):
+    if made and goal == target and (request.is_global or descent.is_coarse(*made[-1])):
         for group, units in _needless_moves(running, made, goal):
             taken[group] -= units
     inside = {number for block in graph.blocks if taken.get(block) for number in graph.inner[block]}

@@ -234,3 +234,11 @@ def test_default_widths_favour_the_layers_that_wait_for_memory():
         return list(pk.Pruner(model, None, images(2, 4, 16), keep=pk.Macs(0.95), rounds=1, **options).plan().removed)
 
     assert removed() == ["thin"] and removed(round_to=1) == ["wide"]
+
+
+def test_a_costly_last_unit_gives_back_the_cheap_ones_that_it_made_needless():
+    model = nn.Sequential(nn.Linear(100, 4, bias=False), nn.Linear(4, 20, bias=False), nn.Linear(20, 1, bias=False))
+    scores = {"0": torch.ones(4), "1": torch.tensor([1e-3] * 3 + [9.0] * 17)}
+    options = {"rounds": 1, "round_to": 1, "repair": False, "score": lambda group: scores[group.name]}
+    event = pk.Pruner(model, None, torch.randn(2, 100), keep=pk.Macs(0.78), **options).prune()
+    assert (event.widths["0"], event.widths["1"], event.macs) == (3, 20, 380)
