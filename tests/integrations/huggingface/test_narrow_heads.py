@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.mark.parametrize("name", ["vit", "bert", "gpt2", "gpt_neox"])
 def test_a_folder_keeps_the_head_sizes_and_the_scale(name, tmp_path):
     model, example = build(name)
-    assert min(head_sizes(once(model, example, 0.65))) <= 8
+    assert min(head_sizes(once(model, example, 0.6))) <= 8
     pk.save_pretrained(model, tmp_path)
     assert_same(pk.from_pretrained(type(model), tmp_path), model, example, 1e-6)
     assert_same(pk.from_pretrained(type(model), tmp_path, attn_implementation="eager"), model, example)
@@ -39,7 +39,7 @@ def test_a_folder_keeps_the_head_sizes_and_the_scale(name, tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox"])
 def test_generation_is_the_same_with_a_cache(name):
     model, example = build(name)
-    assert min(head_sizes(once(model, example, 0.65))) <= 8
+    assert min(head_sizes(once(model, example, 0.6))) <= 8
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     want = model.generate(TOKENS, use_cache=False, **options).logits
     for kind in ("dynamic", "static"):
