@@ -53,7 +53,7 @@ def measure(checkpoints, data):
         torch.manual_seed(0)
         model = cifar.published(checkpoints, 56)
         start = time.perf_counter()
-        train(model, data.train, 0, keep, tool, STEPS, BATCH, distill=True, blocks=True)
+        train(model, data.train, 0, keep, tool, STEPS, example_size=BATCH, distill=True, blocks=True)
         print(f"{tool}, {keep}: {time.perf_counter() - start:.0f} s", flush=True)
         right, macs = cifar.accuracy(model, data.held_out), pk.count(model, x).macs / pk.count(dense, x).macs
         for runtime in runtimes:
