@@ -77,6 +77,10 @@ def _class_dim(x: Tensor, made: _Channels) -> int:
     return max(usual_first, key=lambda dim: (x.shape[dim] == length) * (1 + (x.stride(dim) == stride)))
 
 
+def class_counts(classes: Tensor) -> dict[int, int]:
+    return dict(zip(*(x.tolist() for x in classes.unique(return_counts=True)), strict=True))
+
+
 class Closeness:
     """Sums over batches. `plain` gives the result."""
 
@@ -94,8 +98,7 @@ class Closeness:
                 self._add_rows(name, got.rows, want.rows)
                 if want.predictions is not None and got.predictions is not None:
                     self._same += int((got.predictions == want.predictions).sum())
-                    classes, counts = want.predictions.unique(return_counts=True)
-                    self._classes.update(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
+                    self._classes.update(class_counts(want.predictions))
 
     def _add_rows(self, name: str, got: Tensor, want: Tensor) -> None:
         unmasked = is_unmasked(want)

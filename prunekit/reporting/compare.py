@@ -87,7 +87,9 @@ class Comparison:
         # A fine-tuned model may be far from the dense one and as good, so a measure of its quality comes first.
         is_judged = self.pruned.metric is not None or self.pruned.accuracy is not None
         notes = [COLLAPSE_ADVICE] if has_collapsed(vars(self)) and not is_judged else []
-        return notes + [f"The machine was too noisy to trust the times: {self.timing_doubt}."] * bool(self.timing_doubt)
+        if self.timing_doubt:
+            notes.append(f"The machine was too noisy to trust the times: {self.timing_doubt}.")
+        return notes
 
     def __repr__(self) -> str:
         return "\n\n".join([*map(table, self._tables()), *self._notes()])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import PruneError
 from ..graph.example import Example, Forward
-from ..recovery.closeness import Excerpt
+from ..recovery.closeness import Excerpt, class_counts
 
 Names = Sequence[str] | Mapping[int, str]  # of the classes
 _LABEL_NAMES = ("label", "labels", "target", "targets", "y")
@@ -76,9 +76,9 @@ class ClassCounts:
             return
         self._classes = scores[0].rows.shape[1]
         is_class = (labels >= 0) & (labels < self._classes)  # -100 and 255 mean that there is no label
-        self._examples.update(_counts(labels[is_class]))
+        self._examples.update(class_counts(labels[is_class]))
         for right, own in zip(self._right, filter(None, scores), strict=True):
-            right.update(_counts(labels[is_class & (labels == own.predictions)]))
+            right.update(class_counts(labels[is_class & (labels == own.predictions)]))
 
     def accuracies(self) -> list[float | None]:
         return [right.total() / self._examples.total() if self._examples else None for right in self._right]
@@ -93,7 +93,3 @@ class ClassCounts:
             ClassLoss(str(known.get(n, n)), examples[n], dense[n] / examples[n], pruned[n] / examples[n])
             for n, _ in lost
         ]
-
-
-def _counts(labels: Tensor) -> dict[int, int]:
-    return dict(zip(*(x.tolist() for x in labels.unique(return_counts=True)), strict=True))
