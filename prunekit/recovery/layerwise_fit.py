@@ -8,7 +8,6 @@ is then refined. The ridge is chosen on held-out rows, and a fit that does not h
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
@@ -25,12 +24,12 @@ from ..scoring.samples import Sample
 from ..surgery.derived import set_weight
 from ..surgery.plan import Plan
 from .block_refinement import BlockRefiner
-from .dense_results import DenseResults
+from .dense_results import DenseResults, DenseRows
 from .linear_ops import LinearOp, inverse
 from .rows import Accumulator, Choice, Rows, by_group, choose
 from .streams import Recorder, Stream, Streams
 
-ROWS_PER_FEATURE, MIN_ROWS = 64, 1 << 14  # these set how many rows a layer samples
+ROWS_PER_FEATURE, MIN_ROWS = 32, 1 << 14  # these set how many rows a layer samples, by the inputs of the dense one
 RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # the penalties to try, as shares of each feature's variance
 ENOUGH_ROWS_PER_FEATURE = 2  # with fewer, the user is warned
 ADVICE_MARGIN = 1.25  # on the number of examples that the warning asks for, since those leave other widths
@@ -51,7 +50,7 @@ class LayerwiseFit:
     shortfalls: dict[str, float] = field(default_factory=dict)  # by layer: how many times more rows it needs
 
     def __post_init__(self) -> None:
-        self._cuts, self._generator = self.plan.by_key(), torch.Generator().manual_seed(0)
+        self._cuts = self.plan.by_key()
 
     @torch.no_grad()
     def run(
@@ -120,10 +119,10 @@ class LayerwiseFit:
 
     def _fit(self, streams: Streams, ops: Sequence[LinearOp], refiner: BlockRefiner | None) -> None:
         op, fetch = ops[0], self.pruned.fetch
-        of_inputs = self._corrects_inputs(op)
-        targets = self._dense_ops[op.key].features if of_inputs else op.outputs // op.groups
+        of_inputs, dense_features = self._corrects_inputs(op), self._dense_ops[op.key].features
+        targets = dense_features if of_inputs else op.outputs // op.groups
         accumulator = Accumulator(op, targets, fetch(op.parameter), holds_out=True)
-        wanted = max(ROWS_PER_FEATURE * op.features, MIN_ROWS)
+        wanted = max(ROWS_PER_FEATURE * dense_features, MIN_ROWS)
         for stream, count in streams.at(op.key, wanted // self.ranks.count):
             if refiner:
                 refiner.mark_start(stream)
@@ -157,22 +156,26 @@ class LayerwiseFit:
             return
         x = ours.inputs(pruned.replay)
         dims, parts = x.dim() + 1 - ours.parameter.dim(), min(len(ours.results), len(theirs.results))
-        read = partial(theirs.inputs, dense.replay) if of_inputs else partial(theirs.result, dense.replay, parts)
+
+        def dense_rows() -> list[DenseRows]:
+            want = theirs.inputs(dense.replay) if of_inputs else theirs.result(dense.replay, parts)
+            choices = self._held_out(choose(theirs, x, stream, count), stream)
+            return [DenseRows(choice, choice.of(want, dims if of_inputs else 2), held) for choice, held in choices]
+
         cache = self.dense_results
-        want = cache.get((id(stream.sample), key, of_inputs, parts), read) if cache else read()
+        chunks = cache.get((stream.number, key, count, of_inputs, parts), dense_rows) if cache else dense_rows()
         if not of_inputs:
             got = ours.result(pruned.replay.fork(), parts)
             unscale = inverse(ours.scale(self.pruned.fetch))  # the error is in the result after the norm
-        for choice, held_out in self._held_out(choose(ours, x, stream.sample, count, self._generator), stream):
+        for choice, target, held_out in chunks:
             inputs = choice.of(x, dims)
             if of_inputs:
-                target, kept = choice.of(want, dims), self._kept_inputs(ours)
-                if kept is None:
+                if (kept := self._kept_inputs(ours)) is None:
                     errors = target - inputs
                 else:
                     errors = target.index_add(1, from_host(kept, target.device), inputs, alpha=-1)
             else:
-                target = self._as_cut(ours, choice.of(want, 2))
+                target = self._as_cut(ours, target)
                 errors = (target - choice.of(got, 2)) * unscale
             yield Rows(by_group(ours, inputs), by_group(ours, errors), target.norm(dim=1), choice.weights), held_out
 

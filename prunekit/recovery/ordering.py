@@ -74,14 +74,14 @@ def after_refit(
         sketched[units] += streams.ops[key].layer in sketches
     can_be_exact = {n for n in channels if graph.groups[n].exact and (sketched == left)[submodel.units(n)].all()}
 
-    waiting, exact, generator = defaultdict[int, list[Reader]](list), {}, torch.Generator().manual_seed(0)
+    waiting, exact = defaultdict[int, list[Reader]](list), {}
     known: tuple = ()  # what the last layer read, and its correlation, which queries, keys and values share
     for key in progress.over("ordering", units_of, share):
         op, units = streams.ops[key], units_of[key]
         with recorder.fetch.holding():
             if known[:1] != (reads := (op.kwargs["input"], op.is_conv and op.key, op.offset is None),):
                 known = ()  # frees the last correlation first
-                known = reads, _input_correlation(streams, op, recorder, ranks, generator)
+                known = reads, _input_correlation(streams, op, recorder, ranks)
             inputs, taps = known[1], op.features // len(units)
             estimates += _discount(inputs, units.repeat(taps), scores, part)
             left[units] -= 1
@@ -124,16 +124,14 @@ def _readers(
     return found
 
 
-def _input_correlation(
-    streams: Streams, op: LinearOp, recorder: Recorder, ranks: Ranks, generator: torch.Generator
-) -> Correlation:
+def _input_correlation(streams: Streams, op: LinearOp, recorder: Recorder, ranks: Ranks) -> Correlation:
     accumulator = Accumulator(op, 0, recorder.fetch(op.parameter), holds_out=False)
     for stream, count in streams.at(op.key, max(ROWS_PER_FEATURE * op.features, MIN_ROWS) // ranks.count):
         if own := stream.tracks[0].op(op.key):
             x = own.inputs(stream.tracks[0].replay)
             # A token with a huge residual stream hardly feels this layer.
             shortcut = stream.tracks[0].replay.values.get(own.results[-1]) if not own.is_conv else None
-            for choice in choose(own, x, stream.sample, count, generator):
+            for choice in choose(own, x, stream, count):
                 rows = choice.of(x, x.dim() + 1 - own.parameter.dim())
                 norms = torch.ones_like(rows[:, 0])
                 if shortcut is not None:

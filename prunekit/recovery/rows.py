@@ -1,7 +1,7 @@
 """Takes rows of data from a layer's activations, weighs them, and adds them to the sums for least squares.
 
 A row is an example, a token or a position in an image. It counts by its squared gradient where scoring has measured
-that. Outliers are scaled down, so that no single row decides a fit.
+that, and is the more likely to be chosen for it. Outliers are scaled down, so that no single row decides a fit.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from ..runtime import widened
 from ..scoring.least_squares import Sums
 from ..scoring.samples import Sample, real_rows
 from .linear_ops import LinearOp
+from .streams import Stream
 
 CHUNK = 4096  # rows that are added at a time
 MAX_RELATIVE_NORM = 3.0  # a row is scaled down to this many times the median norm
@@ -34,17 +35,25 @@ class Choice(NamedTuple):
     weights: Tensor
 
     def of(self, x: Tensor, row_dims: int) -> Tensor:
-        """Pick them from a tensor whose first dimensions hold the rows, as [rows, the rest] in float32 or better."""
-        x = x[torch.unravel_index(self.indices, x.shape[:row_dims])] if row_dims else x[None]
+        """Copy them from a tensor whose first dimensions hold the rows, as [rows, the rest] in float32 or better."""
+        x = x[torch.unravel_index(self.indices, x.shape[:row_dims])] if row_dims else x[None][self.indices]
         return widened(x.flatten(1))
 
 
-def choose(op: LinearOp, x: Tensor, sample: Sample, count: int, generator: torch.Generator) -> Iterator[Choice]:
-    """Choose up to `count` of the rows of the inputs `x` that are not padding, in chunks."""
-    weights = row_weights(op, x.shape, sample)
+def choose(op: LinearOp, x: Tensor, stream: Stream, count: int) -> Iterator[Choice]:
+    """Choose about `count` of the rows of the inputs `x` that are not padding, in chunks. The choice is repeatable.
+
+    A row's chance follows its share of the squared weight. Its weight is then divided by the root of that chance, so
+    the expected sums are those of an even choice, and they vary less.
+    """
+    weights = row_weights(op, x.shape, stream.sample)
+    if count < (real := int(weights.count_nonzero())):
+        squares = weights.square()
+        chances = (squares * (count / squares.sum())).clamp(max=1)
+        generator = torch.Generator().manual_seed(hash((stream.number, op.position)))
+        is_chosen = torch.rand(op.rows, generator=generator, device="cpu") < chances
+        weights = torch.where(is_chosen, weights * (count / real / chances).sqrt(), 0)
     index = weights.nonzero()[:, 0]
-    if count < len(index):
-        index = index[torch.randperm(len(index), generator=generator, device="cpu")[:count]].sort().values
     return (Choice(part, weights[part].to(x.device)) for part in index.split(CHUNK) if len(part))
 
 

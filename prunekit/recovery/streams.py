@@ -79,6 +79,7 @@ class Track(NamedTuple):
 
 @dataclass
 class Stream:
+    number: int
     sample: Sample
     held_out: bool
     tracks: list[Track]  # one for each model
@@ -128,7 +129,10 @@ class Streams:
     """`samples` pairs each sample with whether it is held out. The first `at_least` join wherever memory is spare."""
 
     def __init__(self, recorders: Sequence[Recorder], samples: Sequence[tuple[Sample, bool]], at_least: int) -> None:
-        self._waiting = (Stream(*each, [Track(*one.start(each[0])) for one in recorders]) for each in samples)
+        self._waiting = (
+            Stream(number, sample, held_out, [Track(*each.start(sample)) for each in recorders])
+            for number, (sample, held_out) in enumerate(samples)
+        )
         self.active, self._at_least = list(itertools.islice(self._waiting, 2)), at_least
         self._total, self._max_bytes = len(samples), free_bytes(torch.device("cpu")) // 2
         first = next(recorders[0].model.parameters())

@@ -9,7 +9,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.devices import solve_with_factor
@@ -36,12 +35,14 @@ class Sums:
 
     def add(self, x: Tensor, y: Tensor, weights: Tensor) -> None:
         """Add rows x [groups, rows, features] and y [groups, rows, targets], each multiplied by its weight."""
-        x, y = (
-            part.to(self.cross).mul(weights[:, None]).nan_to_num_(0, 0, 0) for part in (F.pad(x, (0, 1), value=1), y)
-        )
+        weights = weights[:, None]
+        padded = self.cross.new_empty(*x.shape[:2], x.shape[2] + 1)
+        torch.mul(x, weights, out=padded[..., :-1])
+        padded[..., -1:] = weights
+        x, y = padded.nan_to_num_(0, 0, 0), y.to(self.cross).mul(weights).nan_to_num_(0, 0, 0)
         for start in range(0, x.shape[2], self._band):
-            end = start + self._band
-            self._lower[:, start:end, :end] += x[..., start:end].mT @ x[..., :end]
+            band = slice(start, start + self._band)
+            self._lower[:, start:, band].baddbmm_(x[..., start:].mT, x[..., band])
         self.cross.baddbmm_(x.mT, y)
 
     def gram(self) -> Tensor:
