@@ -206,9 +206,11 @@ class Run:
         assert engine.journal
         mark, trains = engine.journal.mark(), {x: x.requires_grad for x in engine.model.parameters()}
         engine.journal.assign(engine, "submodel", engine.submodel.aiming_at(targets))
-        if isinstance(loss := self.calibration.loss, OutputLoss):  # each trial's later rounds draw the same signs
+        # Each trial's later rounds draw the same random numbers.
+        if isinstance(loss := self.calibration.loss, OutputLoss):
             engine.journal.on_undo(partial(loss.generator.set_state, loss.generator.get_state()))
-        yield
+        with kept_random_state(engine.model):
+            yield
         with transaction(engine.wrappers), trainable(engine.model, self.trained.__contains__):
             engine.journal.undo(mark)
         for model, own in zip(models, values, strict=True):

@@ -156,3 +156,15 @@ def test_prune_once_says_how_close_it_came(caplog, share, repair, level):
     assert found["agreement"] == (got.argmax(1) == want.argmax(1)).float().mean()
     assert caplog.records[-1].levelno == level and caplog.messages[-1] in " ".join(pruner.summary().split())
     assert [event.step for event in pruner.history] == [1, 2] and found["held_out"] == repair
+
+
+def test_a_loss_that_draws_random_numbers_gives_each_size_what_a_separate_run_does():
+    def loss(model, x):
+        return (model(x) @ torch.randn(5)).mean()
+
+    dense, options = chain(32, 32), {"rounds": 3, "repair": False, "round_to": 1}
+    torch.manual_seed(1)
+    sweep = pk.sweep(dense, X[:2], BATCHES[:1], loss, keep=["70%", "40%"], **options)
+    torch.manual_seed(1)
+    pk.prune_once(dense, X[:2], BATCHES[:1], loss, keep="40%", **options)
+    assert_same(sweep.model(1).state_dict(), dense.state_dict())
