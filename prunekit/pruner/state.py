@@ -24,6 +24,7 @@ from .engine import Engine
 from .saved_costs import load_costs, save_costs
 from .saved_groups import TIMING, TRACER, load_submodel, save_groups
 from .schedule import Phase, Schedule
+from .setup import new_calibrator
 
 FORMAT, VERSION = "prunekit.Pruner", 1
 
@@ -102,8 +103,7 @@ def load_state(engine: Engine, state: Any) -> Schedule:
         position = progress["step"], progress["period"], progress["overdue"]
         schedule = Schedule(saved.window, phase, *position, has_pruned=bool(history))
         schedule = schedule.opened(submodel.done) if state["open"] else schedule
-        calibrator = calibrator.emptied(statistic=saved.statistic, repair=saved.repair, in_rounds=bool(saved.rounds))
-        calibrator.input_limit, calibrator.refines = saved.input_limit, saved.refine is not None
+        calibrator = new_calibrator(calibrator.model, calibrator.graph, saved, calibrator.scaler, calibrator.ranks)
         if state["gathered"]:
             _load_scores(calibrator, submodel, state["gathered"])
         if "recent" in state and saved.input_limit:

@@ -7,7 +7,7 @@ The engine calls `attach` when a window opens, `end_step` after each training st
 import math
 import weakref
 from collections.abc import Collection, Container
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -59,10 +59,6 @@ class Calibrator:
     _mask: np.ndarray | None = field(default=None, init=False)  # the units that the hooks expect
     _stepped: set[int] = field(default_factory=set, init=False)  # the optimizers that stepped since the last `end_step`
     _step_hook: RemovableHandle | None = field(default=None, init=False)
-
-    def emptied(self, **changes: Any) -> "Calibrator":
-        """Give a copy with no hooks and no statistics."""
-        return replace(self, **changes)
 
     def attach(self, mask: np.ndarray, groups: set[int], by_step: bool, any_mode: bool) -> None:
         """Hook the consumers of these groups. `Engine.start_scoring` explains the two flags."""
