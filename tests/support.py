@@ -183,3 +183,10 @@ def torchrun(*arguments):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout
+
+
+def zero(model, *paths):
+    for path in paths:
+        for parameter in model.get_submodule(path).parameters():
+            nn.init.zeros_(parameter)
+    return model

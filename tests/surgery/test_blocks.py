@@ -1,7 +1,6 @@
 """`blocks=True`: a model without a block equals the dense one in which that branch gives zeros."""
 
 import copy
-import gc
 import io
 import json
 import pickle
@@ -19,7 +18,6 @@ from support import (
     Basic,
     Wired,
     assert_same,
-    backward,
     batch,
     block,
     chain,
@@ -30,16 +28,14 @@ from support import (
     network,
     sgd,
     train_step,
+    zero,
 )
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import prunekit as pk
-from prunekit.planning import settings
-from prunekit.recovery.ablation import ablation_errors
 from prunekit.runtime import tensors_in
-from prunekit.scoring.samples import Sample
 from prunekit.surgery import apply
 
 
@@ -49,13 +45,6 @@ def blocks_of(pruner):
 
 def first(model, x):
     return next(tensors_in(model(**x) if isinstance(x, dict) else model(x)))
-
-
-def zero(model, *paths):
-    for path in paths:
-        for parameter in model.get_submodule(path).parameters():
-            nn.init.zeros_(parameter)
-    return model
 
 
 class Operators(TorchDispatchMode):
@@ -304,31 +293,6 @@ def test_the_errors_around_blocks_name_the_remedy():
         pk.load_state_dict(model, network().state_dict())
 
 
-def test_a_score_is_the_squared_derivative_by_the_branch():
-    model, (x, y) = network().double().eval(), batch(0, dtype=torch.float64)
-
-    def losses(scale):
-        with model[2].bn2.register_forward_hook(lambda *call: call[-1] * scale), torch.no_grad():
-            return F.cross_entropy(model(x), y, reduction="none") / len(y)
-
-    want = ((losses(1 + 1e-6) - losses(1 - 1e-6)) / 2e-6).square().mean()
-    pruner = pk.Pruner(model, None, x, blocks=True)
-    with pruner.scoring():
-        backward(model)
-    assert_same(pruner.scores()["2 (block)"] / want, torch.ones(1).double(), 1e-5)
-
-
-@pytest.mark.parametrize("keep", [pk.Macs(0.65), pk.Params(0.7), pk.Channels(0.85)])
-@pytest.mark.filterwarnings("ignore")
-def test_the_faint_block_goes(keep):
-    model = network().eval()
-    with torch.no_grad():
-        model[3].bn2.weight *= 1e-4
-    pruner = pk.prune_once(model, images(), [images(16) for _ in range(4)], keep=keep, blocks=True, rounds=1, refine=0)
-    assert pruner.history[0].removed["3 (block)"] == [0] and pruner.history[0].macs == pk.count(model, images()).macs
-    assert not any(p.requires_grad for p in model[3].conv1.parameters()) and model[0][0].weight.requires_grad
-
-
 OPTIONS = {"keep": pk.Macs(0.08), "rounds": 3, "blocks": True, "min_channels": 4, "window": 3}
 
 
@@ -413,59 +377,6 @@ def test_a_compiled_model_prunes_alike():
     assert_same(got[1], want[1], 1e-3)
 
 
-def test_the_loop_refits_the_layers_after_a_block():
-    def error(repair):
-        torch.manual_seed(0)
-        model, x = network().eval(), images(64)
-        want = model(x)
-        pruner = pk.Pruner(model, None, x, blocks=True, score="l2", repair=repair)
-        with pruner.scoring():
-            for _ in range(8):
-                model(images(32))
-        pruner.remove("1 (block)", [0])
-        assert not model.training and hook_count(model[0]) == 0
-        return (model(x) - want).square().mean()
-
-    assert error(True) < 0.1 * error(False)
-
-
-@pytest.mark.parametrize("repair", [None, True])
-@pytest.mark.filterwarnings("ignore")
-def test_frozen_layers_are_refitted_only_on_request(repair):
-    model = network().eval()
-    model[3].requires_grad_(False)
-    before = copy.deepcopy(model)
-    options = {"ignore": ["2", "3"], "units": 1, "min_channels": 1000}
-    pruner = pk.Pruner(model, None, images(), blocks=True, score="l2", repair=repair, **options)
-    with pruner.scoring():
-        for _ in range(8):
-            model(images(32))
-    assert list(pruner.prune().removed) == ["1 (block)"]
-    assert not torch.equal(model[2].conv1.weight, before[2].conv1.weight)
-    assert all(map(torch.equal, model[3].parameters(), before[3].parameters())) == (repair is None)
-
-
-def test_the_kept_inputs_are_bounded_and_freed(monkeypatch, request):
-    gc.freeze()  # so that a census need not walk what earlier tests left
-    request.addfinalizer(gc.unfreeze)
-    monkeypatch.setattr(settings, "FOR_BLOCKS", settings.FOR_BLOCKS._replace(examples=40))
-    model = network()
-    pruner = pk.Pruner(model, None, images(), blocks=True, score="l2", repair=None)
-
-    def held():
-        return pk.memory.census().bytes()
-
-    before = held()
-    with pruner.scoring():
-        for _ in range(20):
-            model(images(8))
-        with torch.no_grad():
-            model(images(100))
-    assert held() - before == images(40).nbytes
-    pruner.prune()
-    assert held() <= before
-
-
 def test_a_failure_puts_the_block_back(monkeypatch):
     model = network()
     optimizer = sgd(model)
@@ -487,72 +398,3 @@ def test_a_marker_from_a_later_release_is_refused():
     with pytest.raises(pk.PruneError, match="Upgrade prunekit"):
         pk.load_state_dict(fresh := network(), state)
     assert repr(fresh) == repr(network())
-
-
-def test_a_block_whose_channels_cancel_in_the_loss_is_not_free():
-    def forward(self, x):
-        x = x + self.cancelling(x)
-        return x + self.faint(x)
-
-    model = Wired(
-        forward, **{name: nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 4)) for name in ("cancelling", "faint")}
-    )
-    with torch.no_grad():
-        model.cancelling[0].weight.fill_(1), model.cancelling[0].bias.zero_(), model.cancelling[1].bias.zero_()
-        model.cancelling[1].weight.copy_(torch.tensor([1.0, -0.999]))
-        model.faint[1].weight.mul_(0.05), model.faint[1].bias.zero_()
-    x = torch.randn(64, 4)
-    pruner = pk.Pruner(model, None, x, blocks=True, keep=pk.Macs(0.5), rounds=1, min_channels=2, repair=False)
-    with pruner.scoring():
-        model(x).sum().backward()
-    assert pruner.scores()["cancelling (block)"] < pruner.scores()["faint (block)"]
-    assert list(pruner.plan().removed) == ["faint (block)"]
-
-
-def test_a_block_is_measured_by_what_its_removal_does_to_the_last_features():
-    model, x = network().double().eval(), images(8).double()
-    graph = pk.Pruner(model, None, x, blocks=True).engine.submodel.graph
-    before = copy.deepcopy(model.state_dict())
-    errors = ablation_errors(model, graph, [Sample(((x,), {}), [])], graph.blocks)
-    assert_same(model.state_dict(), before)
-    assert not model[1].bn1.training and hook_count(model) == 0
-    whole = copy.deepcopy(model).train()[:4](x)
-    for n in "123":
-        without = zero(copy.deepcopy(model), f"{n}.bn2").train()[:4](x)
-        want = F.mse_loss(without, whole) / whole.var(correction=0)
-        assert errors[graph.numbers[f"{n} (block)"]] == pytest.approx(len(x) * want.item())
-
-
-@pytest.mark.parametrize(("repair", "goes"), [(False, "loud (block)"), (None, "faint (block)")])
-@pytest.mark.filterwarnings("ignore")
-def test_a_block_that_the_gradient_misses_is_not_free(repair, goes):
-    """The loud block drives a tanh into saturation, where no gradient passes. `repair=False` goes by scores alone."""
-
-    def forward(self, x):
-        x = (x + self.loud(x)).tanh()
-        return self.head(x + self.faint(x))
-
-    branches = {name: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for name in ("loud", "faint")}
-    model, x = Wired(forward, head=nn.Linear(4, 2), **branches), torch.randn(64, 4)
-    with torch.no_grad():
-        model.loud[1].bias.fill_(6), model.faint[1].weight.mul_(0.1), model.faint[1].bias.zero_()
-    pruner = pk.Pruner(model, None, x, blocks=True, keep=pk.Macs(0.6), rounds=1, min_channels=4, repair=repair)
-    with pruner.scoring():
-        model(x).sum().backward()
-    assert list(pruner.plan().removed) == [goes]
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_fit_holds_in_train_mode_and_for_a_follower():
-    model, x = network(), images(256) + 1
-    for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
-        norm.momentum = 1
-    model(x)
-    twin = copy.deepcopy(model.eval())
-    pruner = pk.Pruner(model, None, x[:4], blocks=True, score="l2", repair=True, followers=[twin])
-    with pruner.scoring():
-        for part in x.split(32):
-            model(part)
-    pruner.remove("1 (block)", [0])
-    assert_same(twin.state_dict(), model.state_dict(), 1e-4)
-    assert_same(model[:4](x), model.train()[:4](x), 1e-3)
