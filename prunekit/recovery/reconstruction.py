@@ -7,6 +7,7 @@ two stages is kept only if it helps on held-out samples. `align_norms` comes las
 
 import logging
 import math
+import statistics
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -71,7 +72,10 @@ class Reconstruction:
     def use(self, samples: Sequence[Sample]) -> None:
         """Split the samples, and hold some out. Call it before the cut."""
         with self.dense.fetch:
-            self.samples = split(samples) if can_split(self.dense.model, samples[0]) else list(samples)
+            samples = split(samples) if can_split(self.dense.model, max(samples, key=lambda x: x.size)) else samples
+        # The first samples judge each stage and set its budget, so they must not be unusually small.
+        usual = statistics.median_low(sample.size for sample in samples)
+        self.samples = sorted(samples, key=lambda sample: 2 * sample.size < usual)
         self.validation = self.samples[::VALIDATION_STRIDE] if len(self.samples) > 1 else []
         self.train = [x for n, x in enumerate(self.samples) if n % VALIDATION_STRIDE] or self.samples
         self.imitation = Imitation(self.model, self.dense, self.graph, self.samples, self.fetcher())

@@ -363,3 +363,10 @@ def test_a_wide_output_layer_is_fitted_through_its_inputs_and_equals_least_squar
         features = F.pad(model[:2](x), (0, 1), value=1)
         best = features @ torch.tensor(np.linalg.lstsq(features.numpy(), dense(x).numpy(), rcond=None)[0])
         assert error(model, dense, x) < 1.02 * (best - dense(x)).norm() / dense(x).norm() and set(targets) == {12}
+
+
+@pytest.mark.parametrize("sizes", [[1, 191], [2, 190], [191, 1]])
+def test_a_tiny_batch_is_not_all_that_is_held_out(sizes):
+    x = images(192)
+    pruner = pk.prune_once(chain(16, 16), x[:2], x.split(sizes), keep=pk.Macs(0.5), refine=0)
+    assert pruner.history[-1].closeness["rows"] == 192 // 8
