@@ -118,6 +118,14 @@ class Example:
             return function(**value)
         return function(*value) if type(value) is tuple else function(value)
 
+    def attention_mask(self, model: nn.Module) -> Tensor | None:
+        """Return the `attention_mask` of the batch, whether the model gets it by name or by position."""
+        value = self.value
+        if type(value) is tuple and not self.forward and callable(function := find_attribute(model, self.method)):
+            value = dict(zip(_parameters(function), value, strict=False))
+        mask = value.get("attention_mask") if isinstance(value, Mapping) else None
+        return mask if isinstance(mask, Tensor) else None
+
     def missing_decoder_input(self, model: nn.Module) -> bool:
         """Whether this is a tokenizer's batch for an encoder-decoder, whose own error blames the encoder's input."""
         is_given = not isinstance(self.value, Mapping) or any(

@@ -44,8 +44,8 @@ class OutputLoss:
         self._columns = guarded(model, lambda: {method: self._find_columns(model, method) for method in methods})
 
     def __call__(self, model: nn.Module, call: Example) -> Tensor:
-        mask = call.value.get("attention_mask") if isinstance(call.value, Mapping) else None
-        mask = mask.to(self._device) if isinstance(mask, Tensor) else None
+        mask = call.attention_mask(model)
+        mask = None if mask is None else mask.to(self._device)
         return _random_projection(self.outputs(model, call), mask, self._columns[call.method], self.generator)
 
     def _find_columns(self, model: nn.Module, method: str) -> dict[int, Columns]:

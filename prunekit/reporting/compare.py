@@ -27,7 +27,10 @@ from .findings import accuracy_row, closeness_tables, metric_row, size_row
 from .labels import ClassCounts, ClassLoss, Names, split_batch
 
 TIMING_SECONDS = 1.0  # for both models together
-_FAILS = "The %s model fails on a batch: {}. Pass inputs, (inputs, labels) or dicts of keywords, or pass `forward`."
+_FAILS = (
+    "The %s model fails on a batch: {}. Pass a list of batches that both models take, such as [x], [(x, labels)] or "
+    "[keywords], or pass `forward`."
+)
 
 
 @dataclass(frozen=True)
@@ -169,8 +172,8 @@ def compare_answers(
     """Run both models on calls with their labels. Give some fields of a `Comparison`, and the accuracies."""
     closeness, hits = Closeness(), ClassCounts()
     for call, labels in calls:
-        mask = call.value.get("attention_mask") if isinstance(call.value, Mapping) else None
-        masks = [mask.ne(0).cpu()] if isinstance(mask, Tensor) and mask.dim() == 2 else []
+        mask = call.attention_mask(models["dense"])
+        masks = [mask.ne(0).cpu()] if mask is not None and mask.dim() == 2 else []
         outputs = [_outputs(name, model, call, masks) for name, model in models.items()]
         closeness.add(*outputs)
         if not _writes_text(models["dense"]):

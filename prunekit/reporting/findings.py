@@ -27,9 +27,9 @@ def tables(report: Report) -> list[list[list[str]]]:
     if "accuracy" in dense:
         rows.append(accuracy_row("accuracy", dense["accuracy"], pruned["accuracy"]))
     rows += [metric_row(name, *pair) for name, pair in report.get("results", {}).items()]
-    batch_size = report["settings"].get("batch_size")
+    batch_size, timed = report["settings"].get("batch_size"), report.get("timing", {}).get("on", "the example")
     sizes = {"perplexity": "perplexity", "macs": "MACs", "params": "parameters", "tokens_per_second": "tokens a second"}
-    sizes["latency_ms"] = f"ms for a batch of {batch_size}" if batch_size else "ms for the example"
+    sizes["latency_ms"] = f"ms for a batch of {batch_size}" if batch_size else f"ms for {timed}"
     rows += [size_row(label, dense[key], pruned[key]) for key, label in sizes.items() if dense.get(key)]
     return [rows, *(closeness_tables(report["comparison"]) if report.get("comparison") else ())]
 
@@ -75,10 +75,15 @@ def _test_set(report: Report) -> str:
     if not (size := data["held_out"]):
         return "No test results were given."
     if accuracy is None:
-        return f"The test set has {size:,} examples."
+        return f"The test set has {size:,} {'rows' if data.get('are_rows') else 'examples'}."
     source = f" ({data['held_out_from']})" if "held_out_from" in data else ""
     smoothed = (accuracy * size + 2) / (size + 4)  # Agresti and Coull: a perfect score is uncertain too
     error = 100 * math.sqrt(smoothed * (1 - smoothed) / (size + 4))
+    if data.get("are_rows"):
+        return (
+            f"Accuracy is on {size:,} rows. Its standard error is about {error:.1f} points if each is an example, and "
+            "more if they are tokens or pixels."
+        )
     noun = "images" if "classes" in data else "examples"
     return f"Accuracy is on {size:,} held-out {noun}{source}, so its standard error is about {error:.1f} points."
 

@@ -18,13 +18,16 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 def split_batch(model: nn.Module, batch: Any, forward: Forward | None) -> tuple[Example, Any]:
     """Return the call, and the labels or None."""
-    if isinstance(batch, Mapping):
-        return Example(batch, forward), batch.get("labels")
-    if not isinstance(batch, list | tuple) or not batch:
+    if not isinstance(batch, Mapping | list | tuple) or not batch:
         return Example(batch, forward), None
+    parameters = inspect.signature(model.forward).parameters.values()
+    if isinstance(batch, Mapping):
+        is_input = forward or any(each.name == "labels" or each.kind is each.VAR_KEYWORD for each in parameters)
+        rest = {name: value for name, value in batch.items() if name != "labels"}
+        takes_keywords = not rest.keys().isdisjoint(each.name for each in parameters)
+        return Example(rest if takes_keywords and not is_input else batch, forward), batch.get("labels")
     if forward:
         return Example(batch, forward), batch[-1] if len(batch) > 1 else None
-    parameters = inspect.signature(model.forward).parameters.values()
     positional = [each for each in parameters if each.kind in _POSITIONAL]
     required = max(sum(each.default is each.empty for each in positional), 1)
     if len(batch) == 2 and isinstance(batch[0], Mapping | tuple):

@@ -59,7 +59,10 @@ def write_report(
     from .plots.runs import read_series  # only now is matplotlib needed
 
     if not isinstance(pruner, Pruner):
-        raise PruneError(f"write_report takes a pk.Pruner first, not {type(pruner).__name__}.")
+        raise PruneError(
+            f"write_report takes a pk.Pruner first, not {type(pruner).__name__}. Pass the one of your loop, or the one "
+            "that pk.prune_once returned."
+        )
     if not pruner.history:
         raise PruneError("Nothing has been pruned yet. Write the report after a prune.")
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm"):
@@ -102,13 +105,14 @@ def write_report(
 
 
 def _add_comparison(report: dict[str, Any], comparison: Comparison) -> None:
-    report["comparison"], report["timing"] = vars(comparison), {"doubt": comparison.timing_doubt}
+    report["comparison"] = vars(comparison)
+    report["timing"] = {"doubt": comparison.timing_doubt, "on": "the first batch that was compared"}
     for name in ("dense", "pruned"):
         report[name] = {key: x for key, x in vars(getattr(comparison, name)).items() if x is not None}
     if "metric" in report["dense"]:
         report["results"] = {"metric": (comparison.dense.metric, comparison.pruned.metric)} | report["results"]
     if "accuracy" in report["dense"] or not report["data"]["held_out"]:
-        report["data"] = {"held_out": comparison.rows}
+        report["data"] = {"held_out": comparison.rows, "are_rows": True}
 
 
 def _pictures(inspection: Inspection) -> dict[str, Any]:

@@ -124,3 +124,21 @@ def test_the_report_holds_the_comparison_and_each_groups_sensitivity(tmp_path, q
     found = pk.compare(dense, model, batches)
     html = pk.write_report(pruner, tmp_path / "report.html", comparison=found).read_text("utf-8")
     assert all(f">{x:.2%}<" in html for x in (found.agreement, found.pruned.accuracy)) and "without 50%" in html
+    assert "ms for the first batch" in html and "Accuracy is on 64 rows" in html
+
+
+class Tagger(nn.Sequential):
+    def forward(self, x, attention_mask):
+        return super().forward(x)
+
+
+def test_padding_and_labels_are_found_by_name_and_by_position():
+    dense, other = (Tagger(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 3)) for _ in range(2))
+    x, mask, labels = torch.randn(64, 9, 4), torch.arange(9).expand(64, 9) < 5, torch.randint(3, (64, 9))
+    first, second = (model(x, mask).argmax(-1)[mask] for model in (dense, other))
+    for batch in ({"x": x, "attention_mask": mask, "labels": labels}, ((x, mask), labels)):
+        found = pk.compare(dense, other, [batch])
+        assert found.agreement == pytest.approx((first == second).float().mean().item())
+        assert found.dense.accuracy == pytest.approx((first == labels[mask]).float().mean().item())
+    pruner = pk.prune_once(dense, (x[:2], mask[:2]), [(x, mask)], keep=pk.Macs(0.5), refine=0)
+    assert pruner.history[-1].closeness["rows"] == 8 * 5
