@@ -67,4 +67,4 @@ def as_number(result: Any) -> float:
     try:
         return float(result)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise PruneError(f"The function must return one number ({brief(error)}). Return a mean.") from error
+        raise PruneError(f"The metric or loss must return one number ({brief(error)}). Return a mean.") from error

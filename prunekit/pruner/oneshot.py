@@ -107,7 +107,7 @@ def prepare(
     rounds = (1 if options["repair"] else ROUNDS_WITHOUT_REFIT) if rounds is None else rounds
     settings, others = read_options(Pruner, {**options, "keep": first_target(keep), "rounds": rounds})
     if not (batches := read_batches(batches)):
-        raise PruneError("prune_once needs at least one batch, for the model or for loss(model, batch).")
+        raise PruneError("Pass at least one batch. An iterator may have been used up already.")
     example = Example(example, others.pop("forward"))
     engine = build_engine(model, None, example, settings, **others, at_once=True, device=device)
     inner = engine.model

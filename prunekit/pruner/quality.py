@@ -73,6 +73,11 @@ def search(quality: Quality, run: Run) -> None:
             f"{engine.settings.keep.noun}. Allow a larger drop, pass more batches, or prune while you train."
         )
     _restore(run, best[1])
+    if all(trial.metric >= dense for trial in trials.values()) and len(trials) > 1:
+        warn(
+            f"The metric never fell, even with {best[0].share:.1%} of the {engine.settings.keep.noun}. Check that it "
+            "measures the model that it is given, and that higher is better: a loss must be negated."
+        )
     engine.amend_event(closeness={**(engine.history[-1].closeness or {}), "metric": [dense, best[0].metric]})
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..errors import PruneError, warn
 from ..graph.example import Example
 from ..graph.tracing.sandbox import sandbox
-from ..planning.keep import describe_keep, read_keep
+from ..planning.keep import Quality, describe_keep, read_keep
 from ..planning.targets.cost import Target
 from ..planning.targets.stopwatch import time_models
 from ..runtime import html_table, require, table
@@ -64,6 +64,8 @@ def sweep(
     """
     if not isinstance(keep, list | tuple) or not keep:
         raise PruneError("keep must list the sizes to try, as in keep=[pk.Macs(0.75), pk.Macs(0.5)].")
+    if any(isinstance(each, Quality) for each in keep):
+        raise PruneError("pk.Quality finds a size by itself, so pass it to pk.prune_once. A sweep takes `metric`.")
     if metric is not None and not callable(metric):
         raise PruneError("metric must be a function metric(model) that gives a number. Or leave it out.")
     if options.get("followers"):

@@ -168,3 +168,14 @@ def test_a_loss_that_draws_random_numbers_gives_each_size_what_a_separate_run_do
     torch.manual_seed(1)
     pk.prune_once(dense, X[:2], BATCHES[:1], loss, keep="40%", **options)
     assert_same(sweep.model(1).state_dict(), dense.state_dict())
+
+
+@pytest.mark.parametrize("metric", [lambda model: 0.9, lambda model: -pk.count(model, X[:2]).macs])
+def test_a_metric_that_never_falls_is_questioned(metric):
+    with pytest.warns(pk.PruneWarning, match="never fell.*negated"):
+        pk.prune_once(chain(32), X[:2], BATCHES[:1], keep=pk.Quality(metric), repair=False, rounds=1)
+
+
+def test_a_sweep_sends_a_quality_to_prune_once():
+    with pytest.raises(pk.PruneError, match=r"pass it to pk\.prune_once"):
+        pk.sweep(chain(8), X[:2], BATCHES, keep=[pk.Quality(len)])
