@@ -1,4 +1,4 @@
-"""Refines one residual block with Adam, right after its layers were fitted.
+"""Refines one residual block by gradient descent, right after its layers were fitted.
 
 A block reaches from one residual sum to the next. It learns to give the dense sum from the pruned model's activations
 at its start. Only its own weights need gradients and moments, so this works for a model of any depth.
@@ -17,13 +17,14 @@ from ..runtime import take
 from ..runtime.ranks import Ranks
 from ..surgery.plan import Cuts
 from .linear_ops import LinearOp, inverse, uses_of
+from .muon import macs_of_step
 from .refinement import refine
 from .rows import outlier_limit, row_weights
 from .sensitivity import compacted
 from .streams import Recorder, Stream, Streams
 
 EPOCHS = 2
-RATE = 0.01  # as a share of each tensor's root mean square
+RATE, MUON_RATE = 0.01, 0.025  # as a share of each tensor's root mean square
 SKETCH_SHARE = 0.5  # of the loss; the rest weighs all outputs alike
 
 
@@ -86,7 +87,9 @@ class BlockRefiner:
         parameters = [x for x in parameters if x.is_floating_point() and x.numel() and x not in self.fixed]
         if not parameters or not self.ranks.agree([x.shape for x in parameters]):
             return
-        sketch = self.sketches.of(op, self.pruned.fetch)
+        sketch, layers = self.sketches.of(op, self.pruned.fetch), train[0].tracks[0].recording.ops.values()
+        macs_of_pass = sum(each.rows * each.parameter.numel() for each in layers if each.position in inside)
+        with_muon = macs_of_step(parameters) < self.ranks.first(macs_of_pass)  # so it adds little to a step
 
         def loss(stream: Stream) -> Tensor:
             with stream.loaded():
@@ -98,7 +101,8 @@ class BlockRefiner:
         with self.pruned.fetch.training(parameters) as working:
             before, error = [x.clone() for x in working], held_out_error()
             if error > 0:
-                refine(working, loss, self._epochs(train), range(steps), self.ranks, RATE)
+                rate = MUON_RATE if with_muon else RATE
+                refine(working, loss, self._epochs(train), range(steps), self.ranks, rate, with_muon=with_muon)
             if not held_out_error() < error:
                 for trained, old in zip(working, before, strict=True):
                     trained.copy_(old)

@@ -1,4 +1,4 @@
-"""Muon (Jordan and others, 2024), an optimizer for weight matrices, which the refinement of a whole model uses.
+"""Muon (Jordan and others, 2024), an optimizer for weight matrices, which refinement uses where its steps are cheap.
 
 It steps along the momentum with all its singular values set near 1. A few strong input directions then no longer set
 the pace, and a CIFAR ResNet needs about half the steps that it does with Adam.

@@ -34,7 +34,10 @@ def refine(
     shown: Callable[[Collection[int]], Iterable[int]] = iter,
     with_muon: bool = False,
 ) -> None:
-    """Minimise the loss in place, with Adam. Each tensor's peak learning rate is `rate` times its root mean square."""
+    """Minimise the loss in place with Adam, or `with_muon` for the matrices.
+
+    Each tensor's peak learning rate is `rate` times its root mean square.
+    """
     masters = [widened(p.detach()) for p in parameters]  # the parameters themselves, unless they are in half precision
     groups: dict[Callable[..., Optimizer], list[dict[str, Any]]] = defaultdict(list)
     adam = partial(torch.optim.Adam, fused=all(master.device.type in ("cpu", "cuda") for master in masters))
