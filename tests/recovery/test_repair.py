@@ -236,11 +236,14 @@ def test_prune_once_keeps_the_function_and_the_modes():
     assert run(refine=20) < run(repair=False) / 2
 
 
-@pytest.mark.parametrize(("batches", "loss"), [([], lambda m, x: m(x).sum()), ([images()], lambda m, x: m(x))])
-def test_prune_once_refuses_bad_input(batches, loss):
+@pytest.mark.parametrize(
+    ("batches", "loss", "message"),
+    [([], lambda m, x: m(x).sum(), "at least one batch"), ([images()], lambda m, x: m(x), r"loss\(model, batch\)")],
+)
+def test_prune_once_refuses_bad_input(batches, loss, message):
     model = Residual()
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(pk.PruneError, match=r"loss\(model, batch\)"):
+    with pytest.raises(pk.PruneError, match=message):
         pk.prune_once(model, images(), batches, loss, keep=pk.Macs(0.5))
     assert_same(model.state_dict(), before)
     assert model.training
