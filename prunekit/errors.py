@@ -1,9 +1,11 @@
 """The library's errors and its warning, with helpers that word their messages. Every other part imports this."""
 
 import difflib
+import inspect
 import sys
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from numbers import Integral
 from types import FrameType
 from typing import Any
@@ -60,6 +62,17 @@ def positive_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise PruneError(f"{name} must be a whole number of at least 1, not {value!r}.")
     return int(value)
+
+
+def check_metric(metric: Any) -> None:
+    try:
+        with suppress(ValueError):  # a compiled function may have no signature
+            inspect.signature(metric).bind("model")
+    except TypeError as error:
+        raise PruneError(
+            f"metric must be a function metric(model) that gives a number ({brief(error)}). "
+            "It gets only the model, so give it its data in a lambda."
+        ) from error
 
 
 def as_number(result: Any) -> float:

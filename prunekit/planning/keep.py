@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from ..errors import PruneError
+from ..errors import PruneError, check_metric
 from .targets.cost import TARGETS, Target
 from .targets.counts import Macs, Params
 from .targets.latency import Latency
@@ -42,8 +42,7 @@ class Quality:
     minimise: type[Target] | Target = Macs
 
     def __post_init__(self) -> None:
-        if not callable(self.metric):
-            raise PruneError(f"pk.Quality takes a function metric(model) first, not {self.metric!r}.")
+        check_metric(self.metric)
         drop = self.max_drop
         if isinstance(drop, bool) or not isinstance(drop, Real) or not 0 <= float(drop) < math.inf:
             raise PruneError(f"max_drop is how far the metric may fall, such as 0.01, and cannot be {drop!r}.")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import PruneError, warn
+from ..errors import PruneError, check_metric, warn
 from ..graph.example import Example
 from ..graph.tracing.sandbox import sandbox
 from ..planning.keep import Quality, describe_keep, read_keep
@@ -66,8 +66,8 @@ def sweep(
         raise PruneError("keep must list the sizes to try, as in keep=[pk.Macs(0.75), pk.Macs(0.5)].")
     if any(isinstance(each, Quality) for each in keep):
         raise PruneError("pk.Quality finds a size by itself, so pass it to pk.prune_once. A sweep takes `metric`.")
-    if metric is not None and not callable(metric):
-        raise PruneError("metric must be a function metric(model) that gives a number. Or leave it out.")
+    if metric is not None:
+        check_metric(metric)
     if options.get("followers"):
         raise PruneError("pk.sweep leaves the model dense, so nothing needs to follow it. Leave out `followers`.")
     sizes, inner = [read_keep(each) for each in keep], Wrappers(model).model

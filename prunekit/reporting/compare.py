@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import PruneError, as_number
+from ..errors import PruneError, as_number, check_metric
 from ..graph.example import Example, Forward
 from ..graph.tracing.profiling import count
 from ..graph.tracing.sandbox import kept_random_state
@@ -141,8 +141,8 @@ def compare(
         raise PruneError("pk.compare needs whole weights. Load both models in one process, without fully_shard.")
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         raise PruneError("batches must hold several batches. Pass a list of them, such as x.split(64) or [batch].")
-    if metric is not None and not callable(metric):
-        raise PruneError("metric must be a function metric(model) that gives a number. Or leave it out.")
+    if metric is not None:
+        check_metric(metric)
     models = {"dense": Wrappers(dense).model, "pruned": Wrappers(pruned).model}
     with ExitStack() as stack:
         for model in models.values():

@@ -57,7 +57,7 @@ def closeness_tables(found: Mapping[str, Any]) -> list[list[list[str]]]:
     errors = list(found["errors"].items())
     rows += [[f"error of {name}", "shapes differ" if x is None else f"{x:.3f}"] for name, x in errors[:MAX_OUTPUTS]]
     lost = [accuracy_row(f"{name} ({n:,})", *rest) for name, n, *rest in found.get("classes", ())[:MAX_CLASSES]]
-    return [rows, [["classes that lost most (examples)", "dense", "pruned", "change"], *lost]][: 1 + bool(lost)]
+    return [rows, [["classes that lost most (labels)", "dense", "pruned", "change"], *lost]][: 1 + bool(lost)]
 
 
 def sensitivity_table(found: Mapping[str, Any]) -> list[list[str]]:

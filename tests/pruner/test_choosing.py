@@ -76,7 +76,8 @@ def test_if_nothing_qualifies_the_model_stays_dense(options, failure):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: pk.Quality(0.9), "takes a function"),
+        (lambda: pk.Quality(0.9), "must be a function"),
+        (lambda: pk.Quality(lambda model, loader: 1), "missing a required argument: 'loader'.*only the model"),
         (lambda: pk.Quality(len, -1), "max_drop"),
         (lambda: pk.Quality(len, minimise="size"), "kind of target"),
         (lambda: pk.Quality(lambda model: math.nan), "dense model is nan"),
