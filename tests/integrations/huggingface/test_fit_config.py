@@ -35,7 +35,7 @@ def test_plain_transformers_loads_the_result(family, tmp_path):
     model = build(family)
     dense = model.num_parameters()
     cut(model, 0.65, fit_config=True, rounds=2)
-    assert 0.75 * 0.65 * dense <= model.num_parameters() <= 0.65 * dense
+    assert 0.4 * dense <= model.num_parameters() <= 0.65 * dense
     assert_ordinary(model, tmp_path)
     assert_same_logits(pk.load_state_dict(build(family), tmp_path), model)
     assert_same_logits(pk.load_state_dict(build(family), model.state_dict()), model)
@@ -88,6 +88,16 @@ def test_the_plan_is_near_the_best_of_all_that_the_config_allows(share):
     best = min(lost(*shape) for shape in shapes if size(*shape) <= share * dense and shape[0] % (2 * shape[1]) == 0)
     found = config.hidden_size, config.num_key_value_heads, config.intermediate_size
     assert size(*found) == model.num_parameters() and lost(*found) <= 1.15 * best
+
+
+@pytest.mark.parametrize("share", [0.8, 0.7, 0.6, 0.5])
+def test_dear_units_do_not_go_just_to_end_nearer_the_target(share):
+    def score(group):
+        return torch.full([group.width], 1.0 if "gate_proj" in group.name else 1e4)
+
+    model = build(hidden_size=128, intermediate_size=384, head_dim=32)
+    config = cut(model, keep=pk.Channels(share), score=score, fit_config=True, round_to=32).config
+    assert config.hidden_size == 128 and config.intermediate_size < 384
 
 
 def test_heads_go_with_the_width_where_the_config_derives_their_size():

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ....planning.selection import MIN_LEFT, MIN_SHARE_OF_TARGET, Request, experts_in_order
+from ....planning.selection import MIN_LEFT, Request, experts_in_order
 from ....planning.targets.cost import RunningCost
 from ....scoring.criteria.criterion import Move
 from .conventions import conventions_of
@@ -133,11 +133,11 @@ class _Search:
                     yield self.descend(held, self.target)
 
     def _badness(self, widths: Sequence[int]) -> tuple[float, ...]:
-        """A sort key for finished plans. Meeting the target comes first, then using the budget, then the scores."""
+        """A sort key for finished plans. The scores come before using up the budget, which is worth nothing itself."""
         size, start = self.cost.at(widths), self.request.widths
         losses = [self._priority(n, start, widths[n], 1) for n in self.narrowed(widths)]
         loss = sum(losses) if self.request.is_global else max(losses, default=0)
-        return max(size - self.target, 0), max(MIN_SHARE_OF_TARGET * self.target - size, 0), loss
+        return max(size - self.target, 0), loss, -size
 
     def _priority(self, number: int, widths: Sequence[int], width: int, saving: float) -> float:
         """The priority of narrowing one group to `width`. A block's score excludes what its inner groups have lost."""
