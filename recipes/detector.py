@@ -36,7 +36,8 @@ if __name__ == "__main__":
     given = parser.parse_args()
     files = sorted(x for x in given.photos.rglob("[!.]*") if x.suffix.lower() in (".jpg", ".jpeg", ".png"))
     photos = [ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in files[: given.images]]
-    given.out.mkdir(parents=True)
+    if len(photos) < 4 or given.out.exists():
+        parser.error(f"It takes at least 4 photos, and an --out that does not exist. There are {len(photos)} photos.")
     processor = AutoImageProcessor.from_pretrained(given.model, size={"height": given.size, "width": given.size})
     batches = [dict(processor(photos[n : n + 2], return_tensors="pt")) for n in range(0, len(photos), 2)]
     dense = AutoModelForObjectDetection.from_pretrained(given.model)

@@ -31,7 +31,8 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     given = parser.parse_args()
     lines = [line.strip() for line in given.sentences.read_text("utf-8-sig").splitlines() if line.strip()]
-    given.out.mkdir(parents=True)
+    if len(lines) < 32 or given.out.exists():
+        parser.error(f"It takes at least 32 lines, and an --out that does not exist. There are {len(lines)} lines.")
     model, test = SentenceTransformer(given.model, device="cpu"), lines[-len(lines) // 10 :][:500]
     dense = model.encode(test)
     prune(model, lines[: -len(test)][:1024], given.keep)

@@ -38,7 +38,8 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     given = parser.parse_args()
     lines = [given.prefix + x.strip() for x in given.sentences.read_text("utf-8-sig").splitlines() if x.strip()][:512]
-    given.out.mkdir(parents=True)
+    if len(lines) < 32 or given.out.exists():
+        parser.error(f"It takes at least 32 lines, and an --out that does not exist. There are {len(lines)} lines.")
     tokenizer, model = AutoTokenizer.from_pretrained(given.model), AutoModelForSeq2SeqLM.from_pretrained(given.model)
     texts = (lines[start : start + 16] for start in range(0, len(lines), 16))
     test, *batches = (
