@@ -139,7 +139,7 @@ def describe_closeness(closeness: Mapping[str, Any]) -> str:
     errors = [f"{error:.3f} in `{name}`" for name, error in closeness["errors"].items() if error is not None]
     text = "No output could be compared with the dense model's."
     if errors:
-        rows = f"{closeness['rows']:,} {'held-out' if closeness['held_out'] else 'calibration'} rows"
+        rows = f"{closeness['rows']:,} {'held-out' if closeness['held_out'] else 'calibration'} predictions"
         agreement = closeness["agreement"]
         agrees = "" if agreement is None else f"agrees with the dense one on {agreement:.1%}, and "
         text = f"Of {rows}, the model {agrees}has a relative error of {some(errors, 3)}."

@@ -49,7 +49,7 @@ def size_row(name: str, dense: float, pruned: float) -> list[str]:
 
 def closeness_tables(found: Mapping[str, Any]) -> list[list[list[str]]]:
     """Tabulate the agreement, the errors and the classes of a comparison, or of its plain form in a report."""
-    rows = [[f"against the dense model, on {found['rows']:,} rows", ""]]
+    rows = [[f"against the dense model, on {found['rows']:,} predictions", ""]]
     if found["agreement"] is not None:
         rows.append(["agreement", f"{found['agreement']:.2%}"])
     if has_majority(found):
@@ -81,8 +81,8 @@ def _test_set(report: Report) -> str:
     error = 100 * math.sqrt(smoothed * (1 - smoothed) / (size + 4))
     if data.get("are_rows"):
         return (
-            f"Accuracy is on {size:,} rows. Its standard error is about {error:.1f} points if each is an example, and "
-            "more if they are tokens or pixels."
+            f"Accuracy is on {size:,} predictions. Its standard error is about {error:.1f} points if each is an "
+            "example, and more if they are tokens or pixels."
         )
     noun = "images" if "classes" in data else "examples"
     return f"Accuracy is on {size:,} held-out {noun}{source}, so its standard error is about {error:.1f} points."

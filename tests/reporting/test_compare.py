@@ -124,7 +124,7 @@ def test_the_report_holds_the_comparison_and_each_groups_sensitivity(tmp_path, q
     found = pk.compare(dense, model, batches)
     html = pk.write_report(pruner, tmp_path / "report.html", comparison=found).read_text("utf-8")
     assert all(f">{x:.2%}<" in html for x in (found.agreement, found.pruned.accuracy)) and "without 50%" in html
-    assert "ms for the first batch" in html and "Accuracy is on 64 rows" in html
+    assert "ms for the first batch" in html and "Accuracy is on 64 predictions" in html
 
 
 class Tagger(nn.Sequential):
