@@ -11,7 +11,7 @@ from ..planning.targets.latency import STOPWATCHES
 from ..scoring.criteria.criterion import CRITERIA
 from . import networks
 from .data import datasets
-from .flags import Keep, add_keep, at_least, numbers, path, share_or_count
+from .flags import SWITCH, Keep, add_keep, at_least, numbers, path, share_or_count
 
 CALIBRATION_IMAGES = 1024  # the default of --calibration
 # These flags have no bearing on the result, so a resumed run may change them.
@@ -100,7 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", type=count, help="resize images to this many pixels a side")
     add("--mean", type=numbers(at_least(0)), metavar="R,G,B", help="of pixels from 0 to 1 (the model's or the data's)")
     add("--std", type=numbers(positive), metavar="R,G,B", help="what they are then divided by")
-    add("--validation", action="store_true", help="evaluate on a tenth of the training data, to tune settings")
+    add("--validation", **SWITCH, help="evaluate on a tenth of the training data, to tune settings")
 
     add = parser.add_argument_group("pruning").add_argument
     add_keep(add, "macs=0.5", "the accuracy that may be lost")
@@ -120,7 +120,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the narrowest width, in channels or as a share (up to 8)",
     )
     add("--ignore", nargs="+", default=[], metavar="NAME", help="groups, modules, globs or types to leave whole")
-    add("--blocks", action="store_true", help="whole residual blocks may go too, which saves the most time")
+    add("--blocks", **SWITCH, help="whole residual blocks may go too, which saves the most time")
     add("--runtime", choices=list(STOPWATCHES), default="torch", help="where --keep latency=... is measured (torch)")
     add("--repair", action=argparse.BooleanOptionalAction, help="refit after each cut: fully, or not at all (cheaply)")
     add("--calibration", type=count, metavar="N", help=f"images to prune at once from ({CALIBRATION_IMAGES})")
@@ -148,4 +148,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=path, metavar="DIR", help="for the weights and report.json (a new folder under runs/)")
     add("--overwrite", action="store_true", help="replace an earlier run in DIR")
     add("--resume", action="store_true", help="go on with the run in DIR; repeat its other settings")
-    add("--onnx", action="store_true", help="also write model.onnx, checked in ONNX Runtime")
+    add("--onnx", **SWITCH, help="also write model.onnx, checked in ONNX Runtime")

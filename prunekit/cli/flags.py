@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from ..errors import PruneError
 from ..planning.keep import Quality, describe_keep, parse_keep, read_keep
 from ..planning.targets.cost import TARGETS, Target
 from ..planning.targets.latency import Latency
+
+# Off by default. Its --no- form lets the command line override a settings file.
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": False}
 
 
 def at_least(least: float, kind: type = float, strictly: bool = False) -> Callable[[str], Any]:
@@ -49,7 +53,9 @@ class Keep:
     max_drop: float | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "Keep":
+    def parse(cls, text: str, measure: str) -> "Keep":
+        """A bare share is one of `measure`."""
+        text = re.sub(r"^(?=(0?\.\d+|[\d.]+%)(,|$))", f"{measure}=", text.strip())
         if "quality" not in text.lower():
             try:
                 return cls(text, tuple(read_keep(parse_keep(text))))
@@ -83,8 +89,9 @@ class Keep:
 
 def add_keep(add: Callable[..., Any], default: str, quality: str) -> None:
     about = f"{', '.join(TARGETS)}, as in params=2M or macs=50%%,params=0.4; or quality=1%%, {quality} ({default})"
-    add("--keep", type=Keep.parse, default=default, help=about)
-    add("--minimise", choices=list(TARGETS), help=f"what --keep quality makes small ({default.partition('=')[0]})")
+    measure = default.partition("=")[0]
+    add("--keep", type=partial(Keep.parse, measure=measure), default=default, help=about)
+    add("--minimise", choices=list(TARGETS), help=f"what --keep quality makes small ({measure})")
 
 
 def with_flags(message: str, parser: argparse.ArgumentParser) -> str:

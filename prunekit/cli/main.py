@@ -11,7 +11,7 @@ from . import config, inspecting
 from .flags import path, with_flags
 from .llm import command as llm
 from .run import run
-from .settings_file import read_settings
+from .settings_file import parse_with_settings
 
 _COMMANDS = {
     "run": (config, "train or load a classifier, prune it, fine-tune it and compare; defaults are in brackets"),
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {with_flags(str(message), own)}\n"
     try:
         if given.get("config"):
-            given = vars(own.parse_args(words[words.index(command) + 1 :], read_settings(given["config"], own)))
+            given = vars(parse_with_settings(words[words.index(command) + 1 :], given["config"], own))
         if command == "run":
             run(config.Config.from_arguments(given))
         elif command == "llm":

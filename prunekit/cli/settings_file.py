@@ -4,13 +4,15 @@ A key is a flag's name without its dashes. The file goes through the command's o
 """
 
 import argparse
+import copy
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import PruneError, closest
+from ..planning.targets.latency import Latency
 from .flags import Keep
 
 if sys.version_info >= (3, 11):
@@ -23,7 +25,18 @@ _NOT_SETTINGS = ("help", "config")
 _WHERE_TO_WRITE = ("out", "overwrite", "resume")  # left out, so that the file can be used again as it is
 
 
-def read_settings(path: Path, parser: argparse.ArgumentParser) -> argparse.Namespace:
+def parse_with_settings(words: Sequence[str], path: Path, parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The flags in `words` win. If they change --keep, the file's settings that only suit its own target go too."""
+    saved = _read_settings(path, parser)
+    wanted = parser.parse_args(words, copy.copy(saved)).keep
+    if wanted is not saved.keep and wanted.max_drop is None:
+        saved.minimise = None
+        if "runtime" in saved and not isinstance(wanted.targets[0], Latency):
+            saved.runtime = parser.get_default("runtime")
+    return parser.parse_args(words, saved)
+
+
+def _read_settings(path: Path, parser: argparse.ArgumentParser) -> argparse.Namespace:
     """Give the values in the file, with the parser's defaults for the others."""
     if not path.is_file():
         raise PruneError(f"{path} is not a file. Pass a TOML file as --config, such as a run's {SETTINGS}.")

@@ -33,7 +33,7 @@ def llm(words="", out="out"):
 
 
 def test_the_folder_loads_and_the_report_is_true_and_the_settings_repeat_it():
-    Path("test.txt").write_text(" ".join(LINES[:8]))
+    Path("test.txt").write_text(test := " ".join(LINES[:8]))
     assert llm("--test test.txt --length 32 --prompt <b>7") == 0
     report, model = (
         json.loads(Path("out/report.json").read_text()),
@@ -44,7 +44,7 @@ def test_the_folder_loads_and_the_report_is_true_and_the_settings_repeat_it():
         and model.num_parameters() == report["pruned"]["params"] <= 0.8 * report["dense"]["params"]
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained("out")
-    rows = text.as_rows(text.tokens_of(text.read_passages(Path("test.txt")), tokenizer, 8192, 0, Path()), 32, tokenizer)
+    rows = text.as_rows(tokenizer(test, add_special_tokens=False).input_ids, 32, tokenizer)
     assert report["pruned"]["perplexity"] == pytest.approx(
         math.exp(model.float()(rows, labels=rows).loss.item()), rel=1e-4
     )
@@ -57,6 +57,13 @@ def test_a_quality_holds_for_the_saved_weights():
     assert llm("--keep quality=3%") == 0
     dense, pruned = json.loads(Path("out/report.json").read_text())["history"][-1]["closeness"]["metric"]
     assert dense == 0 and pruned >= -0.03
+
+
+def test_flags_override_a_file_and_a_bare_share_is_of_the_parameters():
+    Path("a.toml").write_text("keep = 'quality=3%'\nminimise = 'macs'\nblocks = true")
+    assert llm("--config a.toml --keep 0.7 --no-blocks") == 0
+    settings = json.loads(Path("out/report.json").read_text())["settings"]
+    assert (settings["keep"], settings["minimise"], settings["blocks"]) == ("Params(0.7)", None, False)
 
 
 def test_a_model_that_its_multiples_take_far_below_the_target_says_so():
@@ -98,6 +105,9 @@ def test_chats_go_through_the_template_and_documents_end():
         (b'{"text": "5"}\n{"text": ', "", "Line 2 of text.txt is not JSON"),
         (b'{"body": "5"}', "", "has the keys 'body'"),
         (b'{"messages": [{"from": "human"}]}', "", '"role" and "content"'),
+        (None, "--text array.json", "is a JSON array"),
+        (None, "--test short.txt", "short.txt gives 3 to test on"),
+        (None, "--test text.txt", "the text that the model is fitted to"),
         (None, "--length 65", "at most 64"),
         (None, "--test absent.txt", "absent.txt is not a file"),
         (None, "--device abacus", "--device cpu"),
@@ -106,6 +116,8 @@ def test_chats_go_through_the_template_and_documents_end():
 )
 def test_bad_input_is_named_before_the_weights_are_read(content, flags, words, capsys, monkeypatch):
     monkeypatch.setattr(command, "load_model", None)
+    Path("array.json").write_text('[{"text": "5"}]')
+    Path("short.txt").write_text("5 6 7")
     if content:
         Path("text.txt").write_bytes(content)
     assert llm(flags) == 1 and words in capsys.readouterr().err and not Path("out").exists()

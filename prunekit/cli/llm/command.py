@@ -23,7 +23,7 @@ from ...pruner.inspection import REPORT_VERSION, Inspection
 from ...pruner.oneshot import prune_once
 from ...reporting.findings import summary
 from ...reporting.page import page, write_page
-from ..flags import Keep, add_keep, at_least, path, share_or_count
+from ..flags import SWITCH, Keep, add_keep, at_least, path, share_or_count
 from ..launch import usable_device
 from ..output import LOCK, locked
 from ..ownership import PAGE, REPORT
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--length", type=at_least(8, int), metavar="N", help=f"tokens in a row (up to {LENGTH})")
     add_keep(add, "params=0.8", "the share by which the perplexity may rise")
     add("--refine", type=at_least(0, int), metavar="STEPS", help="after the fit, or 0 for none (two epochs a block)")
-    add("--blocks", action="store_true", help="whole layers may go too")
+    add("--blocks", **SWITCH, help="whole layers may go too")
     add("--round-to", type=count, help="make widths a multiple of this (keep the dense model's multiples)")
     add("--min-channels", type=share_or_count, default=1, help="the narrowest width, in channels or as a share")
     add("--ignore", nargs="+", default=[], metavar="NAME", help="groups, modules or globs to leave whole")
@@ -74,6 +74,10 @@ def prune_language_model(given: argparse.Namespace) -> None:
     given.keep, device = given.keep.completed(given.minimise, "params"), usable_device(given.device)
     _require_empty(given.out)
     passages, test = text.read_passages(given.text), given.test and text.read_passages(given.test)
+    if test == passages:
+        raise PruneError(
+            "--test has the text that the model is fitted to, which would flatter it. Pass other text, or leave it out."
+        )
     config, tokenizer = load_config_and_tokenizer(given.model)
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
     rows = _rows(given, tokenizer, passages, test, limit)
@@ -118,13 +122,15 @@ def _rows(
         raise PruneError(f"--length is {given.length}, but the model takes at most {limit} tokens. Lower it.")
     passages, test = (passages, test) if test else text.split_off_tenth(passages)
     passages, validation = (passages, test) if given.keep.max_drop is None else text.split_off_tenth(passages)
-    parts = [(passages, given.tokens, given.text), (validation, TEST_TOKENS, given.text)]
-    parts.append((test, TEST_TOKENS, given.test or given.text))
-    tokens = [text.tokens_of(own, tokenizer, count, given.seed, file) for own, count, file in parts]
+    tokens = [
+        text.tokens_of(passages, tokenizer, given.tokens, given.seed, given.text),
+        text.tokens_of(validation, tokenizer, TEST_TOKENS, given.seed, given.text),
+        text.tokens_of(test, tokenizer, TEST_TOKENS, None, given.test or given.text),
+    ]
     if len(tokens[0]) < MIN_TOKENS or min(map(len, tokens)) < MIN_TEST_TOKENS:
         raise PruneError(
-            f"{given.text} gives {len(tokens[0]):,} tokens to prune with, and there are {len(tokens[2]):,} to test on. "
-            f"That takes at least {MIN_TOKENS:,} and {MIN_TEST_TOKENS}, so pass more text."
+            f"{given.text} gives {len(tokens[0]):,} tokens to prune with, and {given.test or 'its last tenth'} gives "
+            f"{len(tokens[2]):,} to test on. That takes {MIN_TOKENS:,} and {MIN_TEST_TOKENS}, so pass more text."
         )
     if len(tokens[0]) < given.tokens:
         warn(
@@ -146,9 +152,7 @@ def _prune(model: Any, given: argparse.Namespace, rows: _Rows, saved_dtype: torc
 
     torch.manual_seed(given.seed)
     keep, batches = given.keep.for_pruning(metric), in_batches(rows.calibration.to(model.device))
-    example = {
-        "input_ids": batches[0] if given.keep.targets[0].per_batch else rows.calibration[:2, :16].to(model.device)
-    }
+    example = {"input_ids": _example(given.keep, rows).to(model.device)}
     options = {name: getattr(given, name) for name in ("refine", "blocks", "round_to", "min_channels", "ignore")}
     pruner = prune_once(model, example, batches, loss, keep=keep, fit_config=True, **options)
     if not pruner.history:
@@ -158,14 +162,19 @@ def _prune(model: Any, given: argparse.Namespace, rows: _Rows, saved_dtype: torc
     return Inspection(pruner)
 
 
+def _example(keep: Keep, rows: _Rows) -> Tensor:
+    """Time and memory are measured on a real batch. A small one is enough to count on."""
+    return in_batches(rows.calibration)[0] if keep.targets[0].per_batch else rows.calibration[:2, :16]
+
+
 def _warn_of_overshoot(submodel: SubModel) -> None:
     settings = submodel.settings
     budgets = (settings.keep, *settings.further)
     share = max(submodel.size_in(keep.measure) / keep.budget(submodel.dense[keep.measure]) for keep in budgets)
     if share < MIN_SHARE_OF_TARGET and not settings.round_to:
         warn(
-            f"The model ends at {share:.0%} of the size that you asked for, which costs quality. Its widths keep the "
-            "multiples that llama.cpp's quantisers want. For finer steps, pass --round-to 32 or --round-to 8."
+            f"The model ends at {share:.0%} of the size that you asked for, since its widths change in large steps. "
+            "--round-to 8 may end nearer, but gives up the multiples that llama.cpp's quantisers want."
         )
 
 
@@ -186,6 +195,7 @@ def _report(given: argparse.Namespace, run: dict[str, Any], rows: _Rows, dense: 
             f"The perplexity is on {rows.test.numel():,} tokens of {source}, in rows of {rows.test.shape[1]}.",
             *(f"On the other tokens that chose the size, the perplexity rose by {x:.1%}." for x in rises),
             f"The model was fitted to {rows.calibration.numel():,} tokens, so it does best on text like them.",
+            f"The MACs are those of one row of {_example(given.keep, rows).shape[1]} tokens.",
             f"The speed is that of greedy generation of {NEW_TOKENS} tokens in transformers.",
         ],
     }

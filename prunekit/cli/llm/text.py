@@ -5,6 +5,7 @@ A file is read as passages: its records, or stretches of its text. Only as many 
 
 import json
 import random
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from ...errors import PruneError, brief, some
 
 MAX_BYTES = 1 << 30  # the limit that docs/language-models.md states
 PASSAGE_CHARACTERS, MIN_PASSAGES = 8192, 40  # plain text is cut into stretches of that length, or into that many
+MAX_WORD = 64  # a stretch goes on to the end of its last word, for at most this many characters
 MIN_DOCUMENT_TOKENS = 4096  # a longer one is cut short, so that it is not all that the model sees
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _FORMS = 'Each line must be an object with "text", with "messages", or with "prompt" and "completion".'
@@ -45,7 +47,7 @@ def read_passages(path: Path) -> list[Passage]:
         return [record for number, line in lines.items() if (record := _record(path, number, line)).content]
     text = "\n".join(lines.values()) + "\n"
     size = max(min(PASSAGE_CHARACTERS, len(text) // MIN_PASSAGES), 1)
-    return [Passage(text[start : start + size]) for start in range(0, len(text), size)]
+    return [Passage(part) for part in re.findall(rf".{{1,{size}}}\S{{0,{MAX_WORD}}}", text, re.DOTALL)]
 
 
 def _is_json_object(line: str) -> bool:
@@ -72,6 +74,8 @@ def _record(path: Path, number: int, line: str) -> Passage:
             return Passage(prompt + completion, number)
         case {"text": _} | {"prompt": _, "completion": _}:
             raise PruneError(f"In line {number} of {path}, a text is not a string. Mend or delete that line.")
+        case [*_]:
+            raise PruneError(f"Line {number} of {path} is a JSON array. Put each record on a line of its own. {_FORMS}")
     found = f"has the keys {some(map(repr, record))}" if isinstance(record, dict) and record else "has no keys"
     raise PruneError(f"Line {number} of {path} {found}. {_FORMS}")
 
@@ -87,16 +91,17 @@ def split_off_tenth(passages: Sequence[Passage]) -> tuple[Sequence[Passage], Seq
     return passages[:-count], passages[-count:]
 
 
-def tokens_of(passages: Sequence[Passage], tokenizer: Any, count: int, seed: int, path: Path) -> list[int]:
-    """Give up to `count` tokens, from passages in a random order."""
-    tokens = list[int]()
-    most = max(count // MIN_PASSAGES, MIN_DOCUMENT_TOKENS) if len(passages) >= MIN_PASSAGES else count
-    for passage in random.Random(seed).sample(passages, len(passages)):
+def tokens_of(passages: Sequence[Passage], tokenizer: Any, count: int, seed: int | None, path: Path) -> list[int]:
+    """Give up to `count` tokens, from passages in a random order. With no seed, give the first ones."""
+    tokens, most = list[int](), count
+    if seed is not None:
+        passages = random.Random(seed).sample(passages, len(passages))
+        most = max(count // MIN_PASSAGES, MIN_DOCUMENT_TOKENS) if len(passages) >= MIN_PASSAGES else count
+    for passage in passages:
         if len(tokens) >= count:
             break
-        tokens += tokenizer(_as_text(passage, tokenizer, path), add_special_tokens=False, verbose=False).input_ids[
-            :most
-        ]
+        encoded = tokenizer(_as_text(passage, tokenizer, path), add_special_tokens=False, verbose=False)
+        tokens += encoded.input_ids[:most]
     return tokens[:count]
 
 
