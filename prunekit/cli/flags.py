@@ -54,13 +54,14 @@ class Keep:
 
     @classmethod
     def parse(cls, text: str, measure: str) -> "Keep":
-        """A bare share is one of `measure`."""
-        text = re.sub(r"^(?=(0?\.\d+|[\d.]+%)(,|$))", f"{measure}=", text.strip())
+        """A bare share is one of `measure`, which its text then names."""
+        text = text.strip()
         if "quality" not in text.lower():
             try:
-                return cls(text, tuple(read_keep(parse_keep(text))))
+                targets = tuple(read_keep(parse_keep(text, measure)))
             except PruneError as error:
                 raise argparse.ArgumentTypeError(str(error)) from None
+            return cls(text if text[0].isalpha() else f"{measure}={text}", targets)
         match = re.fullmatch(r"quality[=:](\d*\.?\d+)(%?)", text.lower().replace(" ", ""))
         if not match or (drop := float(match[1]) / (100 if match[2] else 1)) >= 1:
             raise argparse.ArgumentTypeError(f"Cannot read {text!r}. Write what may be lost, alone, as in quality=1%.")

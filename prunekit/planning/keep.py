@@ -85,17 +85,17 @@ def describe_keep(targets: Sequence[Target]) -> str:
     return str(targets[0] if len(targets) == 1 else list(targets))
 
 
-def parse_keep(text: str) -> list[Target]:
-    """Read `macs=0.5`, `MACs=50%` or `params=2M`, or several with commas between. A bare share means MACs."""
+def parse_keep(text: str, measure: str = "macs") -> list[Target]:
+    """Read `macs=0.5`, `MACs=50%` or `params=2M`, or several with commas between. A bare share is of `measure`."""
     # A comma before a digit would be a decimal comma or a thousands separator.
-    return [_parse_target(part.strip()) for part in re.split(r",(?=\s*[A-Za-z])", text)]
+    return [_parse_target(part.strip(), measure) for part in re.split(r",(?=\s*[A-Za-z])", text)]
 
 
-def _parse_target(text: str) -> Target:
+def _parse_target(text: str, measure: str) -> Target:
     kinds, match = TARGETS | {"parameters": Params}, _FORM.fullmatch(text.lower().replace(" ", ""))
-    if not match or (match[1] or "macs") not in kinds:
+    if not match or (name := match[1] or measure) not in kinds:
         raise PruneError(f"Cannot read {text!r} as a target. Write macs=0.5, params=50%, channels=0.7 or params=2M.")
-    name, suffix = match[1] or "macs", match[3]
+    suffix = match[3]
     value = float(match[2]) * _SUFFIXES[suffix]
     if kinds[name].per_batch and (value > 1 or suffix not in "%"):
         raise PruneError(f"Cannot keep {text!r}. Write a share of the {name}, as in {name}=50%.")
