@@ -75,7 +75,7 @@ def _test_set(report: Report) -> str:
     if not (size := data["held_out"]):
         return "No test results were given."
     if accuracy is None:
-        return f"The test set has {size:,} {'rows' if data.get('are_rows') else 'examples'}."
+        return f"The test set has {size:,} {'predictions' if data.get('are_rows') else 'examples'}."
     source = f" ({data['held_out_from']})" if "held_out_from" in data else ""
     smoothed = (accuracy * size + 2) / (size + 4)  # Agresti and Coull: a perfect score is uncertain too
     error = 100 * math.sqrt(smoothed * (1 - smoothed) / (size + 4))
